@@ -1,0 +1,74 @@
+"""The array namespace: what lets one implementation run on NumPy and on CuPy."""
+
+import importlib
+import sys
+from collections.abc import Sequence
+from typing import Any, TypeAlias
+
+import numpy as np
+
+Array: TypeAlias = Any  # a NumPy or CuPy array; the two have no common static type
+Namespace: TypeAlias = Any  # the module `numpy` or `cupy`
+DType: TypeAlias = np.dtype[Any]
+
+_INTEGERS = [f"{sign}int{bits}" for sign in ("", "u") for bits in (8, 16, 32, 64)]
+DTYPES: dict[str, DType] = {
+    name: np.dtype(name)
+    for name in ("bool", *_INTEGERS, "float16", "float32", "float64", "complex64", "complex128")
+}
+FLOAT32 = DTYPES["float32"]
+# MXNet's numbers for dtypes, in .params files and in `__dtype__` attributes.
+MXNET_DTYPES = [
+    DTYPES[name] for name in ("float32", "float64", "float16", "uint8", "int32", "int8", "int64", "bool")
+]
+
+
+def namespace(array: Array) -> Namespace:
+    """The module whose functions make and take arrays like this one."""
+    if isinstance(array, np.ndarray | np.generic | int | float):
+        return np
+    return sys.modules[type(array).__module__]
+
+
+def special(array: Array) -> Namespace:
+    """`scipy.special`, or its mirror for this array's device."""
+    xp = namespace(array)
+    if xp is np:
+        return importlib.import_module("scipy.special")
+    return getattr(xp, "special", None) or importlib.import_module("cupyx.scipy.special")
+
+
+def to_host(array: Array) -> Array:
+    return np.asarray(array) if namespace(array) is np else array.get()
+
+
+def as_host_array(value: Any) -> Array:
+    """A caller's tensor (anything with `__array__` or DLPack, or nested lists) in native byte order."""
+    if type(value) is not np.ndarray:
+        if isinstance(value, list | tuple | int | float) and not isinstance(value, np.generic):
+            return np.asarray(value, FLOAT32)
+        value = np.asarray(value) if hasattr(value, "__array__") else np.from_dlpack(value)
+    return value if value.dtype.isnative else value.astype(value.dtype.newbyteorder("="))
+
+
+def read_only(array: Array) -> Array:
+    """A view that can't be written through. CuPy has no such flag, so its arrays pass as they are."""
+    if not isinstance(array, np.ndarray) or not array.flags.writeable:
+        return array
+    view = array.view()
+    view.flags.writeable = False
+    return view
+
+
+def placeholder(shape: Sequence[int], dtype: DType, xp: Namespace = np) -> Array:
+    """Stands for a tensor whose values weren't kept. It takes no memory, and is NaN where it can be."""
+    return xp.broadcast_to(xp.full((), np.nan if dtype.kind in "fc" else 0, dtype), tuple(shape))
+
+
+def sum_to_shape(grad: Array, shape: Sequence[int]) -> Array:
+    """Undo broadcasting: add up a gradient over the axes that `shape` was stretched along."""
+    if grad.shape == tuple(shape):
+        return grad
+    padded = (1,) * (grad.ndim - len(shape)) + tuple(shape)
+    axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
+    return grad.sum(axis=axes, keepdims=True).reshape(shape)

@@ -1,0 +1,84 @@
+"""Building expressions: operands are checked and the result is simplified as it is made."""
+
+import numbers
+import operator
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from opserve.errors import InvalidInput
+from opserve.expr import integer
+from opserve.expr.functions import FUNCTIONS
+from opserve.expr.nodes import BOOL, FLOAT, Apply, FloatImm, IntImm, Operand, PrimExpr, Var, fold
+
+_INTEGER_FUNCTIONS = frozenset({"+", "-", "*", "//", "%", "neg", "min", "max"})
+_COMPARE = {
+    "==": operator.eq,
+    "!=": operator.ne,
+    "<": operator.lt,
+    "<=": operator.le,
+    ">": operator.gt,
+    ">=": operator.ge,
+}
+
+
+def as_expr(value: Operand) -> PrimExpr:
+    if isinstance(value, PrimExpr):
+        return value
+    if isinstance(value, numbers.Integral):
+        return IntImm(int(value))
+    if isinstance(value, numbers.Real):
+        return FloatImm(float(value))
+    raise TypeError(f"an expression can't be combined with a {type(value).__name__}")
+
+
+def is_integer(expr: PrimExpr) -> bool:
+    return "int" in expr.dtype
+
+
+def apply(function: str, *values: Operand) -> PrimExpr:
+    """`function` of the values. Integers stay integers where the function allows; the rest is floating."""
+    operands = tuple(map(as_expr, values))
+    if all(map(is_integer, operands)):
+        if function in _INTEGER_FUNCTIONS:
+            return integer.simplify(function, *operands)
+        if function in _COMPARE:
+            difference = operands[0] - operands[1]
+            if isinstance(difference, IntImm):
+                return IntImm(_COMPARE[function](difference.value, 0))
+            return Apply(function, operands, BOOL)
+    if function not in FUNCTIONS:
+        raise InvalidInput(f"{function} takes integers only")
+    return _floating(function, tuple(FloatImm(x.value) if isinstance(x, IntImm) else x for x in operands))
+
+
+def _floating(function: str, operands: tuple[PrimExpr, ...]) -> PrimExpr:
+    """Only rewrites that keep NaN and infinity as they are: `x * 0` stays."""
+    constants = [np.float64(operand.value) for operand in operands if isinstance(operand, FloatImm)]
+    if len(constants) == len(operands):
+        with np.errstate(all="ignore"):
+            return FloatImm(float(FUNCTIONS[function].compute(*constants)))
+    pattern: Any = (function, *operands)
+    kept: PrimExpr
+    match pattern:
+        case ("*" | "/" | "**", kept, FloatImm(value=1)) | ("*", FloatImm(value=1), kept):
+            return kept
+        case ("+" | "-", kept, FloatImm(value=0)) | ("+", FloatImm(value=0), kept):
+            return kept
+        case "*", FloatImm(value=-1), negated:
+            return _floating("neg", (negated,))
+        case "neg", Apply(function="neg", operands=(kept,)):
+            return kept
+        case "**", _, FloatImm(value=0):
+            return FloatImm(1)
+    return Apply(function, operands, FLOAT)
+
+
+def substitute(expr: PrimExpr, values: Mapping[str, Operand]) -> PrimExpr:
+    """The expression with names replaced, and simplified again."""
+
+    def leaf(part: PrimExpr) -> PrimExpr:
+        return as_expr(values.get(part.name, part)) if isinstance(part, Var) else part
+
+    return fold(expr, leaf, apply)

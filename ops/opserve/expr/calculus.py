@@ -1,0 +1,63 @@
+"""Evaluating a formula on arrays, and deriving its gradients."""
+
+from collections.abc import Mapping, Sequence
+from functools import cache
+
+from opserve.arrays import Array, DType, Namespace
+from opserve.expr.algebra import substitute
+from opserve.expr.functions import FUNCTIONS
+from opserve.expr.nodes import Apply, FloatImm, PrimExpr, Var, fold, variables
+from opserve.expr.parser import parse_formula
+
+_OPERANDS = ("x", "y", "z")
+
+
+def evaluate(formulas: Sequence[PrimExpr], values: Mapping[str, Array], xp: Namespace, dtype: DType) -> Array:
+    """Each formula's value, as a list. Parts that the formulas share are computed once."""
+
+    def leaf(part: PrimExpr) -> Array:
+        return xp.asarray(values[part.name] if isinstance(part, Var) else float(part), dtype)
+
+    def combine(function: str, *operands: Array) -> Array:
+        return xp.asarray(FUNCTIONS[function].compute(*operands), dtype)
+
+    shared: dict[PrimExpr, Array] = {}
+    return [fold(formula, leaf, combine, shared) for formula in formulas]
+
+
+@cache
+def _rule(text: str) -> PrimExpr:
+    return parse_formula(text, (*_OPERANDS, "out", "grad"))
+
+
+def gradients(formula: PrimExpr, wrt: Sequence[Var], grad: PrimExpr, output: PrimExpr) -> list[PrimExpr]:
+    """For each of `wrt`, its share of `grad`. `output` stands for the formula's own value."""
+    leaves_first: dict[PrimExpr, None] = {}
+    fold(formula, lambda _: None, lambda *_: None, leaves_first)
+    shares = {formula: grad}
+    for part in reversed(leaves_first):
+        if not isinstance(part, Apply) or part not in shares:
+            continue
+        names = dict(zip(_OPERANDS, part.operands, strict=False))
+        names |= {"grad": shares[part], "out": output if part == formula else part}
+        for operand, rule in zip(part.operands, FUNCTIONS[part.function].gradients, strict=True):
+            if rule and not variables(operand).isdisjoint(wrt):
+                share = _keeping_masks(_rule(rule), names)
+                shares[operand] = shares[operand] + share if operand in shares else share
+    return [shares.get(variable, FloatImm(0)) for variable in wrt]
+
+
+def _keeping_masks(rule: PrimExpr, names: dict[str, PrimExpr]) -> PrimExpr:
+    """Apply a rule inside any `where` that masks its gradient.
+
+    In `where(x > 0, log(x), 0)`, the branch not taken must add 0 to the gradient, not 0 / 0.
+    """
+    operands: tuple[PrimExpr, ...]
+    match names["grad"]:
+        case Apply(function="where", operands=(mask, FloatImm(value=0) as zero, taken)):
+            operands = (mask, zero, _keeping_masks(rule, names | {"grad": taken}))
+        case Apply(function="where", operands=(mask, taken, FloatImm(value=0) as zero)):
+            operands = (mask, _keeping_masks(rule, names | {"grad": taken}), zero)
+        case _:
+            return substitute(rule, names)
+    return Apply("where", operands, zero.dtype)

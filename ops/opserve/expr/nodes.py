@@ -1,0 +1,188 @@
+"""The expression tree. Nodes are immutable, and equal when they have the same structure."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any, TypeAlias, TypeVar
+
+from opserve.errors import InvalidInput, TooLarge
+
+MAX_DEPTH = 150
+MAX_SIZE = 20_000
+INT, FLOAT, BOOL = "int64", "float64", "bool"
+
+COMPARISONS = ("==", "!=", "<", "<=", ">", ">=")
+_PRECEDENCE = dict.fromkeys(COMPARISONS, 0) | {"+": 1, "-": 1, "*": 2, "/": 2, "//": 2, "%": 2, "**": 4}
+_NEGATION, _ATOM = 3, 5
+
+Operand: TypeAlias = "Expr | int | float"
+T = TypeVar("T")
+
+
+class Undecidable(InvalidInput):
+    """Code needed a number, or a yes or no, from an expression that has names in it."""
+
+
+def _operator(symbol: str, reflected: bool = False) -> Callable[[Expr, Operand], PrimExpr]:
+    def method(self: Expr, other: Operand) -> PrimExpr:
+        from opserve.expr.algebra import apply  # algebra builds the nodes of this module
+
+        return apply(symbol, other, self) if reflected else apply(symbol, self, other)
+
+    return method
+
+
+class Expr:
+    """The base of all expressions. Python's arithmetic and ordering operators build larger ones."""
+
+    __array_ufunc__ = None  # so that a NumPy scalar on the left defers to the reflected operator
+
+    __add__, __radd__ = _operator("+"), _operator("+", reflected=True)
+    __sub__, __rsub__ = _operator("-"), _operator("-", reflected=True)
+    __mul__, __rmul__ = _operator("*"), _operator("*", reflected=True)
+    __truediv__, __rtruediv__ = _operator("/"), _operator("/", reflected=True)
+    __floordiv__, __rfloordiv__ = _operator("//"), _operator("//", reflected=True)
+    __mod__, __rmod__ = _operator("%"), _operator("%", reflected=True)
+    __pow__, __rpow__ = _operator("**"), _operator("**", reflected=True)
+    __lt__, __le__, __gt__, __ge__ = _operator("<"), _operator("<="), _operator(">"), _operator(">=")
+
+    def __neg__(self) -> PrimExpr:
+        return -1 * self
+
+    def __bool__(self) -> bool:
+        raise Undecidable(f"whether {self} holds depends on its names")
+
+    def __index__(self) -> int:
+        raise Undecidable(f"{self} is not a fixed integer")
+
+
+class PrimExpr(Expr):
+    """An expression with a dtype."""
+
+    dtype: str
+    _key: Any
+    _hash: int
+    _depth = _size = 1
+    _precedence = _ATOM
+    _variables: frozenset[Var] = frozenset()
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, PrimExpr):
+            return isinstance(self, IntImm | FloatImm) and self.value == other
+        return self is other or (self._hash == other._hash and self._key == other._key)
+
+    def __hash__(self) -> int:
+        return self._hash
+
+
+class IntImm(PrimExpr):
+    """An integer literal. It equals, and can stand in for, the `int` of its value."""
+
+    def __init__(self, value: int, dtype: str = INT) -> None:
+        if abs(value) >= 2**63:
+            raise TooLarge("an integer in an expression needs more than 64 bits")
+        self.value, self.dtype = int(value), dtype
+        self._key, self._hash = (INT, self.value), hash(self.value)
+        self._precedence = _NEGATION if value < 0 else _ATOM
+
+    def __repr__(self) -> str:
+        return str(self.value)
+
+    def __bool__(self) -> bool:
+        return bool(self.value)
+
+    def __index__(self) -> int:
+        return self.value
+
+
+class FloatImm(PrimExpr):
+    """A floating-point literal."""
+
+    def __init__(self, value: float, dtype: str = FLOAT) -> None:
+        self.value, self.dtype = float(value), dtype
+        self._key, self._hash = (FLOAT, self.value.hex()), hash(self.value)
+        self._precedence = _NEGATION if math.copysign(1, value) < 0 else _ATOM
+
+    def __repr__(self) -> str:
+        # Written so that they parse back: `inf` and `nan` would read as names.
+        return repr(self.value).replace("inf", "1e999").replace("nan", "(0.0 / 0.0)")
+
+    def __float__(self) -> float:
+        return self.value
+
+
+class Var(PrimExpr):
+    """A name that stands for a number: by default an integer, as a dimension is."""
+
+    def __init__(self, name: str, dtype: str = INT) -> None:
+        self.name, self.dtype = name, dtype
+        self._key = (name, dtype)
+        self._hash = hash(self._key)
+        self._variables = frozenset([self])
+
+    def __repr__(self) -> str:
+        return self.name
+
+
+class Apply(PrimExpr):
+    """An operator or function with its operands. `algebra.apply` makes these, simplified."""
+
+    def __init__(self, function: str, operands: tuple[PrimExpr, ...], dtype: str) -> None:
+        self.function, self.operands, self.dtype = function, operands, dtype
+        self._key = (function, operands)
+        self._hash = hash(self._key)
+        self._depth = 1 + max(operand._depth for operand in operands)
+        self._size = 1 + sum(operand._size for operand in operands)
+        if self._depth > MAX_DEPTH or self._size > MAX_SIZE:
+            raise TooLarge(f"an expression grew past {MAX_DEPTH} levels or {MAX_SIZE:,} parts")
+        self._variables = frozenset().union(*(operand._variables for operand in operands))
+        self._precedence = _NEGATION if function == "neg" else _PRECEDENCE.get(function, _ATOM)
+
+    def __repr__(self) -> str:
+        return self._text
+
+    @cached_property
+    def _text(self) -> str:
+        rank = self._precedence
+        if rank == _ATOM:
+            return f"{self.function}({', '.join(map(str, self.operands))})"
+        if rank == _NEGATION:
+            return f"-{_bracketed(self.operands[0], rank + 1)}"
+        left, right = self.operands
+        # `(a // b) * c` needs no brackets, but reads better with them.
+        mixed = isinstance(left, Apply) and left.function in ("//", "%")
+        groups_left = self.function not in ("**", *COMPARISONS) and not (mixed and rank == left._precedence)
+        return f"{_bracketed(left, rank + (not groups_left))} {self.function} {_bracketed(right, rank + 1)}"
+
+
+def _bracketed(operand: PrimExpr, precedence: int) -> str:
+    return str(operand) if operand._precedence >= precedence else f"({operand})"
+
+
+def variables(expr: PrimExpr) -> frozenset[Var]:
+    return expr._variables
+
+
+def size(expr: PrimExpr) -> int:
+    """How many parts the expression has when written out."""
+    return expr._size
+
+
+def fold(
+    expr: PrimExpr,
+    leaf: Callable[[PrimExpr], T],
+    combine: Callable[..., T],
+    known: dict[PrimExpr, T] | None = None,
+) -> T:
+    """Reduce a tree from its leaves up, by `combine(function, *results)`. Equal parts are done once."""
+    done = {} if known is None else known
+
+    def visit(part: PrimExpr) -> T:
+        if part not in done:
+            branches = isinstance(part, Apply) and (part.function, *map(visit, part.operands))
+            done[part] = combine(*branches) if branches else leaf(part)
+        return done[part]
+
+    return visit(expr)
