@@ -1,0 +1,1 @@
+"""The operator interface, and the machinery that checks every call through it."""

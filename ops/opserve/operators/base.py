@@ -1,0 +1,120 @@
+"""`Operator`, the one interface that built-ins, plugins and formulas all offer."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opserve.arrays import Array, DType, Namespace
+from opserve.errors import InvalidInput
+from opserve.operators.kwargs import Kwarg, parse_kwargs
+from opserve.operators.shapes import Shape
+
+Shapes: TypeAlias = Sequence[Shape | None]
+DTypes: TypeAlias = Sequence[DType | None]
+
+
+@dataclass(slots=True)
+class EnvArguments:
+    """What a call brings besides its tensors."""
+
+    scalar: float | None = None
+    kwargs: dict[str, Any] = field(default_factory=dict)
+    resource: Sequence[Any] = ()  # in the order of `list_resources`
+    is_train: bool = False
+    wrt: Sequence[str] = ()  # in backward, the arguments whose gradients are wanted
+    xp: Namespace = np  # the module to make new arrays with
+    output_shapes: Shapes = ()  # in forward, what shape inference found
+
+
+class Operator:
+    """A function of tensors. Only `forward` is required; "inputs" are arguments, then auxiliary states."""
+
+    name = ""
+    version = "1"
+    device_arrays = False  # on a GPU, whether it takes CuPy arrays; otherwise it gets host copies
+    _trusted = False  # our own code: its exceptions blame the input, and it leaves its inputs alone
+
+    @property
+    def doc(self) -> str:
+        return inspect.cleandoc(self.__doc__ or "")
+
+    def list_kwargs(self) -> Sequence[Kwarg] | None:
+        """The schema of `env.kwargs`. Without one, kwargs arrive as they were sent."""
+        return None
+
+    def list_arguments(self, env: EnvArguments) -> Sequence[str]:
+        return ["data"]
+
+    def list_auxiliary_states(self, env: EnvArguments) -> Sequence[str]:
+        """Inputs that have no gradient, and that `forward` may change in place."""
+        return []
+
+    def list_outputs(self, env: EnvArguments) -> Sequence[str]:
+        return ["output"]
+
+    def list_resources(self, env: EnvArguments) -> Sequence[type]:
+        """`Random` and `TempSpace`, as wanted in `env.resource`."""
+        return []
+
+    def list_optional(self, env: EnvArguments) -> Sequence[str]:
+        """Inputs that may be None."""
+        return []
+
+    def list_indices(self, env: EnvArguments) -> Sequence[str]:
+        """Arguments that have no gradient, such as positions and lengths."""
+        return []
+
+    def list_labels(self, env: EnvArguments) -> Sequence[str]:
+        """Arguments that only `backward` reads. They have no gradient, and inference leaves them out."""
+        return []
+
+    def infer_shape(self, env: EnvArguments, shapes: Shapes) -> tuple[Shapes, Shapes]:
+        """The inputs' shapes, completed, and the outputs' shapes. None is unknown."""
+        return shapes, [None] * len(self.list_outputs(env))
+
+    def infer_type(self, env: EnvArguments, dtypes: DTypes) -> DTypes:
+        """The outputs' dtypes. With a shape rule, that of the first floating input; without, unknown."""
+        has_rule = type(self).infer_shape is not Operator.infer_shape
+        return [first_floating(dtypes) if has_rule else None] * len(self.list_outputs(env))
+
+    def forward(self, env: EnvArguments, inputs: Sequence[Array], aux: Sequence[Array]) -> Sequence[Array]:
+        raise NotImplementedError
+
+    def declare_backward_dependency(
+        self, env: EnvArguments, out_grads: list[str], inputs: list[str], outputs: list[str]
+    ) -> Sequence[str] | None:
+        """The names whose values `backward` reads; of the others it sees only shape and dtype.
+
+        None says that there is no backward.
+        """
+        return None if type(self).backward is Operator.backward else out_grads + inputs + outputs
+
+    def backward(
+        self,
+        env: EnvArguments,
+        out_grads: Sequence[Array],
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        aux: Sequence[Array],
+    ) -> Sequence[Array | None]:
+        """One gradient per argument; None where there is none."""
+        raise InvalidInput("has no backward")
+
+    def _parse(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        schema = self.list_kwargs()
+        return dict(kwargs) if schema is None else parse_kwargs(schema, kwargs)
+
+    def _count_inputs(self, kwargs: Mapping[str, Any], count: int) -> Mapping[str, Any]:
+        """The kwargs, with `num_args` filled in where it counts variadic inputs."""
+        return kwargs
+
+    def _scratch(self, env: EnvArguments, shapes: Shapes) -> int:
+        """Elements of temporary storage, where that may dwarf the inputs and outputs."""
+        return 0
+
+
+def first_floating(dtypes: DTypes) -> DType | None:
+    return next((dtype for dtype in dtypes if dtype is not None and dtype.kind in "fc"), None)

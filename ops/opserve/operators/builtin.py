@@ -1,0 +1,165 @@
+"""`@builtin`: `@op` with the extras that MXNet's own operators need."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Literal, TypedDict, Unpack
+
+import numpy as np
+
+from opserve.arrays import FLOAT32, Array
+from opserve.errors import InvalidInput
+from opserve.operators.base import DTypes, EnvArguments, Shapes
+from opserve.operators.function import F, FunctionOperator, Gradient
+from opserve.operators.hooks import Hook
+from opserve.operators.registry import registry
+from opserve.operators.schema import ENV_FIELDS
+
+TUNING_HINTS = frozenset({"workspace", "cudnn_off", "cudnn_tune", "ctx"})
+
+_KINDS = {"floats": "f", "numbers": "fiub", "anything": "fiubc"}
+
+
+class Options(TypedDict, total=False):
+    """Each callable takes the kwargs that it names, and `is_train`."""
+
+    aliases: Sequence[str]
+    shape: str
+    # The arguments' names where kwargs decide them: a subset of the parameters, or one per variadic input.
+    arguments: Callable[..., Sequence[str]]
+    # Every output that backward may name, and those that there are under given kwargs.
+    outputs: Sequence[str]
+    active_outputs: Callable[..., Sequence[str]]
+    accepts: Literal["floats", "numbers", "anything"]  # by default, floats
+    indices: Sequence[str]  # arguments of any real dtype, with no gradient
+    labels: Sequence[str]  # the same, and None in inference
+    mixed: Sequence[str]  # inputs whose dtype may differ from the others'
+    # Takes inputs' dtypes by name too, and gives one dtype or a list. By default, the inputs' own.
+    dtypes: Callable[..., Any]
+    random_when: Callable[..., bool]  # where this is false, the `Random` parameter is None
+    # Takes inputs' shapes by name too. Elements of temporary storage, where kwargs can make that huge.
+    scratch: Callable[..., int]
+    # Takes nothing but kwargs, and gives the operator as a formula of its inputs, or None. It can then fuse.
+    formula: Callable[..., str | None]
+    differs: str  # how it deliberately differs from MXNet, for the docs
+
+
+class Builtin(FunctionOperator):
+    """Its functions may also ask for `xp`, and its forward for the inferred `output_shape`.
+
+    Results are cast to the inferred dtype, and a missing gradient counts as zero.
+    """
+
+    device_arrays = _trusted = True
+    _env_fields = (*ENV_FIELDS, "xp", "output_shape")
+
+    def __init__(self, function: Callable[..., Any], name: str, **options: Unpack[Options]) -> None:
+        super().__init__(function, name, options.get("shape"), options.get("outputs", "output"))
+        self.options = options
+        offered = [*self._schema.tensors, *self._settings]
+        with self._defining():
+            self._hooks = {key: Hook(value, offered) for key, value in options.items() if callable(value)}
+        self._any_dtype = {*options.get("indices", ()), *options.get("labels", ())}
+
+    def _ask(self, option: str, env: EnvArguments) -> Any:
+        return self._hooks[option](env.kwargs, self._fields(env))
+
+    def gradient(self, only: str | None = None, when: Callable[..., bool] | None = None) -> Callable[[F], F]:
+        """Add a backward for one argument, or for some kwargs, so that each declares only what it reads.
+
+        `grads` gives every output's gradient.
+        """
+
+        def add(function: F) -> F:
+            condition = None if when is None else Hook(when, self._settings)
+            self._gradients.append(Gradient(self._backward_hook(function), only, condition))
+            return function
+
+        return add
+
+    def flat(self) -> None:
+        """Say that the gradient is zero everywhere."""
+        self.register_backward(lambda: ())
+
+    def _backward_hook(self, function: Callable[..., Any]) -> Hook:
+        return Hook(function) if "grads" in Hook(function).names else super()._backward_hook(function)
+
+    def formula(self, env: EnvArguments) -> str | None:
+        return self._ask("formula", env) if "formula" in self._hooks else None
+
+    def _parse(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        return super()._parse({k: v for k, v in kwargs.items() if k not in TUNING_HINTS and k[:2] != "__"})
+
+    def _fields(self, env: EnvArguments) -> dict[str, Any]:
+        return super()._fields(env) | {"xp": env.xp, "output_shape": next(iter(env.output_shapes), None)}
+
+    def _slots(self, env: EnvArguments) -> list[tuple[str, str]]:
+        if "arguments" not in self._hooks:
+            return super()._slots(env)
+        named, variadic = self._schema.arguments, self._schema.variadic
+        return [(n, variadic if variadic and n not in named else n) for n in self._ask("arguments", env)]
+
+    def list_outputs(self, env: EnvArguments) -> Sequence[str]:
+        return self._ask("active_outputs", env) if "active_outputs" in self._hooks else self._outputs
+
+    def list_resources(self, env: EnvArguments) -> Sequence[type]:
+        wanted = "random_when" not in self._hooks or self._ask("random_when", env)
+        return super().list_resources(env) if wanted else []
+
+    def list_optional(self, env: EnvArguments) -> Sequence[str]:
+        return self.list_labels(env)
+
+    def list_indices(self, env: EnvArguments) -> Sequence[str]:
+        return self.options.get("indices", ())
+
+    def list_labels(self, env: EnvArguments) -> Sequence[str]:
+        return self.options.get("labels", ())
+
+    def infer_type(self, env: EnvArguments, dtypes: DTypes) -> DTypes:
+        accepts, common, first = self.options.get("accepts", "floats"), None, ""
+        for (name, parameter), dtype in zip(self._input_slots(env), dtypes, strict=True):
+            if dtype is None:
+                continue
+            wanted = "numbers" if parameter in self._any_dtype else accepts
+            if dtype.kind not in _KINDS[wanted]:
+                kind = "floating-point" if wanted == "floats" else "real"
+                raise InvalidInput(f"{name} must have a {kind} dtype, got {dtype}")
+            if parameter in self._any_dtype or parameter in self.options.get("mixed", ()):
+                continue
+            if common is None:
+                common, first = dtype, name
+            elif dtype != common:
+                raise InvalidInput(f"{name} must be {common} as {first} is, got {dtype}; inputs aren't cast")
+        found: Any = FLOAT32 if common is None and all(dtype is not None for dtype in dtypes) else common
+        if "dtypes" in self._hooks:
+            found = self._hooks["dtypes"](env.kwargs, self._by_parameter(env, dtypes))
+        listed = found if isinstance(found, list | tuple) else [found] * len(self.list_outputs(env))
+        return [None if dtype is None else np.dtype(dtype) for dtype in listed]
+
+    def _scratch(self, env: EnvArguments, shapes: Shapes) -> int:
+        hook = self._hooks.get("scratch")
+        return hook(env.kwargs, self._by_parameter(env, shapes)) if hook else 0
+
+    def backward(
+        self,
+        env: EnvArguments,
+        out_grads: Sequence[Array],
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        aux: Sequence[Array],
+    ) -> Sequence[Array | None]:
+        found = iter(super().backward(env, out_grads, inputs, outputs, aux))
+        grads = []
+        for name, tensor in zip(self.list_arguments(env), inputs, strict=True):
+            grad = next(found, None)
+            grads.append(
+                env.xp.zeros(tensor.shape, tensor.dtype) if grad is None and name in env.wrt else grad
+            )
+        return grads
+
+
+def builtin(name: str, **options: Unpack[Options]) -> Callable[[Callable[..., Any]], Builtin]:
+    def decorate(function: Callable[..., Any]) -> Builtin:
+        operator = Builtin(function, name, **options)
+        registry.add_builtin(operator, options.get("aliases", ()))
+        return operator
+
+    return decorate

@@ -1,0 +1,402 @@
+"""An operator bound to its kwargs and mode. Every call of any operator is checked here."""
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from opserve.arrays import DTYPES, FLOAT32, Array, DType, Namespace, placeholder, read_only, to_host
+from opserve.errors import InvalidInput, OpserveError, PluginFailed, ShapeMismatch, TooLarge, unknown_name
+from opserve.expr.nodes import Undecidable
+from opserve.limits import limits
+from opserve.operators import resources
+from opserve.operators.base import DTypes, EnvArguments, Operator, Shapes
+from opserve.operators.kwargs import Kwarg
+from opserve.operators.registry import registry
+from opserve.operators.shapes import Shape, merge, show
+from opserve.operators.solver import PartialShape, Solver, current
+
+T = TypeVar("T")
+
+_SCALAR = Kwarg.of("scalar", float, None)
+_REMEMBERED_SIGNATURES = 64
+
+
+class Spec(NamedTuple):
+    """A tensor without its values. None is unknown."""
+
+    shape: Any
+    dtype: Any
+
+
+class Dependency(NamedTuple):
+    """What backward reads, by name. `out_grads` names outputs."""
+
+    out_grads: list[str]
+    inputs: list[str]
+    outputs: list[str]
+
+
+@dataclass
+class Inferred:
+    inputs: list[PartialShape | None]
+    outputs: list[PartialShape | None]
+    output_dtypes: list[DType | None]
+    constraints: list[str]
+
+
+class Forward(NamedTuple):
+    outputs: list[Array]
+    aux: list[Array] | None  # all auxiliary states, if any changed
+    seed: int | None  # if one was used
+
+
+def is_fixed(shape: Sequence[Any] | None) -> bool:
+    return shape is not None and all(type(dim) is int for dim in shape)
+
+
+def byte_count(specs: Sequence[Any]) -> int:
+    """The size of those tensors or specs whose shape is known."""
+    sized = (spec for spec in specs if spec is not None and is_fixed(spec.shape))
+    return sum(math.prod(spec.shape) * np.dtype(spec.dtype or FLOAT32).itemsize for spec in sized)
+
+
+class Call:
+    def __init__(
+        self,
+        operator: Operator,
+        kwargs: Mapping[str, Any],
+        *,
+        is_train: bool = False,
+        input_count: int | None = None,
+    ) -> None:
+        self.operator, kwargs = registry.unwrap(operator, kwargs)
+        self.is_train = is_train
+        self._signatures: dict[Any, list[Spec]] = {}
+        self._guard(self._bind, kwargs, input_count)
+
+    def _bind(self, kwargs: Mapping[str, Any], input_count: int | None) -> None:
+        operator = self.operator
+        if input_count is not None:
+            kwargs = operator._count_inputs(kwargs, input_count)
+        self.kwargs = operator._parse(kwargs)
+        self._scalar = _SCALAR.parse(self.kwargs.get("scalar"))
+        for key in "num_args", "num_outputs":
+            if isinstance(count := self.kwargs.get(key), int):
+                limits.check_count(count, f"tensors in {key}")
+        self.env = env = self._env()
+        self.arguments = list(operator.list_arguments(env))
+        self.aux = list(operator.list_auxiliary_states(env))
+        self.inputs = self.arguments + self.aux
+        self.outputs = list(operator.list_outputs(env))
+        self.resources = list(operator.list_resources(env))
+        self.labels = set(operator.list_labels(env))
+        self.optional = self.labels | set(operator.list_optional(env))
+        self.without_gradient = self.labels | set(operator.list_indices(env))
+        self.is_random = resources.Random in self.resources
+        if not self.outputs or not all(isinstance(name, str) for name in self.inputs + self.outputs):
+            raise TypeError("it must list its inputs, and at least one output, by name")
+
+    def _env(self, xp: Namespace = np, wrt: Sequence[str] = (), shapes: Shapes = ()) -> EnvArguments:
+        return EnvArguments(self._scalar, dict(self.kwargs), (), self.is_train, wrt, xp, shapes)
+
+    def _guard(self, action: Callable[..., T], *arguments: Any) -> T:
+        """Run code of the operator's, and turn any failure into an error that names it."""
+        name = self.operator.name
+        try:
+            return action(*arguments)
+        except OpserveError as error:
+            raise error.at(name) from error.__cause__
+        except Exception as error:
+            if not self.operator._trusted:
+                raise PluginFailed(f"{name}: {type(error).__name__}: {error}") from error
+            if isinstance(error, MemoryError):
+                raise TooLarge(f"{name}: out of memory: {error}") from error
+            if isinstance(error, ValueError | IndexError | ArithmeticError | TypeError):
+                raise InvalidInput(f"{name}: can't be applied to these inputs: {error}") from error
+            raise
+
+    def _padded(self, given: Sequence[T], names: Sequence[str], what: str = "input") -> list[T | None]:
+        if len(given) > len(names):
+            raise InvalidInput(f"takes {len(names)} {what}(s) ({', '.join(names[:20])}), got {len(given)}")
+        return [*given, *[None] * (len(names) - len(given))]
+
+    def infer(self, shapes: Sequence[Any], dtypes: DTypes = ()) -> Inferred:
+        """Shape inference for a caller: dimensions may be text or None, and dtypes default to float32."""
+        with Solver() as solver:
+            taken = self._guard(lambda: [solver.take(s) for s in self._padded(shapes, self.inputs)])
+            inputs, outputs = self.infer_shapes(taken)
+        given = self._guard(self._padded, dtypes, self.inputs)
+        usual = next((dtype for dtype in given if dtype is not None and dtype.kind == "f"), FLOAT32)
+        output_dtypes = self.infer_dtypes([usual if dtype is None else dtype for dtype in given])
+        return Inferred(
+            [*map(solver.give, inputs)], [*map(solver.give, outputs)], output_dtypes, solver.constraints
+        )
+
+    def infer_shapes(self, shapes: Shapes) -> tuple[list[Shape | None], list[Shape | None]]:
+        """Apply the shape rule under the current solver."""
+        return self._guard(self._infer_shapes, shapes)
+
+    def _infer_shapes(self, shapes: Shapes) -> tuple[list[Shape | None], list[Shape | None]]:
+        solver = current.get()
+        try:
+            wanted, outputs = self.operator.infer_shape(self.env, list(shapes))
+        except Undecidable:
+            return list(shapes), [None] * len(self.outputs)
+        if len(wanted) != len(self.inputs) or len(outputs) != len(self.outputs):
+            raise TypeError(
+                f"its shape rule must give shapes for the inputs {self.inputs} and {self.outputs}"
+            )
+        completed = []
+        for name, given, needed in zip(self.inputs, shapes, map(solver.take, wanted), strict=True):
+            if given is not None and needed is not None and merge(given, needed) is None:
+                raise ShapeMismatch(f"{name} must have shape {show(needed)}, got {show(given)}")
+            completed.append(needed if given is None else given)
+        return completed, [solver.take(shape, fillable=False) for shape in outputs]
+
+    def infer_dtypes(self, dtypes: DTypes) -> list[DType | None]:
+        def infer() -> list[DType | None]:
+            found = zip(self.outputs, self.operator.infer_type(self.env, dtypes), strict=True)
+            return [None if dtype is None else np.dtype(dtype) for _, dtype in found]
+
+        return self._guard(infer)
+
+    def expect(self, inputs: Sequence[Any]) -> list[Spec]:
+        """The outputs that these inputs (tensors or specs) will give. Raises if they don't fit."""
+        key = tuple([None if x is None else (x.shape, x.dtype) for x in inputs])
+        if (specs := self._signatures.get(key)) is None:
+            inputs = self._guard(self._complete, inputs)
+            shapes = [None if x is None else x.shape for x in inputs]
+            with Solver() as solver:
+                outputs = [*map(solver.give, self.infer_shapes(shapes)[1])]
+            dtypes = self.infer_dtypes([None if x is None else x.dtype for x in inputs])
+            specs = list(map(Spec, outputs, dtypes))
+            self._guard(
+                lambda: limits.check_memory(byte_count([*inputs, *specs]) + self.scratch(inputs, specs))
+            )
+            if len(self._signatures) >= _REMEMBERED_SIGNATURES:
+                self._signatures.clear()
+            self._signatures[key] = specs
+        return specs
+
+    def scratch(self, inputs: Sequence[Any], outputs: Sequence[Spec]) -> int:
+        """Bytes of temporary storage that the operator says it needs."""
+        env = self._env(shapes=[spec.shape for spec in outputs])
+        itemsize = max([4, *(x.dtype.itemsize for x in inputs if x is not None)])
+        return int(itemsize * self.operator._scratch(env, [None if x is None else x.shape for x in inputs]))
+
+    def _complete(self, inputs: Sequence[Any]) -> list[Any]:
+        padded = self._padded(inputs, self.inputs)
+        for name, tensor in zip(self.inputs, padded, strict=True):
+            if tensor is None and name not in self.optional:
+                raise InvalidInput(f"input {name!r} is missing (it takes {', '.join(self.inputs[:20])})")
+        return padded
+
+    def forward(self, inputs: Sequence[Array], seed: int | None = None, xp: Namespace = np) -> Forward:
+        """Check and run. Auxiliary states are copied first, so the caller's stay as they are."""
+        specs, count = self.expect(inputs), len(self.arguments)
+        seed = resources.choose_seed(seed) if self.is_random else None
+        if not self.aux:
+            return Forward(self.run(inputs, specs, seed, 0, xp), None, seed)
+        before = inputs[count:]
+        aux = [state.copy() for state in before]
+        outputs = self.run([*inputs[:count], *aux], specs, seed, 0, xp)
+        return Forward(outputs, aux if any(map(differ, before, aux)) else None, seed)
+
+    def run(
+        self, inputs: Sequence[Array], specs: Sequence[Spec], seed: int | None, stream: int, xp: Namespace
+    ) -> list[Array]:
+        """Forward on inputs that are known to give `specs`. Auxiliary states change in place."""
+        return self._guard(self._run, inputs, specs, seed, stream, xp)
+
+    def _run(
+        self, inputs: Sequence[Array], specs: Sequence[Spec], seed: int | None, stream: int, xp: Namespace
+    ) -> list[Array]:
+        count = len(self.arguments)
+        inputs = self._padded(inputs, self.inputs)
+        env = self._env(xp, shapes=[spec.shape for spec in specs])
+        results = self._invoke(self.operator.forward, env, seed, stream, [inputs[:count]], inputs[count:])
+        if len(results) != len(specs):
+            raise PluginFailed(f"returned {len(results)} result(s) for the outputs {self.outputs}")
+        return [self._conform(*each, xp) for each in zip(self.outputs, results, specs, strict=True)]
+
+    def _invoke(
+        self,
+        method: Callable[..., Any],
+        env: EnvArguments,
+        seed: int | None,
+        stream: int,
+        groups: Sequence[Sequence[Array]],
+        aux: Sequence[Array],
+    ) -> Sequence[Any]:
+        """Call forward or backward with its resources, and tensors that it can read but not harm."""
+        states = aux
+        if env.xp is not np and not self.operator.device_arrays:
+            env.xp = np
+            *groups, states = ([x if x is None else to_host(x) for x in group] for group in [*groups, aux])
+        env.resource = [resources.acquire(kind, env.xp, seed, stream) for kind in self.resources]
+        if self.operator._trusted:
+            with np.errstate(all="ignore"):
+                results = method(env, *groups, states)
+        else:
+            results = method(env, *([*map(read_only, group)] for group in groups), states)
+        if not isinstance(results, list | tuple):
+            raise PluginFailed(f"{method.__name__} must return a list, got {type(results).__name__}")
+        if resources.TempSpace in self.resources:
+            results = [result.copy() if hasattr(result, "copy") else result for result in results]
+            resources.release(env.resource)
+        if states is not aux:
+            for state, changed in zip(aux, states, strict=True):
+                state.set(changed)
+        return list(results)
+
+    def _conform(self, name: str, result: Any, spec: Spec, xp: Namespace) -> Array:
+        """A result as the array that was promised."""
+        if not isinstance(result, xp.ndarray):
+            host = np.asarray(result)
+            if host.dtype.name not in DTYPES:
+                raise PluginFailed(f"{name} must be an array of numbers, got {type(result).__name__}")
+            result = xp.asarray(host)
+        if spec.dtype is None:
+            if result.dtype.name not in DTYPES:
+                raise PluginFailed(f"{name} has the unsupported dtype {result.dtype}")
+        elif result.dtype != spec.dtype:
+            kinds = result.dtype.kind + spec.dtype.kind
+            if not self.operator._trusted and kinds not in ("ff", "fc", "cc", "ii"):
+                raise PluginFailed(
+                    f"{name} must be {spec.dtype}, got {result.dtype}; dtypes= declares another"
+                )
+            result = result.astype(spec.dtype)
+        if spec.shape != result.shape and not _fits(result.shape, spec.shape):
+            raise PluginFailed(f"{name} must have shape {show(spec.shape)}, got {show(result.shape)}")
+        return result
+
+    def dependency(self, wrt: Sequence[str] | None = None) -> Dependency | None:
+        """What backward reads for the gradients of `wrt`; None if there is no backward."""
+
+        def declare() -> Dependency | None:
+            grads = [f"{name}_grad" for name in self.outputs]
+            env = self._env(wrt=self.arguments if wrt is None else wrt)
+            names = self.operator.declare_backward_dependency(env, grads[:], self.inputs[:], self.outputs[:])
+            if names is None:
+                return None
+            declared = set(names)
+            if unknown := declared - {*grads, *self.inputs, *self.outputs}:
+                raise PluginFailed(f"declare_backward_dependency names {unknown}, which it wasn't offered")
+            return Dependency(
+                [name for name in self.outputs if f"{name}_grad" in declared],
+                [name for name in self.inputs if name in declared],
+                [name for name in self.outputs if name in declared],
+            )
+
+        return self._guard(declare)
+
+    def differentiable(self, inputs: Sequence[Any], wrt: Sequence[str] | None = None) -> list[str]:
+        """Those of `wrt` that have a gradient: no indices, labels, integers or absent inputs."""
+        known = set(self.arguments)
+        for name in wrt or ():
+            if name not in known:
+                raise InvalidInput(f"{self.operator.name}: wrt: {unknown_name('argument', name, known)}")
+        wanted = (known if wrt is None else set(wrt)) - self.without_gradient
+        return [
+            name
+            for name, x in zip(self.arguments, inputs, strict=False)
+            if name in wanted and x is not None and (x.dtype is None or x.dtype.kind in "fc")
+        ]
+
+    def backward(
+        self,
+        out_grads: Sequence[Array],
+        inputs: Sequence[Any],
+        outputs: Sequence[Array] | None = None,
+        wrt: Sequence[str] | None = None,
+        seed: int | None = None,
+        stream: int = 0,
+        xp: Namespace = np,
+    ) -> list[Array | None]:
+        """A gradient per argument. An input that isn't declared may be a `Spec`."""
+        specs, wanted = self.expect(inputs), self.differentiable(inputs, wrt)
+        needed = self.dependency(wanted)
+        return self._guard(
+            self._backward, out_grads, inputs, outputs, specs, wanted, needed, seed, stream, xp
+        )
+
+    def _backward(
+        self,
+        out_grads: Sequence[Array],
+        inputs: Sequence[Any],
+        outputs: Sequence[Array] | None,
+        specs: list[Spec],
+        wrt: list[str],
+        needed: Dependency | None,
+        seed: int | None,
+        stream: int,
+        xp: Namespace,
+    ) -> list[Array | None]:
+        if needed is None:
+            raise InvalidInput("has no backward")
+        if self.is_random and seed is None:
+            raise InvalidInput("draws random numbers, so backward needs the seed that forward returned")
+        inputs, count = self._complete(inputs), len(self.arguments)
+        if outputs is None and needed.outputs:
+            if blank := [name for name, x in zip(self.inputs, inputs, strict=True) if isinstance(x, Spec)]:
+                raise InvalidInput(f"backward needs the outputs {needed.outputs}, or the data of {blank}")
+            outputs = self._run(
+                [*inputs[:count], *(x.copy() for x in inputs[count:])], specs, seed, stream, xp
+            )
+        out_grads = self._declared("the gradient of", self.outputs, out_grads, specs, needed.out_grads, xp)
+        outputs = self._declared("output", self.outputs, outputs or [], specs, needed.outputs, xp)
+        sent_aux = [n for n, x in zip(self.aux, inputs[count:], strict=True) if not isinstance(x, Spec)]
+        kept = self._declared("input", self.inputs, inputs, inputs, needed.inputs + sent_aux, xp)
+        if not wrt:
+            return [None] * count
+        aux = [state.copy() for state in kept[count:]]
+        groups = [out_grads, kept[:count], outputs]
+        grads = self._invoke(self.operator.backward, self._env(xp, wrt), seed, stream, groups, aux)
+        if len(grads) != count:
+            raise PluginFailed(f"returned {len(grads)} gradient(s) for the arguments {self.arguments}")
+        wanted = set(wrt)
+        return [
+            self._conform(f"the gradient of {name}", grad, Spec(x.shape, x.dtype), xp)
+            if name in wanted and grad is not None
+            else None
+            for name, grad, x in zip(self.arguments, grads, kept, strict=False)
+        ]
+
+    def _declared(
+        self,
+        what: str,
+        names: list[str],
+        given: Sequence[Any],
+        specs: Any,
+        declared: list[str],
+        xp: Namespace,
+    ) -> list[Array]:
+        """The declared tensors, checked, with placeholders for the rest."""
+        kept, wanted = [], set(declared)
+        for name, tensor, spec in zip(names, self._padded(given, names, "tensor"), specs, strict=True):
+            if tensor is not None and spec.dtype is not None and tensor.dtype != spec.dtype:
+                raise InvalidInput(f"{what} {name!r} must be {spec.dtype}, got {tensor.dtype}")
+            if tensor is not None and not _fits(tensor.shape, spec.shape):
+                raise ShapeMismatch(f"{what} {name!r} must have shape {show(spec.shape)}, got {tensor.shape}")
+            if name not in wanted:
+                like = spec if tensor is None else tensor
+                known = like is not None and is_fixed(like.shape) and like.dtype is not None
+                tensor = placeholder(like.shape, like.dtype, xp) if known else None
+            elif isinstance(tensor, Spec) or (tensor is None and (spec is not None or name in self.labels)):
+                raise InvalidInput(f"backward needs the data of {what} {name!r}")
+            kept.append(tensor)
+        return kept
+
+
+def _fits(shape: tuple[int, ...], promised: PartialShape | None) -> bool:
+    if promised is None:
+        return True
+    return len(shape) == len(promised) and all(b in (a, None) for a, b in zip(shape, promised, strict=True))
+
+
+def differ(before: Array, after: Array) -> bool:
+    """Whether a state has changed. A NaN that stays is no change."""
+    return bool(((before != after) & ((before == before) | (after == after))).any())

@@ -1,0 +1,106 @@
+"""Which operator a name stands for."""
+
+import inspect
+import re
+import warnings
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
+
+from opserve.errors import InvalidInput, NotFound, excerpt, unknown_name
+from opserve.operators.base import Operator
+
+NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
+
+OperatorClass = TypeVar("OperatorClass", bound=type[Operator])
+
+
+class Origins:
+    """Where each plugin's name was defined, so that no two definitions share one."""
+
+    def __init__(self, kind: str) -> None:
+        self._kind = kind
+        self._places: dict[str, str] = {}
+
+    def claim(self, name: str, source: Any) -> None:
+        if not isinstance(name, str) or not NAME.fullmatch(name):
+            raise TypeError(f"{excerpt(name)} can't name {self._kind}: use letters, digits, _, . and -")
+        code = getattr(inspect.unwrap(source), "__code__", None)
+        module = getattr(source, "__module__", "")
+        place = f"{code.co_filename}:{code.co_firstlineno}" if code else f"{module}.{source.__qualname__}"
+        # Running the same definition again is no clash, and neither is editing it in a notebook.
+        if self._places.setdefault(name, place) != place and module != "__main__":
+            raise ValueError(f"two plugins define {self._kind} {name!r}: {self._places[name]} and {place}")
+
+
+class Registry:
+    def __init__(self) -> None:
+        self.builtins: dict[str, Operator] = {}  # aliases too
+        self.plugins: dict[str, Operator] = {}
+        self.formulas: Mapping[str, Operator] = {}  # a server puts its store's here
+        self._origins = Origins("an operator")
+
+    def add_builtin(self, operator: Operator, aliases: Sequence[str] = ()) -> None:
+        for name in operator.name, *aliases:
+            if self.builtins.setdefault(name, operator) is not operator:
+                raise ValueError(f"the built-in {name!r} is defined twice")
+
+    def add_plugin(self, operator: Operator, source: Any) -> None:
+        self._origins.claim(operator.name, source)
+        if operator.name in self.builtins:
+            warnings.warn(
+                f"the plugin {operator.name!r} shadows a built-in operator; "
+                f"graphs reach it as Custom(op_type={operator.name!r})",
+                stacklevel=3,
+            )
+        self.plugins[operator.name] = operator
+
+    def custom(self, name: str) -> Operator | None:
+        """What `Custom(op_type=name)` stands for."""
+        return self.plugins.get(name) or self.formulas.get(name)
+
+    def find(self, name: str) -> Operator:
+        """The operator that a direct call reaches."""
+        operator = self.custom(name) or self.builtins.get(name)
+        if operator is None:
+            raise NotFound(unknown_name("operator", name, [*self.builtins, *self.plugins, *self.formulas]))
+        return operator
+
+    def unwrap(self, operator: Operator, kwargs: Mapping[str, Any]) -> tuple[Operator, Mapping[str, Any]]:
+        """For `Custom`, the operator that its `op_type` names, and the kwargs that are left."""
+        if operator is not self.builtins.get("Custom"):
+            return operator, kwargs
+        rest = dict(kwargs)
+        name = rest.pop("op_type", None)
+        if not isinstance(name, str):
+            raise InvalidInput("Custom: kwarg 'op_type' (str) is required")
+        found = self.custom(name)
+        if found is None:
+            raise NotFound(unknown_name("custom operator", name, [*self.plugins, *self.formulas]))
+        return found, rest
+
+
+registry = Registry()
+
+_METHODS = [name for name, member in vars(Operator).items() if inspect.isfunction(member) and name[0] != "_"]
+
+
+def register(name: str) -> Callable[[OperatorClass], OperatorClass]:
+    """Register a subclass of `Operator` under a name."""
+    if not isinstance(name, str):
+        raise TypeError("register needs the operator's name, as in @register('center')")
+
+    def decorate(cls: OperatorClass) -> OperatorClass:
+        if not (isinstance(cls, type) and issubclass(cls, Operator)) or cls.forward is Operator.forward:
+            raise TypeError(f"operator {name!r} must be a subclass of Operator that has a forward")
+        operator = cls()
+        for method in _METHODS:
+            parameters = list(inspect.signature(getattr(Operator, method)).parameters)
+            try:
+                inspect.signature(getattr(operator, method)).bind(*parameters[1:])
+            except TypeError:
+                raise TypeError(f"operator {name!r}: {method} must take ({', '.join(parameters)})") from None
+        operator.name = name
+        registry.add_plugin(operator, cls)
+        return cls
+
+    return decorate

@@ -1,0 +1,112 @@
+"""The vocabulary of shape rules. Each helper takes `int` and symbolic dimensions alike."""
+
+import math
+from collections.abc import Iterable, Sequence
+from typing import cast
+
+from opserve.errors import InvalidInput, ShapeMismatch
+from opserve.expr.algebra import apply
+from opserve.expr.nodes import PrimExpr
+from opserve.operators.solver import Dim, Hole, Shape, Solver, current, has_holes, lower_bound, plain
+
+__all__ = ["Dim", "Hole", "Shape"]
+
+
+def _solver() -> Solver:
+    # Forward code shares helpers with rules. Its dimensions are numbers, which leave nothing to record.
+    return current.get(None) or Solver()
+
+
+def show(shape: Sequence[Dim | None]) -> str:
+    dims = ["?" if dim is None or has_holes(dim) else str(dim) for dim in shape]
+    return f"({', '.join(dims)}{',' if len(dims) == 1 else ''})"
+
+
+def require(condition: bool | PrimExpr, problem: str) -> None:
+    """Fail with `problem` unless the comparison holds. On names, it becomes a constraint.
+
+    Only `<`, `<=`, `>` and `>=` work on names; for equality there is `same`.
+    """
+    if not (_solver().assume(condition) if isinstance(condition, PrimExpr) else condition):
+        raise ShapeMismatch(problem)
+
+
+def same(left: Dim, right: Dim, what: str) -> Dim:
+    """The one value of two dimensions that must agree. `what` names both, for the message."""
+    dim = left if left == right else _solver().unify(left, right)
+    if dim is None:
+        raise ShapeMismatch(f"{what} must be equal, got {left} and {right}")
+    return dim
+
+
+def merge(left: Shape, right: Shape) -> Shape | None:
+    """The one value of two shapes that must agree, or None if they can't."""
+    if left == right:
+        return left
+    if len(left) != len(right):
+        return None
+    dims = tuple(map(_solver().unify, left, right))
+    return None if None in dims else cast(Shape, dims)
+
+
+def broadcast(*shapes: Shape) -> Shape:
+    """NumPy's broadcasting. A name is not taken to be 1."""
+    result: list[Dim] = [1] * max(map(len, shapes), default=0)
+    for shape in shapes:
+        for axis, dim in enumerate(shape, len(result) - len(shape)):
+            merged = _broadcast_dims(result[axis], dim)
+            if merged is None:
+                raise ShapeMismatch(f"shapes {' and '.join(map(show, shapes))} can't be broadcast together")
+            result[axis] = merged
+    return tuple(result)
+
+
+def _broadcast_dims(left: Dim, right: Dim) -> Dim | None:
+    if left == right or right == 1:
+        return left
+    if left == 1:
+        return right
+    if has_holes(left) or has_holes(right):  # a hole may yet be 1, so it stays unfilled
+        return next((dim for dim in (left, right) if not has_holes(dim)), Hole(fillable=False))
+    return _solver().unify(left, right)
+
+
+def require_rank(shape: Shape, name: str, *allowed: int, at_least: int | None = None) -> None:
+    if len(shape) not in allowed and (at_least is None or len(shape) < at_least):
+        wanted = " or ".join(map(str, allowed)) or f"at least {at_least}"
+        raise ShapeMismatch(f"{name} must have {wanted} dimension(s), got shape {show(shape)}")
+
+
+def normalize_axis(axis: int, rank: int, name: str = "axis") -> int:
+    """An axis counted from the front."""
+    if not -rank <= axis < rank:
+        raise InvalidInput(f"{name} {axis} is out of range for {rank} dimension(s)")
+    return axis % rank
+
+
+def with_dim(shape: Shape, axis: int, *dims: Dim) -> Shape:
+    """The shape with any number of dimensions in place of the one at a normalized axis."""
+    return (*shape[:axis], *dims, *shape[axis + 1 :])
+
+
+def product(dims: Iterable[Dim]) -> Dim:
+    return plain(math.prod(dims))
+
+
+def exact_quotient(dividend: Dim, divisor: Dim, what: str) -> Dim:
+    """`dividend // divisor`, where nothing may be left over. `what` names the dividend."""
+    if divisor == 0 or _solver().unify(dividend % divisor, 0) is None:
+        raise ShapeMismatch(f"{what} must be a multiple of {divisor}, got {dividend}")
+    return plain(dividend // divisor)
+
+
+def minimum(left: Dim, right: Dim) -> Dim:
+    if lower_bound(left - right) >= 0:
+        return plain(right)
+    return plain(left if lower_bound(right - left) >= 0 else apply("min", left, right))
+
+
+def maximum(left: Dim, right: Dim) -> Dim:
+    if lower_bound(left - right) >= 0:
+        return plain(left)
+    return plain(right if lower_bound(right - left) >= 0 else apply("max", left, right))
