@@ -1,0 +1,111 @@
+"""Real MXNet as the oracle: record the table's first draws, or compare many more.
+
+python -m tests.operators.oracle record [FAMILY]...
+python -m tests.operators.oracle compare [--only REGEX] [--draws 100]
+"""
+
+import argparse
+import multiprocessing
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+from opserve.errors import OpserveError
+from tests.operators import table
+from tests.operators.packing import pack, unpack
+
+MXNET_PYTHON = Path(__file__).parents[2] / ".venv-mxnet" / "bin" / "python"
+# Without oneDNN, whose fusions change some answers, and without threads, so that errors arrive in order.
+SETTINGS = {
+    "MXNET_SUBGRAPH_BACKEND": "NONE",
+    "MXNET_MKLDNN_ENABLED": "0",
+    "MXNET_ENGINE_TYPE": "NaiveEngine",
+    "OMP_NUM_THREADS": "1",
+}
+
+
+class Oracle:
+    def __init__(self):
+        self.start()
+
+    def start(self):
+        self.connection, far = multiprocessing.Pipe()
+        command = [MXNET_PYTHON, Path(__file__).with_name("mxnet_side.py"), str(far.fileno())]
+        self.process = subprocess.Popen(
+            command, env=os.environ | SETTINGS, pass_fds=[far.fileno()], stderr=subprocess.DEVNULL
+        )
+        far.close()
+
+    def stop(self):
+        self.process.kill()
+        self.process.wait()
+
+    def ask(self, op, sample):
+        call = table.bind(op, sample)
+        backward = (
+            sample.mxnet == "all" and call.dependency() is not None and call.differentiable(sample.inputs)
+        )
+        question = {"op": op, "kwargs": table.text_kwargs(sample), "inputs": sample.inputs}
+        self.connection.send_bytes(pack(question | {"is_train": sample.is_train, "backward": bool(backward)}))
+        try:
+            answer = unpack(self.connection.recv_bytes()) if self.connection.poll(120) else {"error": "hung"}
+        except (EOFError, ConnectionError):
+            answer = {"error": "crashed"}
+        if "error" in answer:  # an error leaves MXNet's engine in a bad state
+            self.stop()
+            self.start()
+            raise RuntimeError(f"MXNet: {answer['error']}")
+        return answer
+
+
+def record(oracle, rows):
+    answers = {row.family: {} for row in rows}
+    for row in rows:
+        for seed in range(row.recorded):
+            if (sample := row.draw(seed)).mxnet != "none":
+                answer = oracle.ask(row.op, sample) | {"fingerprint": table.fingerprint(sample)}
+                answers[row.family][row.key(seed)] = answer
+    for family, recorded in answers.items():
+        (table.RECORDED / f"{family}.msgpack").write_bytes(pack(recorded))
+    return 0
+
+
+def compare(oracle, rows, draws):
+    passed = failed = 0
+    for row in rows:
+        for seed in range(draws):
+            if (sample := row.draw(seed)).mxnet == "none":
+                continue
+            try:
+                table.assert_matches(row.op, sample, oracle.ask(row.op, sample))
+                passed += 1
+            except (AssertionError, RuntimeError, OpserveError) as error:
+                shapes = [f"{x.dtype}{list(x.shape)}" for x in sample.inputs]
+                print(f"{row.key(seed)} {sample.kwargs} {shapes}: {' '.join(str(error).split())[:300]}")
+                failed += 1
+                break
+    print(f"{passed} passed, {failed} failed")
+    return int(failed > 0 or not passed)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser.add_argument("action", choices=["record", "compare"])
+    parser.add_argument("families", nargs="*")
+    parser.add_argument("--only", default="", help="a regular expression over operators, for compare")
+    parser.add_argument("--draws", default=100, type=int)
+    options = parser.parse_args()
+    rows = [row for row in table.load_rows() if row.family in (options.families or [row.family])]
+    oracle = Oracle()
+    try:
+        if options.action == "record":
+            return record(oracle, rows)
+        return compare(oracle, [row for row in rows if re.search(options.only, row.op)], options.draws)
+    finally:
+        oracle.stop()
+
+
+if __name__ == "__main__":
+    sys.exit(main())
