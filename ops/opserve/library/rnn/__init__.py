@@ -1,0 +1,1 @@
+"""The fused recurrent layer: its weights, its cells, and the operator that runs them."""
