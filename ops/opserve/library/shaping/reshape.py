@@ -77,7 +77,12 @@ def _split(dim: Dim, codes: Iterator[int]) -> Shape:
     return _fit((dim,), [None if part == _INFER else part for part in parts])
 
 
-@builtin("Reshape", aliases=["reshape"], accepts="anything")
+@builtin(
+    "Reshape",
+    aliases=["reshape"],
+    accepts="anything",
+    differs="A -1 that comes after a -4 or -2 is inferred where it stands; MXNet puts it on another axis.",
+)
 def reshape(
     data: Array,
     *,

@@ -1,0 +1,1 @@
+"""Operators that read or write where a tensor of indices says."""

@@ -1,0 +1,50 @@
+"""Index tensors, which come in any real dtype, as positions that are safe to use."""
+
+from typing import Literal, TypeAlias
+
+from opserve.arrays import Array, namespace
+from opserve.errors import InvalidInput
+from opserve.library.precision import widened
+
+Mode: TypeAlias = Literal["clip", "wrap", "raise"]
+
+_FAR = 2.0**62  # beyond any axis, yet within int64
+
+
+def whole_numbers(indices: Array) -> Array:
+    """Indices as int64, rounded towards zero. NaN counts as far below the range."""
+    if indices.dtype.kind == "f":
+        xp = namespace(indices)
+        indices = xp.fmin(xp.fmax(indices.astype("float64"), -_FAR), _FAR)
+    return indices.astype("int64", copy=False)
+
+
+def checked(indices: Array, low: int, high: int, name: str) -> Array:
+    """Indices as int64, all of which must lie from `low` to `high`."""
+    found = whole_numbers(indices)
+    outside = (found < low) | (found > high)
+    if outside.any():
+        raise InvalidInput(f"{name} must lie from {low} to {high}, got {indices[outside][0].item()}")
+    return found
+
+
+def positions(indices: Array, size: int, mode: Mode = "clip") -> Array:
+    """Indices brought onto an axis of this size."""
+    if size == 0 and indices.size:
+        raise InvalidInput("can't take elements from an axis of size 0")
+    if mode == "raise":
+        return checked(indices, 0, size - 1, "indices")
+    found = whole_numbers(indices)
+    return found % size if mode == "wrap" else found.clip(0, size - 1)
+
+
+def scatter_add(values: Array, where: Array, outer: int, size: int, inner: int) -> Array:
+    """The gradient of `data[:, where, :]`, for data of shape (outer, size, inner). It comes flat."""
+    xp = namespace(values)
+    rows = xp.arange(outer)[:, None] * size + where.ravel()
+    # With one index per element, `add.at` takes a loop that is several times quicker than its loop over rows.
+    elements = rows[..., None] * inner + xp.arange(inner)
+    addends = widened(values).ravel()
+    total = xp.zeros(outer * size * inner, addends.dtype)
+    xp.add.at(total, elements.ravel(), addends)
+    return total
