@@ -5,7 +5,6 @@ GATES = {"rnn_relu": 1, "rnn_tanh": 1, "lstm": 4, "gru": 3}
 
 def rnn_call(draw, mode, dtype="float32", **extra):
     steps, batch, features, size, layers = draw.shape(5, high=3)
-    layers = extra.get("num_layers", layers)
     kwargs = {"mode": mode, "state_size": size, "num_layers": layers, **extra}
     kwargs |= draw.some(
         bidirectional=draw.pick(True, True, False), state_outputs=draw.pick(True, True, False)
@@ -37,8 +36,9 @@ def inference(draw, op):
 
 @samples("RNN")
 def projection(draw, op):
-    # On a CPU, MXNet projects only in inference, and crashes on several layers.
-    return Sample(*rnn_call(draw, "lstm", num_layers=1, projection_size=draw.size(1, 3)), mxnet="forward")
+    # On a CPU, MXNet projects only in inference, and crashes without state_outputs.
+    inputs, kwargs = rnn_call(draw, "lstm", projection_size=draw.size(1, 3))
+    return Sample(inputs, kwargs | {"state_outputs": True}, mxnet="forward")
 
 
 @samples("RNN", recorded=16)
