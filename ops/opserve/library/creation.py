@@ -81,7 +81,9 @@ def _interval(start: float, stop: float | None) -> tuple[float, float]:
     return (0.0, start) if stop is None else (start, stop)
 
 
-@builtin("_arange", dtypes=_given_dtype, differs="In float16, MXNet drops the fraction of `start` and `step`.")
+@builtin(
+    "_arange", dtypes=_given_dtype, differs="In float16, MXNet drops the fraction of `start` and `step`."
+)
 def arange(
     *,
     start: float,

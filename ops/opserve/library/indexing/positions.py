@@ -41,6 +41,8 @@ def positions(indices: Array, size: int, mode: Mode = "clip") -> Array:
 def scatter_add(values: Array, where: Array, outer: int, size: int, inner: int) -> Array:
     """The gradient of `data[:, where, :]`, for data of shape (outer, size, inner). It comes flat."""
     xp = namespace(values)
+    if not values.size:
+        return xp.zeros(outer * size * inner, values.dtype)
     rows = xp.arange(outer)[:, None] * size + where.ravel()
     # With one index per element, `add.at` takes a loop that is several times quicker than its loop over rows.
     elements = rows[..., None] * inner + xp.arange(inner)

@@ -20,7 +20,7 @@ def _shapes(data: Shape, *, axis: int) -> dict[str, Shape]:
 
 
 def _masked(data: Array, lengths: Array | None, axis: int, value: float) -> Array:
-    if lengths is None:
+    if lengths is None or not data.size:
         return data
     xp = namespace(data)
     within = xp.arange(data.shape[axis])[:, None] < whole_numbers(lengths)
@@ -76,7 +76,7 @@ def _(grad: Array, sequence_length: Array, data_shape: Shape, *, axis: int, xp: 
 
 def _reversed(data: Array, lengths: Array | None, axis: int) -> Array:
     xp = namespace(data)
-    if lengths is None:
+    if lengths is None or not data.size:
         return xp.flip(data, axis)
     lengths = checked(lengths, 0, data.shape[axis], "sequence_length")
     steps = xp.arange(data.shape[axis])[:, None]

@@ -107,9 +107,11 @@ def _tiling(shape: Shape, reps: tuple[int, ...]) -> list[Shape]:
 
 
 @builtin("tile", accepts="anything")
-def tile(data: Array, *, reps: tuple[Count, ...], xp: Namespace) -> Array:
+def tile(data: Array, *, reps: tuple[Count, ...], output_shape: Shape, xp: Namespace) -> Array:
     """Lay copies of the whole tensor side by side, `reps` of them along each of the last axes."""
-    return xp.tile(data, reps)
+    tiling = _tiling(data.shape, reps)
+    one = data.reshape([dim for _, size in tiling for dim in (1, size)])
+    return xp.broadcast_to(one, tuple(chain.from_iterable(tiling))).reshape(output_shape)
 
 
 @tile.register_shape
@@ -124,9 +126,10 @@ def _(grad: Array, data_shape: Shape, *, reps: tuple[int, ...]) -> Array:
 
 
 @builtin("repeat", accepts="anything")
-def repeat(data: Array, *, repeats: Count, axis: int | None = None) -> Array:
+def repeat(data: Array, *, repeats: Count, axis: int | None = None, output_shape: Shape) -> Array:
     """Repeat each element in place along an axis; by default, along the flattened tensor."""
-    return data.repeat(repeats, axis)
+    # NumPy counts through the repeats even where there is nothing to copy.
+    return data.repeat(repeats, axis) if data.size else data.reshape(output_shape)
 
 
 @repeat.register_shape

@@ -24,13 +24,16 @@ def _restore_shape(grad: Array, data_shape: Shape) -> Array:
     return grad.reshape(data_shape)
 
 
-def _fit(source: Shape, wanted: Sequence[Dim | None]) -> Shape:
-    """A shape with as many elements as `source`. One of the wanted dimensions may be None, to be inferred."""
+def _fit(source: Shape, wanted: Sequence[Dim | None], factors: Counter[Dim] | None = None) -> Shape:
+    """A shape with as many elements as `source`. One of the wanted dimensions may be None, to be inferred.
+
+    `factors` are the source's dimensions, where some are known to split further.
+    """
     given = [dim for dim in wanted if dim is not None]
     if len(wanted) - len(given) > 1:
         raise InvalidInput(f"only one dimension can be inferred, got {show(wanted)}")
     # Cancelling what both sides share keeps formulas short, and lets an empty batch through.
-    have, need = Counter(source), Counter(given)
+    have, need = factors or Counter(source), Counter(given)
     left, right = product((have - need).elements()), product((need - have).elements())
     try:
         if None in wanted:
@@ -43,9 +46,9 @@ def _fit(source: Shape, wanted: Sequence[Dim | None]) -> Shape:
     return tuple(given)
 
 
-def _decode(codes: Sequence[int], source: Shape) -> list[Dim | None]:
-    """The dimensions that `Reshape`'s codes stand for. Every code uses up some of the source's."""
-    pending, unused = iter(codes), iter(source)
+def _decode(codes: Sequence[int], source: Shape) -> tuple[list[Dim | None], Counter[Dim]]:
+    """The dimensions that `Reshape`'s codes stand for, and the source's own after any splits."""
+    pending, unused, factors = iter(codes), iter(source), Counter(source)
     dims: list[Dim | None] = []
 
     def use() -> Dim:
@@ -61,13 +64,16 @@ def _decode(codes: Sequence[int], source: Shape) -> list[Dim | None]:
         elif code == _MERGE:
             dims.append(product([use(), use()]))
         elif code == _SPLIT:
-            dims += _split(use(), pending)
+            parts = _split(whole := use(), pending)
+            dims += parts
+            factors[whole] -= 1
+            factors.update(parts)
         elif code >= _INFER:
             dims.append(None if code == _INFER else code)
             next(unused, None)
         else:
             raise InvalidInput(f"shape takes sizes and the codes 0 to -4, got {code}")
-    return dims
+    return dims, factors
 
 
 def _split(dim: Dim, codes: Iterator[int]) -> Shape:
@@ -109,7 +115,8 @@ def _(
 ) -> Shape:
     if shape:
         order = -1 if reverse else 1
-        return _fit(data, _decode(shape[::order], data[::order])[::order])
+        dims, factors = _decode(shape[::order], data[::order])
+        return _fit(data, dims[::order], factors)
     if not target_shape:
         raise InvalidInput("kwarg 'shape' must have at least one dimension")
     kept = data[:1] if keep_highest else ()
