@@ -3,6 +3,7 @@
 import math
 
 from opserve.arrays import Array
+from opserve.library.precision import widened
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Positive
 from opserve.operators.shapes import Shape, product, require_rank
@@ -15,7 +16,7 @@ def layer_arguments(no_bias: bool) -> list[str]:
 def _rows(data: Array, flatten: bool) -> Array:
     """The data as a matrix with a row per sample."""
     split = 1 if flatten else -1
-    return data.reshape(math.prod(data.shape[:split]), math.prod(data.shape[split:]))
+    return widened(data).reshape(math.prod(data.shape[:split]), math.prod(data.shape[split:]))
 
 
 @builtin("FullyConnected", arguments=layer_arguments)
@@ -30,7 +31,7 @@ def fully_connected(
     output_shape: Shape,
 ) -> Array:
     """`data @ weight.T + bias`, over all axes after the first or, without `flatten`, over the last."""
-    output = _rows(data, flatten) @ weight.T
+    output = _rows(data, flatten) @ widened(weight).T
     if not no_bias:
         output += bias
     return output.reshape(output_shape)
@@ -45,7 +46,7 @@ def _(data: Shape, *, num_hidden: int, flatten: bool) -> dict[str, Shape]:
 
 @fully_connected.gradient("data")
 def _(grad: Array, weight: Array, data_shape: Shape) -> Array:
-    return (_rows(grad, flatten=False) @ weight).reshape(data_shape)
+    return (_rows(grad, flatten=False) @ widened(weight)).reshape(data_shape)
 
 
 @fully_connected.gradient("weight")
