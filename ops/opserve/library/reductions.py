@@ -1,0 +1,219 @@
+"""Reductions over some axes, and the running sum."""
+
+import math
+from collections.abc import Callable
+from typing import Any, Literal, TypeAlias, Unpack
+
+import numpy as np
+
+from opserve.arrays import Array, DType, Namespace, namespace
+from opserve.errors import InvalidInput, excerpt
+from opserve.library.precision import widened
+from opserve.operators.builtin import Builtin, Options, builtin
+from opserve.operators.shapes import Shape, normalize_axis, product, require, show
+
+Axes: TypeAlias = tuple[int, ...]
+
+
+def _axes(rank: int, axis: Axes | None, exclude: bool = False) -> Axes:
+    """The axes to reduce. Naming none means all, even with `exclude`."""
+    if not axis:
+        return tuple(range(rank))
+    named = {normalize_axis(each, rank) for each in axis}
+    if len(named) < len(axis):
+        raise InvalidInput(f"each axis may be named once, got {excerpt(axis)} for {rank} dimension(s)")
+    return tuple(each for each in range(rank) if (each in named) != exclude)
+
+
+def reduced_shape(shape: Shape, axes: Axes, keepdims: bool) -> Shape:
+    """What is left of a shape. As in MXNet, that is never less than `(1,)`."""
+    left = (1 if axis in axes else dim for axis, dim in enumerate(shape) if keepdims or axis not in axes)
+    return tuple(left) or (1,)
+
+
+def require_elements(shape: Shape, axes: Axes) -> None:
+    for axis in axes:
+        require(shape[axis] >= 1, f"data must not be empty along axis {axis}, got shape {show(shape)}")
+
+
+def _aligned(reduced: Array, shape: tuple[int, ...], axes: Axes) -> Array:
+    """A reduction's output or its gradient, laid out to broadcast against the data."""
+    return reduced.reshape([1 if axis in axes else size for axis, size in enumerate(shape)])
+
+
+def _spread(grad: Array, shape: tuple[int, ...], axes: Axes) -> Array:
+    return namespace(grad).broadcast_to(_aligned(grad, shape, axes), shape)
+
+
+def _count(shape: tuple[int, ...], axes: Axes) -> int:
+    return math.prod(shape[axis] for axis in axes)
+
+
+def _mean(data: Array, axes: Axes) -> Array:
+    return data.sum(axes, keepdims=True) / _count(data.shape, axes)
+
+
+def _without_nan(data: Array, replacement: int) -> Array:
+    return namespace(data).where(np.isnan(data), replacement, data)
+
+
+def _product_of_others(data: Array, axes: Axes) -> Array:
+    """For each element, the product of the rest, with no division by zero."""
+    is_zero = data == 0
+    factors = widened(data) + is_zero
+    others_are_nonzero = is_zero.sum(axes, keepdims=True) == is_zero
+    return namespace(data).where(others_are_nonzero, factors.prod(axes, keepdims=True) / factors, 0)
+
+
+def reduction(
+    name: str,
+    doc: str,
+    function: Callable[[Array, Axes], Array],
+    slope: Callable[[Array, Axes], Array] | None = None,
+    allows_empty: bool = True,
+    **options: Unpack[Options],
+) -> Builtin:
+    """Register one row. `slope` gives the result's derivative by each element."""
+
+    def forward(
+        data: Array,
+        *,
+        axis: Axes | None = None,
+        keepdims: bool = False,
+        exclude: bool = False,
+        output_shape: Shape,
+    ) -> Array:
+        return function(widened(data), _axes(data.ndim, axis, exclude)).reshape(output_shape)
+
+    forward.__doc__ = f"{doc}\n\nIt reduces the axes in `axis`, the others with `exclude`, or by default all."
+    defaults: Any = {"accepts": "numbers"}
+    operator = builtin(name, **defaults | options)(forward)
+
+    @operator.register_shape
+    def _(data: Shape, *, axis: Axes | None, keepdims: bool, exclude: bool) -> Shape:
+        axes = _axes(len(data), axis, exclude)
+        if not allows_empty:
+            require_elements(data, axes)
+        return reduced_shape(data, axes, keepdims)
+
+    if slope is not None:
+
+        @operator.register_backward
+        def _(grad: Array, data: Array, *, axis: Axes | None, exclude: bool) -> Array:
+            axes = _axes(data.ndim, axis, exclude)
+            return _aligned(grad, data.shape, axes) * slope(data, axes)
+
+    return operator
+
+
+_FINITE_AT_ZERO = "The gradient is right where an element is 0; MXNet's is NaN there."
+
+# fmt: off
+total = reduction("sum", "The sum.", lambda x, axes: x.sum(axes), aliases=["sum_axis"])
+mean = reduction("mean", "The arithmetic mean.", _mean)
+reduction("nansum", "The sum, with NaN counted as 0.", lambda x, axes: _without_nan(x, 0).sum(axes),
+          lambda x, axes: ~np.isnan(x))
+reduction("prod", "The product.", lambda x, axes: x.prod(axes),
+          _product_of_others, differs=_FINITE_AT_ZERO)
+reduction("nanprod", "The product, with NaN counted as 1.", lambda x, axes: _without_nan(x, 1).prod(axes),
+          lambda x, axes: _product_of_others(_without_nan(x, 1), axes) * ~np.isnan(x),
+          differs=_FINITE_AT_ZERO)
+reduction("max", "The largest element. Ties each get the whole gradient.", lambda x, axes: x.max(axes),
+          lambda x, axes: x == x.max(axes, keepdims=True), allows_empty=False, aliases=["max_axis"])
+reduction("min", "The smallest element. Ties each get the whole gradient.", lambda x, axes: x.min(axes),
+          lambda x, axes: x == x.min(axes, keepdims=True), allows_empty=False, aliases=["min_axis"])
+# fmt: on
+
+
+@total.register_backward
+def _(grad: Array, data_shape: tuple[int, ...], *, axis: Axes | None, exclude: bool) -> Array:
+    return _spread(grad, data_shape, _axes(len(data_shape), axis, exclude)).copy()
+
+
+@mean.register_backward
+def _(grad: Array, data_shape: tuple[int, ...], *, axis: Axes | None, exclude: bool) -> Array:
+    axes = _axes(len(data_shape), axis, exclude)
+    return _spread(widened(grad) / _count(data_shape, axes), data_shape, axes).copy()
+
+
+def _length(data: Array, axes: Axes) -> Array:
+    """The Euclidean norm, in float64 so that the squares don't overflow."""
+    return np.sqrt(np.square(data, dtype="float64").sum(axes, keepdims=True))
+
+
+@builtin(
+    "norm",
+    accepts="numbers",
+    dtypes=lambda data, out_dtype: data if out_dtype is None else out_dtype,
+    differs="The gradient of a norm of 0 is 0; MXNet's is NaN.",
+)
+def norm(
+    data: Array,
+    *,
+    ord: Literal[1, 2] = 2,
+    axis: Axes | None = None,
+    out_dtype: DType | None = None,
+    keepdims: bool = False,
+    output_shape: Shape,
+) -> Array:
+    """The L1 or L2 norm of the elements along `axis`, or by default of all."""
+    axes = _axes(data.ndim, axis)
+    return (abs(data).sum(axes, dtype="float64") if ord == 1 else _length(data, axes)).reshape(output_shape)
+
+
+@norm.register_shape
+def _(data: Shape, *, axis: Axes | None, keepdims: bool) -> Shape:
+    return reduced_shape(data, _axes(len(data), axis), keepdims)
+
+
+@norm.register_backward
+def _(grad: Array, data: Array, *, ord: int, axis: Axes | None) -> Array:
+    axes = _axes(data.ndim, axis)
+    grad = _aligned(grad, data.shape, axes)
+    if ord == 1:
+        return grad * np.sign(data)
+    length = _length(data, axes)
+    return grad / (length + (length == 0)) * data
+
+
+@builtin("moments", outputs=["output0", "output1"], differs="`axes` may be left out, to mean all.")
+def moments(
+    data: Array, *, axes: Axes | None = None, keepdims: bool = False, output_shape: Shape
+) -> tuple[Array, Array]:
+    """The mean and the biased variance along `axes`."""
+    data, axes = widened(data), _axes(data.ndim, axes)
+    center = _mean(data, axes)
+    return center.reshape(output_shape), _mean(np.square(data - center), axes).reshape(output_shape)
+
+
+@moments.register_shape
+def _(data: Shape, *, axes: Axes | None, keepdims: bool) -> list[Shape]:
+    return [reduced_shape(data, _axes(len(data), axes), keepdims)] * 2
+
+
+@moments.register_backward
+def _(grads: list[Array], data: Array, *, axes: Axes | None) -> Array:
+    data, axes = widened(data), _axes(data.ndim, axes)
+    mean_grad, variance_grad = (_aligned(grad, data.shape, axes) for grad in grads)
+    return (mean_grad + 2 * variance_grad * (data - _mean(data, axes))) / _count(data.shape, axes)
+
+
+@builtin(
+    "_np_cumsum", aliases=["cumsum"], accepts="numbers", dtypes=lambda a, dtype: a if dtype is None else dtype
+)
+def cumsum(a: Array, *, axis: int | None = None, dtype: DType | None = None) -> Array:
+    """The running sum along `axis`, or by default over the flattened data, after conversion to `dtype`."""
+    return widened(a if dtype is None else a.astype(dtype, copy=False)).cumsum(axis)
+
+
+@cumsum.register_shape
+def _(a: Shape, *, axis: int | None) -> Shape:
+    if axis is None:
+        return (product(a),)
+    normalize_axis(axis, len(a))
+    return a
+
+
+@cumsum.register_backward
+def _(grad: Array, a_shape: Shape, *, axis: int | None, xp: Namespace) -> Array:
+    return xp.flip(xp.flip(widened(grad), axis).cumsum(axis), axis).reshape(a_shape)
