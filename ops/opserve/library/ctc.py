@@ -9,17 +9,10 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from opserve.arrays import Array, namespace
-from opserve.errors import InvalidInput
+from opserve.library.losses import integers_within
 from opserve.library.softmax import log_probabilities
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Shape, require, require_rank
-
-
-def _checked(values: Array, name: str, low: int, high: int) -> Array:
-    whole = values.astype("int64")
-    if (wrong := whole[(whole < low) | (whole > high)]).size:
-        raise InvalidInput(f"{name} must be from {low} to {high}, got {wrong[0].item()}")
-    return whole
 
 
 def _moved(scores: Array, by: int) -> Array:
@@ -49,12 +42,14 @@ class _Lattice(NamedTuple):
         if label_lengths is None:
             counted = (label == padding).cumsum(axis=1) == 0
         else:
-            counted = xp.arange(longest) < _checked(label_lengths, "label_lengths", 0, longest)[:, None]
+            counted = (
+                xp.arange(longest) < integers_within(label_lengths, "label_lengths", 0, longest)[:, None]
+            )
         lengths = xp.full(batch, steps) if data_lengths is None else data_lengths
-        running = xp.arange(steps)[:, None] < _checked(lengths, "data_lengths", 0, steps)
+        running = xp.arange(steps)[:, None] < integers_within(lengths, "data_lengths", 0, steps)
 
         symbols = xp.full((batch, 2 * longest + 1), blank)
-        symbols[:, 1::2][counted] = _checked(label[counted], "a label", lowest, lowest + classes - 2)
+        symbols[:, 1::2][counted] = integers_within(label[counted], "a label", lowest, lowest + classes - 2)
         skips = xp.full(symbols.shape, -np.inf)
         skips[:, 2:] = xp.where(symbols[:, 2:] != symbols[:, :-2], 0, -np.inf)
         from_last = 2 * counted.sum(axis=1, keepdims=True) - xp.arange(symbols.shape[1])

@@ -1,4 +1,4 @@
-"""Loss heads. Forward gives the prediction, and backward starts the gradient of a loss that is never computed."""
+"""Losses. A head's forward gives the prediction, and its backward the gradient of a loss never computed."""
 
 import math
 from collections.abc import Callable
@@ -17,7 +17,7 @@ _Normalization: TypeAlias = Literal["null", "batch", "valid"]
 
 
 def _by_class(data: Array, mode: str) -> Array:
-    """The data as (samples, classes, places). Classes are the `channel`, the `last` axis or the `instance`."""
+    """As (samples, classes, places). Classes are the `channel`, the `last` axis or the whole `instance`."""
     first, stop = {"channel": (1, 2), "last": (data.ndim - 1, data.ndim), "instance": (1, data.ndim)}[mode]
     return data.reshape(
         [math.prod(part) for part in (data.shape[:first], data.shape[first:stop], data.shape[stop:])]
@@ -230,12 +230,16 @@ def _(data_shape: Shape, *, xp: Namespace) -> Array:
     return xp.ones(data_shape, "float32")
 
 
+def integers_within(values: Array, name: str, low: int, high: int) -> Array:
+    whole = values.astype("int64")
+    if (wrong := whole[(whole < low) | (whole > high)]).size:
+        raise InvalidInput(f"{name} must be from {low} to {high}, got {wrong[0].item()}")
+    return whole
+
+
 def _labelled(data: Array, label: Array) -> tuple[Array, Array]:
     """The index of each row's label."""
-    classes = label.astype("int64")
-    if (wrong := label[(classes < 0) | (classes >= data.shape[1])]).size:
-        raise InvalidInput(f"a label must be from 0 to {data.shape[1] - 1}, got {wrong[0].item():g}")
-    return namespace(data).arange(len(data)), classes
+    return namespace(data).arange(len(data)), integers_within(label, "a label", 0, data.shape[1] - 1)
 
 
 @builtin(

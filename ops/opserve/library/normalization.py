@@ -202,7 +202,7 @@ def _lrn_base(data: Array, nsize: int, alpha: float, knorm: float) -> Array:
 def lrn(
     data: Array, *, nsize: Positive, alpha: float = 1e-4, beta: float = 0.75, knorm: float = 2.0
 ) -> Array:
-    """Divide by `(knorm + alpha / nsize * s) ** beta`, where s sums the squares of `nsize` nearby channels."""
+    """Divide by `(knorm + alpha / nsize * s) ** beta`, with s the sum of squares of `nsize` channels."""
     return data * _lrn_base(data, nsize, alpha, knorm) ** -beta
 
 

@@ -187,7 +187,7 @@ def pooling_v1(
     stride: Margins = (),
     pad: Margins = (),
 ) -> Array:
-    """The older `Pooling`: padding counts as zeros even in a maximum, and averages divide by the whole kernel."""
+    """The older `Pooling`: padding is zeros even to a maximum, and averages are over the whole kernel."""
     window = Window.of_pooling(
         data.shape,
         kernel=kernel,

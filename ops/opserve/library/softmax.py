@@ -96,7 +96,7 @@ def _(grad: Array, output: Array, *, axis: int, temperature: float | None) -> Ar
 def _relative(
     name: str, doc: str, function: Callable[[Array, int], Array], grad: Callable[..., Array]
 ) -> None:
-    """Register an operator with softmax's kwargs. Files carry `use_length`, though only softmax has lengths."""
+    """Register an operator with softmax's kwargs. Files carry `use_length` for these too, always false."""
 
     def forward(
         data: Array,

@@ -16,7 +16,7 @@ Margins: TypeAlias = tuple[Count, ...]
 
 
 class Slide(NamedTuple):
-    """A window along one axis. With it at position `p`, tap `t` is on `p * stride + t * dilation - before`."""
+    """A window along one axis. At position `p`, tap `t` is on `p * stride + t * dilation - before`."""
 
     size: Any  # of the image; this and the next two are symbolic in shape rules, and otherwise `int`
     positions: Any
@@ -88,6 +88,7 @@ class Window:
         extras = _per_axis("adj", adj, kernel, 0)
         targets = _per_axis("target_shape", target_shape if any(target_shape) else (), kernel, 0)
         slides = []
+        size: Dim
         for (positions, taps, step, dilation, margin), extra, target in zip(
             axes, extras, targets, strict=True
         ):

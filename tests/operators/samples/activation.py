@@ -64,9 +64,7 @@ def softmax_with_length(draw, op):
 
 @samples("SoftmaxActivation", recorded=5)
 def softmax_activation(draw, op):
-    data, kwargs = (
-        draw.floats(draw.shape(draw.size(2, 4), 1, 3)),
-        draw.some(mode=draw.pick("instance", "channel")),
-    )
+    kwargs = draw.some(mode=draw.pick("instance", "channel"))
+    data = draw.floats(draw.shape(draw.size(3 if kwargs.get("mode") == "channel" else 2, 4), 1, 3))
     wrong = data.ndim > 2 and kwargs.get("mode") != "channel"  # MXNet's gradient is over other axes
     return Sample([data], kwargs, is_train=True, mxnet="forward" if wrong else "all")

@@ -94,6 +94,7 @@ def ctc_loss(draw, op):
     padding = -1 if kwargs.get("blank_label") == "last" else 0
     label = draw.integers((batch, longest), padding + 1, padding + classes - 1)
     lengths = draw.integers(batch, 0, longest)
+    lengths[0] = max(1, lengths[0])  # MXNet leaves its output unwritten if all labels are empty
     label[np.arange(longest) >= lengths[:, None]] = padding
     inputs = [draw.floats((steps, batch, classes)), label]
     inputs += [draw.integers(batch, 2 * longest - 1, steps)] if kwargs.get("use_data_lengths") else []

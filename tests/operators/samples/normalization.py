@@ -74,7 +74,7 @@ def instance_norm(draw, op):
 @samples("L2Normalization", recorded=5)
 def l2_normalization(draw, op):
     kwargs = draw.some(mode=draw.pick("instance", "channel", "spatial"), eps=draw.number(0.01, 1))
-    shape = draw.shape(draw.size(3 if kwargs.get("mode") == "spatial" else 2, 4), 2, 3)
+    shape = draw.shape(draw.size(2 if kwargs.get("mode", "instance") == "instance" else 3, 4), 2, 3)
     return Sample([draw.floats(shape, dtype=draw.pick("float32", "float64"))], kwargs, is_train=True)
 
 
