@@ -1,0 +1,61 @@
+"""Where the sampling operators differ from MXNet or go beyond it, and bad calls."""
+
+import numpy as np
+import pytest
+
+from opserve.errors import OpserveError, TooLarge
+from opserve.library.sampling.regions import ps_roi_pooling, roi_align, roi_pooling
+from opserve.library.sampling.resize import adaptive_avg_pooling, bilinear_resize
+from opserve.library.sampling.warp import bilinear_sampler, grid_generator
+from opserve.limits import limits
+from opserve.operators.call import Call
+
+IMAGE = np.ones((1, 1, 4, 6), "float32")
+BIN = {"pooled_size": (1, 1), "spatial_scale": 1}
+
+
+def test_an_axis_can_be_scaled_alone():
+    assert bilinear_resize(IMAGE, height=3, scale_width=2).shape == (1, 1, 3, 12)
+    assert bilinear_resize(IMAGE, width=3, scale_height=2).shape == (1, 1, 8, 3)
+
+
+def test_a_scaled_name_is_a_formula_only_where_that_is_exact():
+    call = Call(bilinear_resize, {"scale_height": 2, "scale_width": 0.7})
+    *_, height, width = call.infer([(1, 1, "H", "W")]).outputs[0]
+    assert ("".join(sorted(str(height).split())), width) == ("*2H", None)
+
+
+@pytest.mark.parametrize(
+    ("pool", "kwargs"),
+    [(roi_pooling, BIN), (roi_align, BIN), (ps_roi_pooling, BIN | {"pooled_size": 1, "output_dim": 1})],
+)
+def test_regions_outside_the_images_give_zeros(pool, kwargs):
+    rois = [[-1, 0, 0, 2, 2], [0, 0, 0, 2, 2], [1, 0, 0, 2, 2], [0, 20, 20, 22, 22]]
+    np.testing.assert_allclose(pool(IMAGE, rois, **kwargs).ravel(), [0, 1, 0, 0], rtol=1e-6)
+
+
+def test_a_vast_region_is_refused_before_it_is_sampled(monkeypatch):
+    monkeypatch.setattr(limits, "memory", 2**20)
+    with pytest.raises(TooLarge):
+        roi_align(IMAGE, [[0, 0, 0, 1e7, 1e7]], **BIN)
+
+
+def test_points_far_outside_read_nothing_of_the_image():
+    grid = np.float32([1e30, -1e30]).reshape(1, 2, 1, 1)
+    assert bilinear_sampler(IMAGE * np.inf, grid).item() == 0
+
+
+@pytest.mark.parametrize(
+    ("operator", "inputs", "kwargs", "message"),
+    [
+        (bilinear_resize, [IMAGE], {"mode": "odd_scale"}, "needs both scale_height and scale_width"),
+        (bilinear_resize, [IMAGE[:, :, :0]], {}, "height and width must be at least 1, got 0"),
+        (adaptive_avg_pooling, [IMAGE], {"output_size": (1, 2, 3)}, "one size, or a height and a width"),
+        (grid_generator, [np.ones((1, 6))], {"transform_type": "affine"}, "needs a positive target_shape"),
+        (roi_pooling, [IMAGE, [[0, 0, 0, np.nan, 1]]], BIN, "rois must be finite"),
+        (roi_align, [IMAGE, [[0, 0, 1, 1]]], BIN, r"rois must have shape \(1, 5\), got \(1, 4\)"),
+    ],
+)
+def test_bad_calls(operator, inputs, kwargs, message):
+    with pytest.raises(OpserveError, match=message):
+        operator(*inputs, **kwargs)
