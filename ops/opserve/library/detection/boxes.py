@@ -1,0 +1,91 @@
+"""Boxes, on a last axis of 4: corners (x1, y1, x2, y2), or a center and a size (x, y, width, height)."""
+
+from collections.abc import Sequence
+from typing import Literal, TypeAlias
+
+from opserve.arrays import Array, namespace
+from opserve.library.precision import widened
+from opserve.operators.builtin import builtin
+from opserve.operators.shapes import Shape, require_rank
+
+Format: TypeAlias = Literal["corner", "center"]
+
+
+def convert(boxes: Array, source: Format, target: Format) -> Array:
+    if source == target:
+        return boxes
+    a, b = boxes[..., :2], boxes[..., 2:]
+    halves = [(a + b) / 2, b - a] if target == "center" else [a - b / 2, a + b / 2]
+    return namespace(boxes).concatenate(halves, axis=-1)
+
+
+def overlaps(lhs: Array, rhs: Array) -> Array:
+    """Intersection over union, for each pair from two lists of corners."""
+    xp = namespace(lhs)
+    a, b = xp.ascontiguousarray(lhs.T)[..., None], xp.ascontiguousarray(rhs.T)
+    shared, height = (xp.minimum(a[i + 2], b[i + 2]) - xp.maximum(a[i], b[i]) for i in (0, 1))
+    xp.maximum(shared, 0, out=shared)
+    shared *= xp.maximum(height, 0, out=height)
+    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])
+    union -= shared
+    shared /= xp.maximum(union, xp.finfo(union.dtype).tiny, out=union)  # empty boxes share nothing
+    return shared
+
+
+def decode(offsets: Array, anchors: Array, scales: Sequence[float], clip: float | None = None) -> Array:
+    """Corners, from anchors as centers: offsets move one by its own size, and grow it by their `exp`."""
+    xp = namespace(offsets)
+    # A coordinate at a time, so that NumPy's inner loops run over boxes and not over pairs.
+    dx, dy, dw, dh = (offsets[..., index] * scale for index, scale in enumerate(scales))
+    x, y, width, height = xp.moveaxis(anchors, -1, 0)
+    if clip is not None:
+        dw, dh = xp.minimum(dw, clip), xp.minimum(dh, clip)
+    x, y, width, height = dx * width + x, dy * height + y, xp.exp(dw) * width / 2, xp.exp(dh) * height / 2
+    return xp.stack([x - width, y - height, x + width, y + height], axis=-1)
+
+
+def encode(boxes: Array, anchors: Array, scales: Sequence[float]) -> Array:
+    """The offsets that `decode` needs to reach boxes from anchors, both as centers."""
+    xp, size = namespace(boxes), anchors[..., 2:]
+    offsets = xp.concatenate([(boxes[..., :2] - anchors[..., :2]) / size, xp.log(boxes[..., 2:] / size)], -1)
+    return offsets / xp.asarray(scales, offsets.dtype)
+
+
+@builtin("_contrib_box_iou")
+def box_iou(lhs: Array, rhs: Array, *, format: Format = "corner", output_shape: Shape) -> Array:
+    """Intersection over union of every box in `lhs` with every box in `rhs`. It passes no gradient."""
+    lists = (convert(widened(boxes).reshape(-1, 4), format, "corner") for boxes in (lhs, rhs))
+    return overlaps(*lists).reshape(output_shape)
+
+
+@box_iou.register_shape
+def _(lhs: Shape, rhs: Shape) -> dict[str, Shape]:
+    require_rank(lhs, "lhs", at_least=2)
+    require_rank(rhs, "rhs", at_least=2)
+    return {"lhs": (*lhs[:-1], 4), "rhs": (*rhs[:-1], 4), "output": (*lhs[:-1], *rhs[:-1])}
+
+
+box_iou.flat()
+
+
+@builtin("_contrib_box_decode", shape="(batch,n,4),(1,n,4)->(batch,n,4)")
+def box_decode(
+    data: Array,
+    anchors: Array,
+    *,
+    std0: float = 1,
+    std1: float = 1,
+    std2: float = 1,
+    std3: float = 1,
+    clip: float = -1,
+    format: Format = "center",
+) -> Array:
+    """Corners from predicted offsets and their anchors. It passes no gradient.
+
+    `format` is the anchors'. A positive `clip` bounds the logarithm of a box's growth.
+    """
+    centers = convert(widened(anchors), format, "center")
+    return decode(widened(data), centers, (std0, std1, std2, std3), clip if clip > 0 else None)
+
+
+box_decode.flat()

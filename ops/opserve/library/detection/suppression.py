@@ -1,0 +1,175 @@
+"""Greedy non-maximum suppression: a box stays unless a better box that stays overlaps it."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from opserve.arrays import Array, Namespace, namespace
+from opserve.errors import InvalidInput
+from opserve.library.detection.boxes import Format, convert, overlaps
+from opserve.library.precision import widened
+from opserve.operators.builtin import builtin
+from opserve.operators.kwargs import Count
+from opserve.operators.shapes import Shape, require, require_rank
+
+_BLOCK = 128  # boxes settled at a time: enough to hide NumPy's cost per call, and few enough to stay in cache
+
+
+def best_first(scores: Array, count: int = -1) -> Array:
+    """The indices of the best `count` scores, or of all if it isn't positive. Ties keep their order."""
+    xp, costs = namespace(scores), -widened(scores)
+    if not 0 < count < len(scores):
+        return xp.argsort(costs, kind="stable")
+    near = xp.flatnonzero(~(costs > xp.partition(costs, count - 1)[count - 1]))
+    return near[xp.argsort(costs[near], kind="stable")[:count]]
+
+
+def _settle(beats: Array) -> Array:
+    """Which boxes stay, where `beats[i, j]` says that i would suppress j, and i < j.
+
+    Each round is right about at least one more box from the front; a handful usually settle them all.
+    """
+    stays = ~beats.any(axis=0)
+    while ((update := ~beats[stays].any(axis=0)) != stays).any():
+        stays = update
+    return stays
+
+
+def survivors(
+    boxes: Array, too_close: Callable[[Array], Array], classes: Array | None = None, enough: float = math.inf
+) -> Array:
+    """The indices of the boxes that stay, in order, of corners that are sorted best first.
+
+    `too_close` judges overlaps. With `classes`, boxes compete only within theirs; without, the search
+    may end once it has found `enough`.
+    """
+    xp = namespace(boxes)
+
+    def beats(better: Array, worse: Array) -> Array:
+        close = too_close(overlaps(boxes[better], boxes[worse]))
+        return close if classes is None else close & (classes[better, None] == classes[worse])
+
+    order = xp.arange(len(boxes)) if classes is None else xp.argsort(classes, kind="stable")
+    stays, rivals = xp.zeros(len(boxes), bool), order[:0]
+    for start in range(0, len(boxes), _BLOCK):
+        block = order[start : start + _BLOCK]
+        if classes is not None:
+            rivals = rivals[classes[rivals] == classes[block[0]]]  # earlier classes are done with
+        elif len(rivals) >= enough:
+            break
+        block = block[~beats(rivals, block).any(axis=0)]
+        block = block[_settle(xp.triu(beats(block, block), 1))]
+        stays[block], rivals = True, xp.concatenate([rivals, block])
+    return xp.flatnonzero(stays)
+
+
+def _lists(data: Array) -> Array:
+    return data.reshape(math.prod(data.shape[:-2]), *data.shape[-2:])
+
+
+@dataclass(frozen=True)
+class _Selection:
+    """box_nms's kwargs."""
+
+    overlap_thresh: float
+    valid_thresh: float
+    topk: int
+    coord_start: int
+    score_index: int
+    id_index: int
+    background_id: int
+    force_suppress: bool
+    in_format: Format
+    out_format: Format
+
+    @property
+    def coordinates(self) -> slice:
+        return slice(self.coord_start, self.coord_start + 4)
+
+    def kept(self, rows: Array) -> Array:
+        """The indices of one list's rows that stay, best first."""
+        scores = rows[:, self.score_index]
+        valid = scores > self.valid_thresh
+        if self.id_index >= 0:
+            valid &= rows[:, self.id_index] != self.background_id
+        candidates = namespace(rows).flatnonzero(valid)
+        candidates = candidates[best_first(scores[candidates], self.topk)]
+        rows = widened(rows[candidates])
+        boxes = convert(rows[:, self.coordinates], self.in_format, "corner")
+        classes = None if self.force_suppress or self.id_index < 0 else rows[:, self.id_index].astype("int64")
+        return candidates[survivors(boxes, lambda overlap: overlap > self.overlap_thresh, classes)]
+
+
+@builtin(
+    "_contrib_box_nms",
+    aliases=["_contrib_box_non_maximum_suppression"],
+    outputs=["output0"],  # MXNet numbers it, because it has a second, hidden one
+    differs="Where the formats differ, every kept box is converted and the gradient follows the conversion. "
+    "MXNet skips a box whose first coordinate is negative, and its gradient ignores the conversion.",
+)
+def box_nms(
+    data: Array,
+    *,
+    overlap_thresh: float = 0.5,
+    valid_thresh: float = 0,
+    topk: int = -1,
+    coord_start: Count = 2,
+    score_index: Count = 1,
+    id_index: int = -1,
+    background_id: int = -1,
+    force_suppress: bool = False,
+    in_format: Format = "corner",
+    out_format: Format = "corner",
+    xp: Namespace,
+) -> Array:
+    """Non-maximum suppression in each list of rows: the rows that stay, best first, and then rows of -1.
+
+    The best `topk` rows that score above `valid_thresh` take part; a `topk` of 0 turns the operator off.
+    With an `id_index`, the class `background_id` is dropped, and boxes suppress only their own class
+    unless `force_suppress` is set.
+    """
+    if topk == 0:
+        return data
+    selection = _Selection(
+        overlap_thresh,
+        valid_thresh,
+        topk,
+        coord_start,
+        score_index,
+        id_index,
+        background_id,
+        force_suppress,
+        in_format,
+        out_format,
+    )
+    output = xp.full(data.shape, -1, data.dtype)
+    for rows, result in zip(_lists(data), _lists(output), strict=True):
+        kept = rows[selection.kept(rows)]
+        kept[:, selection.coordinates] = convert(kept[:, selection.coordinates], in_format, out_format)
+        result[: len(kept)] = kept
+    return output
+
+
+@box_nms.register_shape
+def _(data: Shape, *, coord_start: int, score_index: int, id_index: int) -> Shape:
+    require_rank(data, "data", at_least=2)
+    columns = [*range(coord_start, coord_start + 4), score_index, *([id_index] if id_index >= 0 else [])]
+    if len(set(columns)) < len(columns):
+        raise InvalidInput(f"the four coordinates, the score and the id need a column each, got {columns}")
+    require(data[-1] > max(columns), f"data's rows must have a column {max(columns)}, got {data[-1]} columns")
+    return data
+
+
+@box_nms.register_backward
+def _(grad: Array, data: Array, *, xp: Namespace, **kwargs: Any) -> Array:
+    selection = _Selection(**kwargs)
+    if selection.topk == 0:
+        return grad
+    conversion = convert(xp.eye(4, dtype=grad.dtype), selection.in_format, selection.out_format)
+    total = xp.zeros(data.shape, grad.dtype)
+    for rows, row_grads, result in zip(_lists(data), _lists(grad), _lists(total), strict=True):
+        kept = selection.kept(rows)
+        result[kept] = row_grads[: len(kept)]
+        result[kept, selection.coordinates] = result[kept, selection.coordinates] @ conversion.T
+    return total
