@@ -10,7 +10,7 @@ import msgspec
 from opserve.arrays import Array, namespace
 from opserve.errors import InvalidInput
 from opserve.library.precision import widened
-from opserve.library.rnn.cells import CELLS, Cell, Clip, lstm_cell
+from opserve.library.rnn.cells import CELLS, Cell, Clip, State, lstm_cell
 from opserve.library.rnn.scan import Scan
 from opserve.library.rnn.weights import Layout, Mode
 from opserve.operators.builtin import builtin
@@ -73,7 +73,7 @@ def _run(
     live = None if lengths is None else _live_steps(lengths, len(data))
     if live is not None:
         data = xp.where(live, data, 0)  # padding may hold anything, even NaN
-    last = []
+    last: list[State] = []
     for depth, layer in enumerate(layout.unpack(widened(parameters), data.shape[2])):
         dropout = None
         if depth and rng is not None:
