@@ -12,7 +12,7 @@ def to_mxnet(array):
     return mx.nd.array(array, dtype=array.dtype)
 
 
-def answer(op, kwargs, inputs, is_train, backward):
+def answer(op, kwargs, inputs, is_train, wrt):
     # A symbol without inputs makes its own variables, which tells us their names.
     creator = mx.base.OpHandle()
     mx.base.check_call(mx.base._LIB.NNGetOpHandle(mx.base.c_str(op), mx.base.ctypes.byref(creator)))
@@ -21,8 +21,9 @@ def answer(op, kwargs, inputs, is_train, backward):
     )
     arguments, aux = symbol.list_arguments(), symbol.list_auxiliary_states()
     arrays = [to_mxnet(x) for x in inputs]
-    grads = [mx.nd.zeros_like(x) for x in arrays[: len(arguments)]] if backward else None
-    executor = symbol.bind(mx.cpu(), arrays[: len(arguments)], grads, aux_states=arrays[len(arguments) :])
+    grads = [mx.nd.zeros_like(x) for x in arrays[: len(arguments)]] if wrt else None
+    requests = ["write" if name.removeprefix("n_") in wrt else "null" for name in arguments]
+    executor = symbol.bind(mx.cpu(), arrays[: len(arguments)], grads, requests, arrays[len(arguments) :])
     outputs = [x.asnumpy() for x in executor.forward(is_train=is_train)]
     reply = {
         "arguments": [name.removeprefix("n_") for name in arguments],
@@ -30,7 +31,7 @@ def answer(op, kwargs, inputs, is_train, backward):
         "output_names": [name.removeprefix("n_") for name in symbol.list_outputs()],
         "outputs": outputs,
     }
-    if backward:
+    if wrt:
         draw = np.random.RandomState(0)
         out_grads = [to_mxnet(np.asarray(draw.uniform(-1, 1, x.shape)).astype(x.dtype)) for x in outputs]
         executor.backward(out_grads, is_train=is_train)

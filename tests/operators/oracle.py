@@ -21,6 +21,7 @@ MXNET_PYTHON = Path(__file__).parents[2] / ".venv-mxnet" / "bin" / "python"
 SETTINGS = {
     "MXNET_SUBGRAPH_BACKEND": "NONE",
     "MXNET_MKLDNN_ENABLED": "0",
+    "MXNET_USE_MKLDNN_RNN": "0",
     "MXNET_ENGINE_TYPE": "NaiveEngine",
     "OMP_NUM_THREADS": "1",
 }
@@ -48,7 +49,7 @@ class Oracle:
             sample.mxnet == "all" and call.dependency() is not None and call.differentiable(sample.inputs)
         )
         question = {"op": op, "kwargs": table.text_kwargs(sample), "inputs": sample.inputs}
-        self.connection.send_bytes(pack(question | {"is_train": sample.is_train, "backward": bool(backward)}))
+        self.connection.send_bytes(pack(question | {"is_train": sample.is_train, "wrt": backward or []}))
         try:
             answer = unpack(self.connection.recv_bytes()) if self.connection.poll(120) else {"error": "hung"}
         except (EOFError, ConnectionError):
