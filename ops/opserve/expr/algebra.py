@@ -60,16 +60,15 @@ def _floating(function: str, operands: tuple[PrimExpr, ...]) -> PrimExpr:
         with np.errstate(all="ignore"):
             return FloatImm(float(FUNCTIONS[function].compute(*constants)))
     pattern: Any = (function, *operands)
-    kept: PrimExpr
     match pattern:
         case ("*" | "/" | "**", kept, FloatImm(value=1)) | ("*", FloatImm(value=1), kept):
-            return kept
+            return as_expr(kept)
         case ("+" | "-", kept, FloatImm(value=0)) | ("+", FloatImm(value=0), kept):
-            return kept
+            return as_expr(kept)
         case "*", FloatImm(value=-1), negated:
             return _floating("neg", (negated,))
         case "neg", Apply(function="neg", operands=(kept,)):
-            return kept
+            return as_expr(kept)
         case "**", _, FloatImm(value=0):
             return FloatImm(1)
     return Apply(function, operands, FLOAT)

@@ -1,6 +1,6 @@
 """Batch normalization."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -190,3 +190,11 @@ def _add_rules(operator: Builtin) -> None:
 
 _add_rules(batch_norm)
 _add_rules(sync_batch_norm)
+
+
+def batchnorm_affine(kwargs: Mapping[str, Any], *parameters: Array) -> tuple[Array, Array]:
+    """A BatchNorm in inference as a scale and a shift per channel, in float64."""
+    gamma, beta, mean, variance = (parameter.astype("float64") for parameter in parameters)
+    with np.errstate(all="ignore"):
+        scale = _scale(gamma, kwargs["fix_gamma"]) * _inverse_deviation(variance, kwargs["eps"])
+        return scale, beta - mean * scale

@@ -4,11 +4,12 @@ import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import Any, TypeVar, overload
+from typing import Any, TypedDict, TypeVar, Unpack, overload
 
 import numpy as np
 
 from opserve.arrays import Array, as_host_array
+from opserve.errors import unknown_name
 from opserve.expr.nodes import PrimExpr
 from opserve.operators.base import DTypes, EnvArguments, Operator, Shapes, first_floating
 from opserve.operators.call import Call
@@ -239,37 +240,34 @@ def _one_per_output(result: Any, count: int) -> Sequence[Any]:
     return [result] if count == 1 and is_shape else result
 
 
+class OpOptions(TypedDict, total=False):
+    name: str
+    shape: str
+    outputs: str | Sequence[str]
+    dtypes: Any
+    version: str
+    device_arrays: bool
+    batch_size: int
+    batch_wait: float
+
+
 @overload
 def op(function: Callable[..., Any], /) -> FunctionOperator: ...
 @overload
-def op(
-    *,
-    name: str | None = None,
-    shape: str | None = None,
-    outputs: str | Sequence[str] = "output",
-    dtypes: Any = None,
-    version: str = "1",
-    device_arrays: bool = False,
-) -> Callable[[Callable[..., Any]], FunctionOperator]: ...
-def op(
-    function: Callable[..., Any] | None = None,
-    /,
-    *,
-    name: str | None = None,
-    shape: str | None = None,
-    outputs: str | Sequence[str] = "output",
-    dtypes: Any = None,
-    version: str = "1",
-    device_arrays: bool = False,
-) -> Any:
+def op(**options: Unpack[OpOptions]) -> Callable[[Callable[..., Any]], FunctionOperator]: ...
+def op(function: Callable[..., Any] | None = None, /, **options: Unpack[OpOptions]) -> Any:
     """Register a function as an operator. Its signature is the schema."""
+    if function is not None and not callable(function):
+        raise TypeError(f"op takes its options by keyword, as in op(name={function!r})")
+    for key in options.keys() - OpOptions.__annotations__:
+        raise TypeError(unknown_name("option of op", key, OpOptions.__annotations__))
 
     def decorate(function: Callable[..., Any]) -> FunctionOperator:
-        operator = FunctionOperator(function, name or function.__name__, shape, outputs, dtypes)
-        operator.version, operator.device_arrays = str(version), device_arrays
+        given: dict[str, Any] = {"name": function.__name__, **options}
+        definition = {key: given.pop(key) for key in ("name", "shape", "outputs", "dtypes") if key in given}
+        operator = FunctionOperator(function, **definition)
+        vars(operator).update(given)  # the rest are attributes of every Operator
         registry.add_plugin(operator, function)
         return operator
 
-    if function is not None and not callable(function):
-        raise TypeError(f"op takes its options by keyword, as in op(name={function!r})")
     return decorate if function is None else decorate(function)
