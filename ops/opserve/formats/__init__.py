@@ -1,0 +1,1 @@
+"""Bytes to objects and back: MXNet's two model files, and the wire."""

@@ -1,0 +1,78 @@
+"""A model as its two files, and what to say when they aren't what they should be."""
+
+import json
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from opserve.arrays import Array, read_only
+from opserve.errors import InvalidGraph
+from opserve.formats.params import FILE_MAGIC, read_params, write_params
+from opserve.formats.symbol import read_symbol, write_symbol
+from opserve.graph.graph import Graph
+from opserve.graph.interface import attach_parameters
+
+FilePath: TypeAlias = str | os.PathLike[str]
+
+_PARAMS_START = FILE_MAGIC.to_bytes(8, "little")
+
+
+def load(symbol: FilePath, params: FilePath | None = None) -> Graph:
+    """Read a model from MXNet's symbol JSON and, if it has parameters, its `.params` file."""
+    return read_model(Path(symbol).read_bytes(), None if params is None else Path(params).read_bytes())
+
+
+def save(graph: Graph, symbol: FilePath, params: FilePath | None = None) -> None:
+    """Write a model in the files that MXNet 1.x loads."""
+    named = {f"arg:{name}": x for name, x in graph.args.items()} | {
+        f"aux:{name}": x for name, x in graph.aux.items()
+    }
+    pieces = list(write_params(named)) if params is not None else []  # fails before any file is touched
+    Path(symbol).write_text(json.dumps(write_symbol(graph), indent=2) + "\n", encoding="utf-8")
+    if params is not None:
+        with Path(params).open("wb") as file:
+            file.writelines(pieces)
+
+
+def read_model(
+    symbol: str | bytes | Mapping[str, Any],
+    params: Any = None,
+    args: Mapping[str, Array] | None = None,
+    aux: Mapping[str, Array] | None = None,
+) -> Graph:
+    """A graph from its symbol, with parameters from the bytes of a `.params` file or by name."""
+    if not isinstance(symbol, Mapping):
+        _check_start(
+            "symbol", symbol[:200].encode(errors="replace") if isinstance(symbol, str) else symbol[:200]
+        )
+    named = {} if params is None else _named_arrays(params)
+    graph = read_symbol(symbol)
+    states = [name.removeprefix("aux:") for name in named if name.startswith("aux:")]
+    found = {name[4:] if name[:4] in ("arg:", "aux:") else name: array for name, array in named.items()}
+    attach_parameters(graph, {**found, **(args or {}), **(aux or {})}, [*states, *(aux or ())])
+    return graph
+
+
+def _named_arrays(params: Any) -> dict[str, Array]:
+    _check_start("params", bytes(params[:200]))
+    arrays, names = read_params(params)
+    if arrays and not names:
+        raise InvalidGraph(
+            f"the params file holds {len(arrays)} arrays without names, so they can't be matched"
+        )
+    aligned = (None if array is None else read_only(np.require(array, requirements="A")) for array in arrays)
+    return {name: array for name, array in zip(names, aligned, strict=True) if array is not None}
+
+
+def _check_start(role: str, start: bytes) -> None:
+    text = start.removeprefix(b"\xef\xbb\xbf").lstrip()
+    if not text:
+        raise InvalidGraph(f"the {role} file is empty")
+    if text.startswith(b"version https://git-lfs"):
+        raise InvalidGraph(f"the {role} file is a Git LFS pointer, not the file itself; run `git lfs pull`")
+    if start.startswith(_PARAMS_START) if role == "symbol" else text.startswith(b"{"):
+        other = "a .params file" if role == "symbol" else "JSON"
+        raise InvalidGraph(f"the {role} file is {other}; are the two files swapped?")

@@ -1,0 +1,88 @@
+"""MXNet's `.params` files: read in all four layouts, written in the current one."""
+
+import math
+import struct
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+import numpy as np
+
+from opserve.arrays import MXNET_DTYPES, Array
+from opserve.errors import InvalidGraph
+from opserve.limits import MAX_RANK, limits
+
+FILE_MAGIC = 0x112
+_WIDE_DIMS, _WITH_STORAGE, _NUMPY_SHAPES = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
+_CPU = 1
+
+
+class _Cursor:
+    def __init__(self, data: Any) -> None:
+        self.data, self.position = memoryview(data).cast("B"), 0
+
+    def take(self, size: int) -> memoryview:
+        start, self.position = self.position, self.position + size
+        if self.position > len(self.data):
+            raise InvalidGraph(
+                f"the params file is cut short (truncated): it has {len(self.data):,} bytes "
+                f"and needs at least {self.position:,}"
+            )
+        return self.data[start : self.position]
+
+    def unpack(self, layout: str) -> tuple[int, ...]:
+        return struct.unpack(f"<{layout}", self.take(struct.calcsize(f"<{layout}")))
+
+
+def read_params(data: Any) -> tuple[list[Array], list[str]]:
+    """The arrays, as views of `data`, and their names; a file may have none. An unset array is None."""
+    cursor = _Cursor(data)
+    magic, _, count = cursor.unpack("QQQ")
+    if magic != FILE_MAGIC:
+        raise InvalidGraph(
+            f"the params are not an MXNet .params file: they start with {bytes(cursor.data[:8])!r}"
+        )
+    limits.check_count(count, "arrays in the params file")
+    arrays = [_read_array(cursor) for _ in range(count)]
+    (named,) = cursor.unpack("Q")
+    if named not in (0, count):
+        raise InvalidGraph(f"the params file is damaged: it has {count:,} arrays and {named:,} names")
+    try:
+        return arrays, [str(cursor.take(*cursor.unpack("Q")), "utf-8") for _ in range(named)]
+    except UnicodeDecodeError:
+        raise InvalidGraph("the params file is damaged: a name isn't UTF-8") from None
+
+
+def _read_array(cursor: _Cursor) -> Array | None:
+    (layout,) = cursor.unpack("I")
+    if layout in (_WITH_STORAGE, _NUMPY_SHAPES) and cursor.unpack("i") != (0,):
+        raise InvalidGraph("sparse arrays are not supported, and the params file has one")
+    has_magic = layout in (_WIDE_DIMS, _WITH_STORAGE, _NUMPY_SHAPES)
+    rank = cursor.unpack("i")[0] if has_magic else layout
+    if rank == (-1 if layout == _NUMPY_SHAPES else 0):
+        return None
+    if not 0 <= rank <= MAX_RANK:
+        raise InvalidGraph(f"the params file is damaged: an array has {rank:,} dimensions")
+    shape = cursor.unpack(f"{rank}{'q' if has_magic else 'I'}")
+    _, _, number = cursor.unpack("iii")
+    if not 0 <= number < len(MXNET_DTYPES):
+        raise InvalidGraph(f"the params file has an array of MXNet's dtype {number}, which is not supported")
+    if min(shape, default=0) < 0 or math.prod(filter(None, shape)) >= 2**59:
+        raise InvalidGraph(f"the params file is damaged: an array has the shape {shape}")
+    dtype = MXNET_DTYPES[number]
+    return np.frombuffer(cursor.take(math.prod(shape) * dtype.itemsize), dtype).reshape(shape)
+
+
+def write_params(arrays: Mapping[str, Array]) -> Iterator[bytes]:
+    """The file, in pieces."""
+    for name, array in arrays.items():
+        if array.dtype not in MXNET_DTYPES:
+            raise InvalidGraph(f"a .params file can't hold {name!r}, which is {array.dtype}")
+    yield struct.pack("<QQQ", FILE_MAGIC, 0, len(arrays))
+    for array in arrays.values():
+        layout = _WITH_STORAGE if array.ndim and array.size else _NUMPY_SHAPES
+        fields = (layout, 0, array.ndim, *array.shape, _CPU, 0, MXNET_DTYPES.index(array.dtype))
+        yield struct.pack(f"<Iii{array.ndim}qiii", *fields)
+        yield array.tobytes()
+    yield struct.pack("<Q", len(arrays))
+    for encoded in map(str.encode, arrays):
+        yield struct.pack("<Q", len(encoded)) + encoded

@@ -1,0 +1,52 @@
+"""How graphs are called from Python, alike in this process and through a client."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+from opserve.arrays import Array, as_host_array
+
+
+class Results(dict[str, Array]):
+    """A graph's outputs by name, and what else the call has to tell."""
+
+    aux: dict[str, Array]  # the auxiliary states that changed
+    seed: int | None  # if one was used
+    digest: str | None  # of the stored graph that answered
+    profile: list[dict[str, Any]] | None  # if asked for: {"node", "op", "kind", "seconds"} per node
+
+
+@dataclass
+class Outcome:
+    """All that one run of a graph gives."""
+
+    outputs: list[Array]
+    output_names: list[str]
+    aux: dict[str, Array] = field(default_factory=dict)
+    grads: dict[str, Array] = field(default_factory=dict)
+    seed: int | None = None
+    digest: str | None = None
+    profile: list[dict[str, Any]] | None = None
+
+    def results(self) -> Results:
+        results = Results()
+        for place, (name, output) in enumerate(zip(self.output_names, self.outputs, strict=True)):
+            results[f"{name}#{place}" if name in results else name] = output  # nodes may share a name
+        results.aux, results.seed, results.digest = self.aux, self.seed, self.digest
+        results.profile = self.profile
+        return results
+
+
+def one_or_tuple(arrays: Sequence[Any]) -> Any:
+    return arrays[0] if len(arrays) == 1 else tuple(arrays)
+
+
+def host_arrays(named: Mapping[str, Any]) -> dict[str, Array]:
+    return {name: as_host_array(value) for name, value in named.items()}
+
+
+def spread_grads(out_grads: Sequence[Any], count: int) -> list[Array | None]:
+    """A gradient per output, whether given as separate arguments or as one sequence."""
+    if count > 1 and len(out_grads) == 1 and isinstance(out_grads[0], tuple | list):
+        out_grads = out_grads[0]
+    return [None if grad is None else as_host_array(grad) for grad in out_grads or [None] * count]

@@ -1,0 +1,118 @@
+"""Reverse-mode differentiation: a program's backward steps, appended to its forward ones."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opserve.errors import InvalidInput, ShapeMismatch, excerpt, unknown_name
+from opserve.graph.graph import Graph
+from opserve.graph.inference import blame
+from opserve.graph.nodes import Value
+from opserve.graph.program import Program, forward_program
+from opserve.graph.steps import Backward, Forward
+from opserve.operators.call import Call, Spec, is_fixed
+from opserve.operators.registry import registry
+
+
+def gradient_program(
+    graph: Graph,
+    inputs: Mapping[str, Any],
+    out_grads: Sequence[Any],
+    wrt: Sequence[str],
+    outputs: Sequence[str] | None = None,
+    is_train: bool = False,
+) -> Program:
+    """`out_grads` are tensors or specs, one per output; None stands for zeros, or for a loss head's."""
+    program = forward_program(graph, inputs, outputs, is_train, with_labels=True)
+    if len(out_grads) != len(program.outputs):
+        raise InvalidInput(
+            f"out_grads needs one entry per output, {len(program.outputs)}; got {len(out_grads)}"
+        )
+    variables = {node.name: node.outputs[0] for node in graph.nodes if node.is_variable}
+    given = {**graph._parameters(), **inputs}
+    for name in wrt:
+        if name not in variables or name not in given:
+            raise InvalidInput(f"wrt: {unknown_name('input or parameter', name, variables.keys() & given)}")
+        if name not in program.variables:  # the outputs don't depend on it
+            program.variables[name] = variables[name]
+            program.specs[variables[name]] = Spec(given[name].shape, given[name].dtype)
+
+    shares: dict[Value, list[Value]] = defaultdict(list)
+    for output, grad in zip(program.outputs, out_grads, strict=True):
+        program.out_grads.append(program.new_value(output))
+        share = shares[output]  # even if it stays empty, the output has been reached
+        if grad is not None:
+            _check_out_grad(output, program.specs[output], grad)
+            program.specs[program.out_grads[-1]] = Spec(grad.shape, grad.dtype)
+            share.append(program.out_grads[-1])
+
+    for step, names in reversed(_steps_that_matter(program, {variables[name] for name in wrt})):
+        if any(value in shares for value in step.outputs):
+            _add_backward(program, step, names, shares)
+    for name in wrt:
+        variable = variables[name]
+        program.grads[name] = _total(program, shares[variable]) or _apply(program, "zeros_like", [variable])
+    return program
+
+
+def _check_out_grad(output: Value, spec: Spec, grad: Any) -> None:
+    what = f"the gradient of {excerpt(output.name)}"
+    if spec.dtype is not None and grad.dtype != spec.dtype:
+        raise InvalidInput(f"{what} must be {spec.dtype}, got {grad.dtype}")
+    if is_fixed(spec.shape) and grad.shape != spec.shape:
+        raise ShapeMismatch(f"{what} must have shape {spec.shape}, got {grad.shape}")
+
+
+def _steps_that_matter(program: Program, sources: set[Value]) -> list[tuple[Forward, list[str]]]:
+    """The steps that depend differentiably on the sources, each with the arguments through which it does."""
+    varying, found = set(sources), []
+    for step in program.steps:
+        assert isinstance(step, Forward)
+        reached = [
+            name for name, value in zip(step.call.arguments, step.inputs, strict=False) if value in varying
+        ]
+        if names := step.call.differentiable(
+            [value and program.specs[value] for value in step.inputs], reached
+        ):
+            found.append((step, names))
+            varying.update(step.node.outputs)
+    return found
+
+
+def _add_backward(program: Program, step: Forward, wrt: list[str], shares: dict[Value, list[Value]]) -> None:
+    call = step.call
+    with blame(step.node):
+        needed = call.dependency(wrt)
+        if needed is None:
+            raise InvalidInput(f"{call.operator.name} has no backward, and a gradient must pass through it")
+    outputs, count = step.node.outputs, len(call.arguments)
+    grads = [
+        _total(program, shares[value]) if name in needed.out_grads else None
+        for name, value in zip(call.outputs, outputs, strict=True)
+    ]
+    inputs = [*step.inputs[:count], *(step.outputs[len(outputs) :] or step.inputs[count:])]
+    declared = {*needed.inputs, *call.aux}
+    # What isn't declared is dropped early, unless only the tensor itself can tell its shape.
+    kept = [
+        value if name in names or not program.is_static(value) or step.specs is None else None
+        for names, roles, values in ((declared, call.inputs, inputs), (needed.outputs, call.outputs, outputs))
+        for name, value in zip(roles, values, strict=True)
+    ]
+    targets = [value for name, value in zip(call.arguments, inputs, strict=False) if value and name in wrt]
+    results = [program.new_value(value) for value in targets]
+    specs = [value and program.specs[value] for value in inputs]
+    program.steps.append(Backward(step.node, call, grads + kept, results, step, wrt, needed, specs))
+    for value, result in zip(targets, results, strict=True):
+        shares[value].append(result)
+
+
+def _total(program: Program, shares: list[Value]) -> Value | None:
+    return _apply(program, "add_n", shares) if len(shares) > 1 else next(iter(shares), None)
+
+
+def _apply(program: Program, op: str, inputs: list[Value]) -> Value:
+    result = program.new_value(inputs[0])
+    call = Call(registry.builtins[op], {}, input_count=len(inputs))
+    specs = [program.specs[result]] if all(map(program.is_static, inputs)) else None
+    program.steps.append(Forward(result.node, call, list(inputs), [result], 0, specs))
+    return result

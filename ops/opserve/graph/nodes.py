@@ -1,0 +1,167 @@
+"""The parts of a graph: nodes, and the values that flow between them."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any
+
+from opserve.arrays import DType
+from opserve.errors import InvalidGraph, NotFound, OpserveError, excerpt
+from opserve.operators.call import Call
+from opserve.operators.registry import registry
+from opserve.operators.solver import PartialShape
+
+VARIABLE = "null"
+OUTPUT_NAME = "__output_name__"  # a hidden attribute, for a name that no node's own name can spell
+
+
+class Value:
+    """One output of a node. `shape` and `dtype` are None where unknown."""
+
+    __slots__ = ("_uses", "dtype", "index", "node", "shape")
+
+    def __init__(self, node: Node, index: int) -> None:
+        self.node, self.index = node, index
+        self.shape: PartialShape | None = None
+        self.dtype: DType | None = None
+        self._uses: dict[Node, None] = {}
+
+    @property
+    def consumers(self) -> list[Node]:
+        return list(self._uses)
+
+    @property
+    def name(self) -> str:
+        node = self.node
+        if node.is_variable:
+            return node.name
+        return node.attrs.get(OUTPUT_NAME) or f"{node.name}_{self._role}"
+
+    @property
+    def _role(self) -> str:
+        if self.node.missing_op is None:
+            return self.node._bind().outputs[self.index]
+        return "output" if len(self.node.outputs) == 1 else f"output{self.index}"
+
+    def __repr__(self) -> str:
+        return f"<Value {self.name}>"
+
+
+class Node:
+    """An operator applied to values or, where `op` is "null", a variable.
+
+    Assign to `inputs` to rewire it. A plugin's node has the op "Custom" and the kwarg `op_type`.
+    """
+
+    def __init__(self, name: str, op: str, kwargs: Mapping[str, Any], inputs: Sequence[Value]) -> None:
+        self.name, self.op, self.kwargs = name, op, dict(kwargs)
+        self.attrs: dict[str, str] = {}  # hidden attributes, which change no result
+        self.missing_op: str | None = None  # the operator's name, if it isn't registered
+        self._inputs: tuple[Value, ...] = ()
+        self.inputs = inputs
+        self._stated = tuple(kwargs)  # written out even where they have their defaults
+        self._bound: tuple[Any, dict[bool, Call]] = (None, {})
+        self.outputs = [Value(self, index) for index in range(self._resolve())]
+
+    def _resolve(self) -> int:
+        """Make `op` canonical and `kwargs` parsed, and give the number of outputs."""
+        if self.is_variable:
+            return 1
+        if self.op not in registry.builtins and registry.custom(self.op):
+            self.op, self.kwargs = "Custom", {"op_type": self.op, **self.kwargs}
+        if self.op not in registry.builtins:
+            self.missing_op = self.op
+            return 1
+        self.op = registry.builtins[self.op].name
+        try:
+            call = self._bind()
+        except NotFound:
+            self.missing_op = self.kwargs["op_type"]
+            return 1
+        self.kwargs = ({"op_type": self.kwargs["op_type"]} if self.op == "Custom" else {}) | call.kwargs
+        self._bound = ((self.op, dict(self.kwargs)), {False: call})
+        return len(call.outputs)
+
+    @property
+    def is_variable(self) -> bool:
+        return self.op == VARIABLE
+
+    @property
+    def inputs(self) -> Sequence[Value]:
+        return self._inputs
+
+    @inputs.setter
+    def inputs(self, values: Sequence[Value]) -> None:
+        for value in values:
+            if not isinstance(value, Value):
+                raise TypeError(f"{self._place}: inputs must be values of the graph, got {excerpt(value)}")
+        for value in self._inputs:
+            value._uses.pop(self, None)
+        self._inputs = tuple(values)
+        for value in self._inputs:
+            value._uses[self] = None
+
+    @property
+    def _place(self) -> str:
+        return f"node {excerpt(self.name, 200)}"
+
+    def _bind(self, is_train: bool = False) -> Call:
+        """The node's operator, bound to its kwargs as they are now."""
+        if self._bound[0] != (self.op, self.kwargs):
+            self._bound = ((self.op, dict(self.kwargs)), {})
+        calls = self._bound[1]
+        if is_train not in calls:
+            if self.op not in registry.builtins:
+                raise InvalidGraph(f"{self._place}: {excerpt(self.op)} is not a built-in operator")
+            try:
+                operator = registry.builtins[self.op]
+                calls[is_train] = Call(operator, self.kwargs, is_train=is_train, input_count=len(self.inputs))
+            except OpserveError as error:
+                raise error.at(self._place) from error.__cause__
+        return calls[is_train]
+
+    def _roles(self) -> list[tuple[str, Value]]:
+        """Each input with the name that the operator has for it."""
+        known = not self.is_variable and self.missing_op is None
+        names = self._bind().inputs if known else [f"arg{index}" for index in range(len(self.inputs))]
+        return list(zip(names, self.inputs, strict=False))
+
+    def _forward_inputs(self) -> Sequence[Value]:
+        """The inputs less any loss labels."""
+        labels = self._bind().labels if self.inputs and self.missing_op is None else ()
+        return [value for role, value in self._roles() if role not in labels] if labels else self.inputs
+
+    def _timing(self, kind: str, seconds: float) -> dict[str, Any]:
+        """One row of a profile."""
+        return {
+            "node": self.name,
+            "op": self.kwargs.get("op_type", self.op),
+            "kind": kind,
+            "seconds": seconds,
+        }
+
+    def __repr__(self) -> str:
+        return f"<Node {self.name}: {self.op}>"
+
+
+def upstream(
+    values: Iterable[Value], inputs_of: Callable[[Node], Sequence[Value]] = lambda node: node.inputs
+) -> list[Node]:
+    """The nodes that the values depend on, in topological order."""
+    order: list[Node] = []
+    finished: dict[Node, bool] = {}
+    stack: list[tuple[Node | None, Any]] = [(None, iter(values))]  # not recursion: chains may be very long
+    while stack:
+        node, rest = stack[-1]
+        value = next(rest, None)
+        if value is None:
+            stack.pop()
+            if node is not None:
+                finished[node] = True
+                order.append(node)
+        elif value.node not in finished:
+            finished[value.node] = False
+            stack.append((value.node, iter(inputs_of(value.node))))
+        elif not finished[value.node]:
+            raise InvalidGraph(f"{value.node._place} depends on its own output")
+    return order
