@@ -1,0 +1,67 @@
+"""`CustomPass`: a named function that edits a graph, with typed options."""
+
+import inspect
+import warnings
+from collections.abc import Callable, Mapping
+from typing import Any, Self
+
+from opserve.errors import NotFound, unknown_name
+from opserve.graph.graph import Graph
+from opserve.operators.kwargs import REQUIRED, Kwarg, parse_kwargs
+from opserve.operators.registry import Origins
+from opserve.operators.schema import annotations
+
+passes: dict[str, "CustomPass"] = {}
+_origins = Origins("a pass")
+
+
+class CustomPass:
+    """`CustomPass(name).set_body(function)` registers a pass. Calling it gives the edited copy of a graph."""
+
+    _builtin = False
+    _keeps_outputs = True
+
+    def __init__(self, name: str) -> None:
+        self.name = name
+
+    def set_body(self, body: Callable[..., Graph | None]) -> Self:
+        """`body(graph, *, option: type = default, ...)` edits the graph in place."""
+        parameters = list(inspect.signature(body).parameters.values())
+        kinds = [parameter.kind == parameter.KEYWORD_ONLY for parameter in parameters]
+        if kinds[:1] != [False] or not all(kinds[1:]):
+            raise TypeError(f"pass {self.name!r} must take the graph, then only options after a *")
+        hints = annotations(body)
+        self.options = [Kwarg.of(p.name, hints.get(p.name, REQUIRED), p.default) for p in parameters[1:]]
+        self.doc, self._body = inspect.getdoc(body) or "", body
+        if not self._builtin:
+            _origins.claim(self.name, body)
+            if self.name in passes and passes[self.name]._builtin:
+                warnings.warn(f"the plugin pass {self.name!r} shadows a built-in one", stacklevel=2)
+        passes[self.name] = self
+        return self
+
+    def _edit(self, graph: Graph, options: Mapping[str, Any]) -> Graph:
+        result = self._body(graph, **parse_kwargs(self.options, options))
+        return result if isinstance(result, Graph) else graph
+
+    def __call__(self, graph: Graph, /, **options: Any) -> Graph:
+        from opserve.passes.driver import run_pass  # the driver is written in terms of this class
+
+        return run_pass(self, graph, options)[0]
+
+
+def graph_pass(body: Callable[..., Graph | None]) -> CustomPass:
+    """Register a function as a pass under its own name."""
+    return CustomPass(body.__name__).set_body(body)
+
+
+def builtin_pass(body: Callable[..., None]) -> CustomPass:
+    built = CustomPass(body.__name__)
+    built._builtin = True
+    return built.set_body(body)
+
+
+def find_pass(name: str) -> CustomPass:
+    if name not in passes:
+        raise NotFound(unknown_name("pass", name, passes))
+    return passes[name]

@@ -1,0 +1,59 @@
+"""BatchNorm in inference is a scale and a shift per channel, which the layer before it can absorb."""
+
+import numpy as np
+
+from opserve.arrays import Array
+from opserve.graph.graph import Graph
+from opserve.graph.nodes import Node
+from opserve.library.batch_norm import batchnorm_affine
+from opserve.passes.custom import builtin_pass
+from opserve.passes.pattern import Match, Pattern
+
+_LAYER = Pattern(("Convolution", "Deconvolution", "FullyConnected"), name="layer")
+
+
+@builtin_pass
+def fold_batchnorm(graph: Graph) -> None:
+    """Fold each BatchNorm into the Convolution, Deconvolution or FullyConnected before it, for inference."""
+    for match in Pattern(("BatchNorm", "_contrib_SyncBatchNorm"), _LAYER).find(graph):
+        if obstacle := _obstacle(match):
+            match.skip(obstacle)
+            continue
+        norm, layer = match.node, match["layer"].node
+        weight, *bias = (graph.constant(value) for value in layer.inputs[1:])
+        assert weight is not None
+        scale, shift = batchnorm_affine(norm.kwargs, *map(graph.constant, norm.inputs[1:]))
+        folded = {"weight": _scaled(layer, weight, scale), "bias": shift + scale * bias[0] if bias else shift}
+        # Always new parameters: another node may share the old ones.
+        inputs = [
+            graph.alloc_arg(f"{norm.name}_{role}", x.astype(weight.dtype)) for role, x in folded.items()
+        ]
+        match.replace(graph.add(layer.op, layer.inputs[0], *inputs, **layer.kwargs | {"no_bias": False}))
+
+
+def _obstacle(match: Match) -> str | None:
+    graph, norm, layer = match.graph, match.node, match["layer"].node
+    if any(value.consumers or value in graph.outputs for value in norm.outputs[1:]):
+        return "its mean or variance is used"
+    for value in *layer.inputs[1:], *norm.inputs[1:]:
+        if graph.constant(value) is None:
+            return f"{value.name} is not a parameter"
+    shape, axis = match["layer"].shape, norm.kwargs.get("axis", 1)
+    if layer.op == "FullyConnected":
+        rank, channels = 2 if layer.kwargs["flatten"] else shape and len(shape), -1
+    else:
+        rank, channels = len(layer.kwargs["kernel"]) + 2, -1 if str(layer.kwargs["layout"])[-1] == "C" else 1
+    if not rank and axis != -1:
+        return f"whether axis {axis} is the last depends on the input; give `shapes`"
+    if rank and axis % rank != channels % rank:
+        return f"it normalizes axis {axis}, not the layer's channels"
+    return None
+
+
+def _scaled(layer: Node, weight: Array, scale: Array) -> Array:
+    if layer.op != "Deconvolution":
+        return weight * scale.reshape(-1, *[1] * (weight.ndim - 1))
+    # A Deconvolution's weight is (inputs, outputs of one group, ...).
+    groups = layer.kwargs["num_group"]
+    per_input = np.repeat(scale.reshape(groups, -1), len(weight) // groups, axis=0)
+    return weight * per_input.reshape(*per_input.shape, *[1] * (weight.ndim - 2))

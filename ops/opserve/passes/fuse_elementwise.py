@@ -1,0 +1,87 @@
+"""A chain of elementwise operators is one formula, which runs as one loop."""
+
+from typing import NamedTuple
+
+from opserve.expr.algebra import substitute
+from opserve.expr.nodes import FLOAT, PrimExpr, Var, size
+from opserve.graph.graph import Graph
+from opserve.graph.inference import annotate
+from opserve.graph.interface import required_inputs
+from opserve.graph.nodes import Node, Value
+from opserve.operators.formula import as_formula
+from opserve.passes.custom import builtin_pass
+from opserve.passes.pattern import replace_node
+
+MAX_PARTS = 100
+MAX_INPUTS = 12
+
+
+class Chain(NamedTuple):
+    """A formula of arg0, arg1 and so on, which stand for `inputs`."""
+
+    formula: PrimExpr
+    inputs: list[Value]
+    length: int = 1
+
+    @classmethod
+    def link(cls, formula: PrimExpr, operands: dict[str, "Value | Chain"]) -> "Chain":
+        """A formula of named operands, some of which are chains themselves."""
+        chains = [operand for operand in operands.values() if isinstance(operand, Chain)]
+        leaves = (x.inputs if isinstance(x, Chain) else [x] for x in operands.values())
+        inputs = list(dict.fromkeys(value for values in leaves for value in values))
+
+        def spelled(operand: Value | Chain) -> PrimExpr:
+            if isinstance(operand, Value):
+                return Var(f"arg{inputs.index(operand)}", FLOAT)
+            return substitute(operand.formula, {f"arg{i}": spelled(x) for i, x in enumerate(operand.inputs)})
+
+        linked = substitute(formula, {name: spelled(operand) for name, operand in operands.items()})
+        return cls(linked, inputs, 1 + sum(chain.length for chain in chains))
+
+    @property
+    def is_too_long(self) -> bool:
+        return size(self.formula) > MAX_PARTS or len(self.inputs) > MAX_INPUTS
+
+
+@builtin_pass
+def fuse_elementwise(graph: Graph) -> None:
+    """Fuse chains of elementwise operators into `_formula` nodes, which MXNet itself can't load."""
+    nodes = graph.nodes
+    annotate(nodes, {**required_inputs(graph), **graph._parameters()})
+    chains: dict[Value, Chain] = {}
+    for node in nodes:
+        formula = _formula(node)
+        if formula is None or len(node.inputs) > MAX_INPUTS:
+            continue
+        roles = dict(node._roles())
+        inner = {role: chains[v] for role, v in roles.items() if v in chains and _may_absorb(graph, node, v)}
+        chain = Chain.link(formula, {**roles, **inner})
+        if inner and chain.is_too_long:
+            graph._skipped.append((node.name, "the formula would grow too long, so a new one starts here"))
+            chain, inner = Chain.link(formula, {**roles}), {}
+        for role in inner:
+            chains.pop(roles[role], None)
+        chains[node.outputs[0]] = chain
+    fused: dict[Value, Value] = {}
+    for value, chain in chains.items():
+        if chain.length > 1:
+            inputs = [fused.get(source, source) for source in chain.inputs]
+            fused[value] = graph.add("_formula", *inputs, formula=str(chain.formula))
+            replace_node(graph, value.node, [fused[value]])
+
+
+def _formula(node: Node) -> PrimExpr | None:
+    if node.is_variable or node.missing_op is not None or len(node.outputs) > 1:
+        return None
+    dtypes = {value.dtype for value in (*node.inputs, *node.outputs)}
+    if len(dtypes) > 1 or any(dtype is None or dtype.kind != "f" for dtype in dtypes):
+        return None
+    call = node._bind(is_train=True)  # so that the fused graph trains as this one does
+    return None if call.labels or call.is_random or call.aux else as_formula(call)
+
+
+def _may_absorb(graph: Graph, node: Node, value: Value) -> bool:
+    if value.consumers == [node] and value not in graph.outputs:
+        return True
+    graph._skipped.append((node.name, f"{value.name} is used elsewhere too"))
+    return False

@@ -1,0 +1,69 @@
+"""Local rewrites that keep values and gradients."""
+
+from opserve.graph.graph import Graph
+from opserve.passes.custom import builtin_pass
+from opserve.passes.pattern import Pattern
+
+_IDENTITIES = [
+    Pattern("_copy", "x"),
+    Pattern(("_plus_scalar", "_minus_scalar"), "x", scalar=0),
+    Pattern(("_mul_scalar", "_div_scalar", "_power_scalar"), "x", scalar=1),
+    Pattern(("Concat", "add_n"), "x", num_args=1),
+    Pattern("SwapAxis", "x", dim1=0, dim2=0),
+]
+_RESHAPES = ("Reshape", "Flatten", "expand_dims", "squeeze")
+
+
+@builtin_pass
+def simplify(graph: Graph) -> None:
+    """Remove identities, merge chains of reshapes and of transposes, and move Pad into Convolution."""
+    for rewrite in _drop_identities, _merge_reshapes, _merge_transposes, _pad_in_convolution:
+        rewrite(graph)
+
+
+def _drop_identities(graph: Graph) -> None:
+    for pattern in _IDENTITIES:
+        for match in pattern.find(graph):
+            match.replace(match["x"])
+    for match in Pattern("Cast", "x").find(graph):
+        if match["x"].dtype is not None and match["x"].dtype == match.node.kwargs["dtype"]:
+            match.replace(match["x"])
+
+
+def _merge_reshapes(graph: Graph) -> None:
+    for match in Pattern("Reshape", Pattern(_RESHAPES, "x", shared=True)).find(graph):
+        shape = match.node.kwargs["shape"]
+        if shape and all(dim > 0 or dim == -1 for dim in shape):
+            match.replace(graph.add("Reshape", match["x"], shape=shape))
+        else:
+            match.skip("its shape is given in terms of its input's dimensions")
+    for match in Pattern("Flatten", Pattern("Flatten", name="flat", shared=True)).find(graph):
+        match.replace(match["flat"])
+
+
+def _merge_transposes(graph: Graph) -> None:
+    for match in Pattern("transpose", Pattern("transpose", "x", name="inner", shared=True)).find(graph):
+        first, second = match["inner"].node.kwargs["axes"], match.node.kwargs["axes"]
+        reverse = range(len(first or second or ()))[::-1]  # what a transpose without axes does
+        axes = [(first or reverse)[axis] for axis in second or reverse]
+        match.replace(graph.add("transpose", match["x"], axes=axes) if axes else match["x"])
+    for match in Pattern("transpose", "x").find(graph):
+        axes = match.node.kwargs["axes"]
+        if axes and all(axis % len(axes) == place for place, axis in enumerate(axes)):
+            match.replace(match["x"])
+
+
+def _pad_in_convolution(graph: Graph) -> None:
+    for match in Pattern("Convolution", Pattern("Pad", "x", name="padded", shared=True)).find(graph):
+        pad, kwargs = match["padded"].node.kwargs, match.node.kwargs
+        before, after = pad["pad_width"][::2], pad["pad_width"][1::2]
+        if pad["mode"] != "constant" or pad["constant_value"] != 0:
+            match.skip("the Pad before it doesn't pad with zeros")
+        elif before != after or any(before[:2]) or str(kwargs["layout"])[-1] == "C":
+            match.skip("the Pad before it isn't the same on both sides of each spatial axis")
+        else:
+            own = kwargs["pad"] or [0] * len(before[2:])
+            total = [outer + inner for outer, inner in zip(before[2:], own, strict=True)]
+            match.replace(
+                graph.add("Convolution", match["x"], *match.node.inputs[1:], **kwargs | {"pad": total})
+            )

@@ -1,0 +1,42 @@
+"""Nodes that matter only in training become what they compute in inference."""
+
+from opserve.graph.graph import Graph
+from opserve.graph.nodes import Value
+from opserve.passes.custom import builtin_pass
+from opserve.passes.pattern import Pattern
+
+_PASS_THROUGH = (
+    "LinearRegressionOutput",
+    "MAERegressionOutput",
+    "SVMOutput",
+    "MakeLoss",
+    "make_loss",
+    "BlockGrad",
+)
+
+
+@builtin_pass
+def strip_training(graph: Graph) -> None:
+    """Remove Dropout and BlockGrad, and turn loss heads into their activations, which drops the labels."""
+    for match in Pattern("Dropout", "x").find(graph):
+        if match.node.kwargs["mode"] == "always":
+            match.skip("it drops in inference too")
+        else:
+            match.replace(match["x"])
+    for match in Pattern(_PASS_THROUGH, "x").find(graph):
+        match.replace(match["x"])
+    for match in Pattern("LogisticRegressionOutput", "x").find(graph):
+        match.replace(graph.add("sigmoid", match["x"]))
+    for match in Pattern("SoftmaxOutput", "x").find(graph):
+        if match.node.kwargs["multi_output"]:
+            match.replace(graph.add("softmax", match["x"], axis=1))
+        elif match.node.kwargs["preserve_shape"] or _is_matrix(match["x"]):
+            match.replace(graph.add("softmax", match["x"], axis=-1))
+        else:  # over all axes but the first
+            flat = graph.add("softmax", graph.add("Flatten", match["x"]))
+            match.replace(graph.add("reshape_like", flat, match["x"]))
+
+
+def _is_matrix(value: Value) -> bool:
+    node = value.node
+    return node.op == "Flatten" or (node.op == "FullyConnected" and node.kwargs["flatten"]) or len(value.shape or ()) == 2

@@ -1,0 +1,69 @@
+"""Proving a pass's work: both graphs on the same sample inputs."""
+
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from opserve.arrays import Array
+from opserve.errors import InvalidInput, ShapeMismatch
+from opserve.expr.algebra import as_expr, substitute
+from opserve.expr.nodes import variables
+from opserve.graph.graph import Graph
+from opserve.graph.interface import infer_shapes, required_inputs
+from opserve.graph.interpreter import run_graph
+from opserve.limits import limits
+from opserve.operators.call import Spec, byte_count
+
+_SIZES_TO_TRY = (2, 8, 32, 64, 224)
+
+
+def sample_inputs(graph: Graph, shapes: Mapping[str, Any]) -> dict[str, Array]:
+    """Random inputs. Names and unknown dimensions get the first size that the graph accepts."""
+    required, inferred = required_inputs(graph), infer_shapes(graph, shapes).arguments
+    if unknown := [name for name in required if inferred.get(name, required[name].shape) is None]:
+        raise InvalidInput(f"verify needs `shapes` for {', '.join(map(repr, unknown))}")
+
+    def sized(name: str, size: int) -> tuple[int, ...]:
+        dims = [
+            as_expr(size if dim is None else dim) for dim in inferred.get(name, required[name].shape) or ()
+        ]
+        names = {variable.name: size for dim in dims for variable in variables(dim)}
+        return tuple(int(substitute(dim, names)) for dim in dims)
+
+    for size in _SIZES_TO_TRY:
+        specs = {name: Spec(sized(name, size), spec.dtype) for name, spec in required.items()}
+        with suppress(ShapeMismatch):
+            infer_shapes(graph, {name: spec.shape for name, spec in specs.items()})
+            limits.check_memory(byte_count(list(specs.values())))
+            rng = np.random.default_rng(0)
+            return {name: rng.uniform(0, 2, s.shape).astype(s.dtype) for name, s in specs.items()}
+    raise InvalidInput("verify found no size that suits the named dimensions; give `shapes` as numbers")
+
+
+def compare_on_samples(before: Graph, after: Graph, shapes: Mapping[str, Any]) -> dict[str, Any]:
+    """How far the outputs of `after` are from the values of the same names in `before`."""
+    inputs = sample_inputs(before, shapes)
+    same_heads = after.output_names == before.output_names
+    known = {value.name for node in before.nodes for value in node.outputs}
+    names = None if same_heads else [name for name in after.output_names if name in known]
+    used = {node.name for node in after.nodes if node.is_variable}
+    old = run_graph(before, inputs, names)
+    new = run_graph(after, {name: array for name, array in inputs.items() if name in used}, names)
+    return {
+        "max_difference": max(map(_difference, old, new), default=0.0),
+        "max_magnitude": max((_difference(np.nan_to_num(x), np.zeros_like(x)) for x in old), default=0.0),
+        "shapes": {name: array.shape for name, array in inputs.items()},
+    }
+
+
+def _difference(old: Array, new: Array) -> float:
+    """The largest absolute one. A change of shape, or to or from NaN, counts as the largest float."""
+    largest = np.finfo("float64").max
+    if old.shape != new.shape:
+        return float(largest)
+    with np.errstate(all="ignore"):
+        gaps = np.abs(old.astype("complex128") - new)
+    gaps = np.where((old == new) | ((old != old) & (new != new)), 0, np.nan_to_num(gaps, nan=largest))
+    return float(gaps.max(initial=0))
