@@ -1,0 +1,282 @@
+"""Convolution on channels-last images, as a matrix product that reads its rows where they lie.
+
+Weights are packed in panels of a few filters. A register tile holds the sums of a few pixels by one panel;
+each step broadcasts one input channel of each pixel, and multiplies it by one row of the panel. With a
+1×1 window this is a plain matrix product, which FullyConnected, Winograd and attention use too.
+"""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from opserve.arrays import Array
+from opserve.kernels.cpu.epilogue import Epilogue, Finish
+from opserve.kernels.cpu.launch import Launch, task_count
+from opserve.kernels.cpu.staging import (
+    Cell,
+    Int,
+    PointerTable,
+    Staged,
+    at_most,
+    cases,
+    either,
+    fma,
+    loop,
+    share,
+    when,
+    where,
+)
+from opserve.kernels.cpu.target import LANES, TARGET
+from opserve.kernels.cpu.views import ALIGNMENT, Address, Image, View, aligned_empty, round_up
+
+PANEL, ROWS = TARGET.panel, TARGET.rows
+MAX_TAPS = 1024
+_UNROLL = 4
+_TABLE_ENTRIES = 8192  # pointers that a task may keep on its stack
+_BLOCK_FLOATS = 48 * 1024  # the input that a block of pixels reads, which should stay in the second cache
+_SMALL_WEIGHTS = 24 * 1024  # floats of weights that stay there too, so that small blocks cost nothing
+
+
+class Taps(NamedTuple):
+    """A window along one axis. Output i reads `i * stride - pad + tap * dilation`, or zero outside."""
+
+    count: Staged = 1
+    stride: Staged = 1
+    dilation: Staged = 1
+    pad: Staged = 0
+
+
+@dataclass(frozen=True)
+class Filters:
+    """Packed weights, (groups, panels, taps × channels, PANEL), and biases, (groups, panels × PANEL)."""
+
+    weights: Address
+    bias: Address
+    zeros: Address  # at least `channels` of them, which stand for padding
+    groups: int
+    channels: int  # of each group
+    filters: int  # of each group
+
+    @classmethod
+    def pack(cls, weight: Array, scale: Array | None = None, bias: Array | None = None) -> "Filters":
+        """From weights of shape (groups, filters, taps, channels); scale and bias are (groups, filters)."""
+        groups, filters, taps, channels = weight.shape
+        packed = aligned_empty((groups, -(-filters // PANEL), taps, channels, PANEL))
+        packed[:, -1] = 0
+        for panel, start in enumerate(range(0, filters, PANEL)):
+            part = weight[:, start : start + PANEL]
+            part = part if scale is None else part * scale[:, start : start + PANEL, None, None]
+            packed[:, panel, :, :, : part.shape[1]] = part.transpose(0, 2, 3, 1)
+        return cls.around(Address(packed), groups, channels, filters, bias)
+
+    @classmethod
+    def around(
+        cls, weights: Address, groups: int, channels: int, filters: int, bias: Array = None
+    ) -> "Filters":
+        biases = np.zeros((groups, round_up(filters, PANEL)), "float32")
+        biases[:, :filters] = 0 if bias is None else bias
+        return cls(
+            weights, Address(biases), Address(np.zeros(channels, "float32")), groups, channels, filters
+        )
+
+
+class _Layer(NamedTuple):
+    weights: Staged
+    bias: Staged
+    zeros: Staged
+    channels: Staged
+    filters: Staged
+    source_group_stride: Staged
+    target_group_stride: Staged
+    down: Taps
+    across: Taps
+    padded: bool  # whether a window can reach outside the source
+
+
+class _Split(NamedTuple):
+    """A task is one group, one block of pixels and one run of panels."""
+
+    pixels: Staged
+    blocks: Staged
+    runs: Staged
+
+
+def _convolve(
+    task: Staged, source: Image, target: Image, layer: _Layer, finish: Finish, split: _Split
+) -> None:
+    run, rest = task % split.runs, task // split.runs
+    block, group = rest % split.blocks, rest // split.blocks
+    first_tile, end_tile = share(block, split.blocks, (split.pixels + (ROWS - 1)) // ROWS)
+    first = first_tile * ROWS
+    pixels = at_most(end_tile * ROWS, split.pixels) - first
+    table = _locate_pixels(source, target, layer, finish, group, first, pixels)
+
+    # Tiles of nearly equal height: a tile of one row would take nearly as long as a full one.
+    tiles = end_tile - first_tile
+    low_height, tall_tiles = pixels // tiles, pixels % tiles
+    panels = (layer.filters + (PANEL - 1)) // PANEL
+    depth = layer.down.count * layer.across.count * layer.channels
+    for panel in loop(*share(run, split.runs, panels)):
+        weights = layer.weights + (group * panels + panel) * depth * PANEL
+        filters = at_most(layer.filters - panel * PANEL, PANEL)
+        bias = layer.bias + (group * panels + panel) * PANEL
+        slope = finish.slope + (group * layer.filters + panel * PANEL)
+        pixel, ahead = Cell(Int.of(0)), Cell(weights + depth * PANEL)
+        for tile in loop(0, tiles):
+            height = where(tile < tall_tiles, low_height + 1, low_height)
+            for vectors in cases((filters + (LANES - 1)) // LANES, range(1, TARGET.vectors + 1)):
+                for rows in cases(height, range(1, ROWS + 1)):
+                    entries = [(pixel.value + row) * _entry_size(layer) for row in range(rows)]
+                    tile_sums = _Tile(table, entries, vectors, panel * PANEL, bias)
+                    tile_sums.accumulate(source, layer, weights, ahead)
+                    tile_sums.write(finish, slope, filters)
+            pixel.value += height
+
+
+def _entry_size(layer: _Layer) -> Staged:
+    return 2 + (layer.down.count * layer.across.count if layer.padded else 1)
+
+
+def _locate_pixels(
+    source: Image, target: Image, layer: _Layer, finish: Finish, group: Staged, first: Staged, pixels: Staged
+) -> PointerTable:
+    """For each pixel: its output, its residual, and its input under each tap or, unpadded, the first."""
+    table = PointerTable(pixels * _entry_size(layer))
+    row = first // target.width
+    x, y, image = Cell(first % target.width), Cell(row % target.height), Cell(row // target.height)
+    for pixel in loop(0, pixels):
+        entry = pixel * _entry_size(layer)
+        for slot, tensor in enumerate((target, finish.residual)):
+            table[entry + slot] = tensor.at(image.value, y.value, x.value) + group * layer.target_group_stride
+        top, left = (
+            y.value * layer.down.stride - layer.down.pad,
+            x.value * layer.across.stride - layer.across.pad,
+        )
+        for i in loop(0, layer.down.count) if layer.padded else [0]:
+            for j in loop(0, layer.across.count) if layer.padded else [0]:
+                down, across = top + i * layer.down.dilation, left + j * layer.across.dilation
+                found = source.at(image.value, down, across) + group * layer.source_group_stride
+                if layer.padded:
+                    found = where(
+                        down.within(source.height) & across.within(source.width), found, layer.zeros
+                    )
+                table[entry + 2 + i * layer.across.count + j] = found
+        x.value += 1
+        with when(x.value.equals(target.width)):
+            x.value, y.value = 0, y.value + 1
+            with when(y.value.equals(target.height)):
+                y.value, image.value = 0, image.value + 1
+    return table
+
+
+class _Tile:
+    """The sums of a few pixels by a few vectors of filters, in registers."""
+
+    def __init__(
+        self, table: PointerTable, entries: list[Staged], vectors: int, column: Staged, bias: Staged
+    ):
+        self.table, self.entries, self.vectors, self.column = table, entries, vectors, column
+        self.sums = [Cell((bias + vector * LANES).load()) for _ in entries for vector in range(vectors)]
+        for entry in entries:
+            for slot in 0, 1:
+                for line in range(0, vectors * LANES, ALIGNMENT):
+                    (table[entry + slot] + (column + line)).prefetch()
+
+    def accumulate(self, source: Image, layer: _Layer, weights: Staged, ahead: Cell) -> None:
+        """`ahead` walks over the next panel, to have it in cache when its turn comes."""
+        panel_row, whole = Cell(weights), layer.channels // _UNROLL * _UNROLL
+        for i in loop(0, layer.down.count):
+            for j in loop(0, layer.across.count):
+                if layer.padded:
+                    pixels = [self.table[entry + 2 + i * layer.across.count + j] for entry in self.entries]
+                else:
+                    shift = (
+                        i * layer.down.dilation * source.row_stride
+                        + j * layer.across.dilation * source.pixel_stride
+                    )
+                    pixels = [self.table[entry + 2] + shift for entry in self.entries]
+                for channel in loop(0, whole, _UNROLL):
+                    for step in range(_UNROLL):
+                        self.multiply(pixels, channel + step, panel_row)
+                    for _ in range(-(-PANEL // ALIGNMENT)):
+                        ahead.value.prefetch(near=False)
+                        ahead.value += ALIGNMENT
+                for channel in loop(whole, layer.channels):
+                    self.multiply(pixels, channel, panel_row)
+
+    def multiply(self, pixels: list[Staged], channel: Staged, panel_row: Cell) -> None:
+        weights = [(panel_row.value + vector * LANES).load() for vector in range(self.vectors)]
+        panel_row.value += PANEL
+        sums = iter(self.sums)
+        for pixel in pixels:
+            factor = (pixel + channel).broadcast()
+            for weight, cell in zip(weights, sums, strict=False):
+                cell.value = fma(factor, weight, cell.value)
+
+    def write(self, finish: Finish, slope: Staged, filters: Staged) -> None:
+        for whole in either(filters.equals(self.vectors * LANES)):
+            last = None if whole else filters - (self.vectors - 1) * LANES
+            self._write(finish, slope, [*[None] * (self.vectors - 1), last])
+
+    def _write(self, finish: Finish, slope: Staged, counts: list[Staged]) -> None:
+        def place(slot: int, index: int) -> Staged:
+            row, vector = divmod(index, self.vectors)
+            return self.table[self.entries[row] + slot] + (self.column + vector * LANES)
+
+        counts = counts * len(self.entries)
+        finish.apply(
+            self.sums,
+            lambda index: place(1, index).load(counts[index]),
+            lambda index: (slope + index % self.vectors * LANES).load(counts[index]),
+        )
+        for index, cell in enumerate(self.sums):
+            place(0, index).store(cell.value, counts[index])
+
+
+def convolve(
+    source: View,
+    filters: Filters,
+    target: View,
+    threads: int,
+    window: tuple[Taps, Taps] = (Taps(), Taps()),
+    epilogue: Epilogue = Epilogue(),  # noqa: B008
+    group_strides: tuple[int, int] | None = None,
+    padded: bool = False,
+) -> Launch:
+    """Views are (batch, channels, height, width). By default a group's channels follow the group before."""
+    for taps, inputs, outputs in zip(window, source.shape[2:], target.shape[2:], strict=True):
+        reach = (outputs - 1) * taps.stride - taps.pad + (taps.count - 1) * taps.dilation
+        assert padded or (taps.pad <= 0 and reach < inputs), "the window would leave the source"
+    strides = group_strides or (filters.channels, filters.filters)
+    layer = _Layer(
+        filters.weights,
+        filters.bias,
+        filters.zeros,
+        filters.channels,
+        filters.filters,
+        *strides,
+        *window,
+        padded,
+    )
+    pixels = target.size // target.shape[1]
+    depth = window[0].count * window[1].count * filters.channels
+    work = pixels * filters.groups * depth * filters.filters
+    tiles, panels = -(-pixels // ROWS), -(-filters.filters // PANEL)
+
+    read_per_pixel = (
+        filters.channels * min(window[0].count, window[0].stride) * min(window[1].count, window[1].stride)
+    )
+    block = 8 * ROWS if depth * filters.filters <= _SMALL_WEIGHTS else _BLOCK_FLOATS // max(read_per_pixel, 1)
+    block = min(block, _TABLE_ENTRIES // _entry_size(layer))
+    blocks = -(-tiles // max(block // ROWS, 1))
+    wanted = -(-task_count(work, threads, tiles * panels * filters.groups) // filters.groups)
+    # Split whichever is larger, pixels or filters, since every task reads the whole of the other.
+    if pixels > 2 * filters.filters:
+        blocks = max(blocks, min(wanted, tiles))
+    runs = min(panels, -(-wanted // blocks))
+    split = _Split(pixels, blocks, runs)
+    tasks = filters.groups * blocks * runs
+    return Launch(
+        _convolve, tasks, work, source.image(), target.image(), layer, epilogue.finish(target), split
+    )

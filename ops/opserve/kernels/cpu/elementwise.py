@@ -1,0 +1,160 @@
+"""Any formula as one fused loop over strided, broadcast operands. A copy is the formula of one name."""
+
+import math
+import operator
+from collections.abc import Iterator, Mapping, Sequence
+from functools import lru_cache
+from typing import NamedTuple
+
+from opserve.expr.nodes import FLOAT, Apply, FloatImm, PrimExpr, Var, fold, size
+from opserve.kernels.cpu.elementary import VECTOR_FUNCTIONS, integer_power
+from opserve.kernels.cpu.launch import Launch, Static, task_count
+from opserve.kernels.cpu.staging import Cell, Staged, Vector, at_most, cases, either, loop, share, vector_loop
+from opserve.kernels.cpu.target import LANES
+from opserve.kernels.cpu.views import View
+
+MAX_PARTS = 400  # a longer formula would take too long to compile
+_RANK = 4  # loops in the kernel; further axes are looped over by launching it again
+_ROW_PIECE = 1 << 14
+_MAX_UNROLLED_POWER = 8
+
+
+class _Operand(NamedTuple):
+    data: Staged
+    strides: tuple[Staged, ...]
+
+
+def _apply_formula(
+    task: Staged,
+    formula: PrimExpr,
+    constants: tuple[Staged, ...],
+    sources: tuple[_Operand, ...],
+    target: _Operand,
+    shape: tuple[Staged, ...],
+    tasks: Staged,
+) -> None:
+    *outer, length = shape
+    pieces = (length + (_ROW_PIECE - 1)) // _ROW_PIECE
+    counts = (*outer, pieces)
+    first, end = share(task, tasks, math.prod(counts))
+    position = [Cell(first // math.prod(counts[axis + 1 :]) % count) for axis, count in enumerate(counts)]
+    adjacent = target.strides[-1].equals(1)
+    for source in sources:
+        adjacent &= source.strides[-1].equals(1)
+    for _ in loop(first, end):
+        start = [*(cell.value for cell in position[:-1]), position[-1].value * _ROW_PIECE]
+        *rows, out = (x.data + sum(map(operator.mul, start, x.strides)) for x in (*sources, target))
+        for all_adjacent in either(adjacent):
+            for offset, count in vector_loop(at_most(length - start[-1], _ROW_PIECE)):
+                steps = [1 if all_adjacent else x.strides[-1] for x in (*sources, target)]
+                loaded = [_load(row, offset, step, count) for row, step in zip(rows, steps, strict=False)]
+                _store(out, offset, steps[-1], count, _evaluate(formula, [*loaded, *constants]))
+        _advance(position, counts)
+
+
+def _advance(position: Sequence[Cell], counts: Sequence[Staged]) -> None:
+    position[-1].value += 1
+    if len(position) > 1:
+        for wraps in either(position[-1].value.equals(counts[-1])):
+            if wraps:
+                position[-1].value = 0
+                _advance(position[:-1], counts[:-1])
+
+
+def _load(row: Staged, offset: Staged, step: Staged, count: Staged) -> Staged:
+    if isinstance(step, int):
+        return (row + offset).load(count)
+    loaded, first = Cell(Vector.of(0)), row + offset * step
+    for known in cases(step, (0, 1, 2)):
+        loaded.value = (
+            first.gather(step, count) if known == 2 else first.load(count) if known else row.broadcast()
+        )
+    return loaded.value
+
+
+def _store(row: Staged, offset: Staged, step: Staged, count: Staged, result: Vector) -> None:
+    for adjacent in [True] if isinstance(step, int) else either(step.equals(1)):
+        if adjacent:
+            (row + offset).store(result, count)
+        else:
+            (row + offset * step).scatter(result, step, count)
+
+
+def _evaluate(formula: PrimExpr, values: Sequence[Vector]) -> Staged:
+    def leaf(part: PrimExpr) -> Staged:
+        return values[int(part.name[1:])] if isinstance(part, Var) else int(float(part))  # type: ignore[arg-type]
+
+    def combine(function: str, *operands: Staged) -> Staged:
+        return (
+            integer_power(*operands)
+            if isinstance(operands[-1], int)
+            else VECTOR_FUNCTIONS[function](*operands)
+        )
+
+    return fold(formula, leaf, combine)
+
+
+@lru_cache(maxsize=1024)
+def generalized(formula: PrimExpr, names: tuple[str, ...]) -> tuple[PrimExpr, tuple[float, ...]]:
+    """The formula over v0, v1 and so on: its names, then its constants, which come with it.
+
+    So formulas that differ only in numbers share their code, and no name of a user's reaches a compiler.
+    """
+    constants: list[float] = []
+
+    def named(part: PrimExpr) -> PrimExpr:
+        if isinstance(part, FloatImm):
+            constants.append(part.value)
+            return Var(f"v{len(names) + len(constants) - 1}", FLOAT)
+        return part
+
+    def combine(function: str, *operands: PrimExpr) -> PrimExpr:
+        match function, operands[-1]:
+            case "**", FloatImm(value=power) if power.is_integer() and 0 < abs(power) <= _MAX_UNROLLED_POWER:
+                return Apply(function, (named(operands[0]), operands[1]), FLOAT)
+        return Apply(function, tuple(map(named, operands)), FLOAT)
+
+    def leaf(part: PrimExpr) -> PrimExpr:
+        return Var(f"v{names.index(part.name)}", FLOAT) if isinstance(part, Var) else part
+
+    return named(fold(formula, leaf, combine)), tuple(constants)
+
+
+def _loop_nest(target: View, sources: Sequence[View]) -> list[tuple[int, ...]]:
+    """Loops from the outermost, each as its length and every operand's stride. Neighbours merge if they can."""
+    nest: list[tuple[int, ...]] = []
+    for axis in target.order:
+        length, strides = target.shape[axis], [view.strides[axis] for view in (*sources, target)]
+        if nest and all(outer == inner * length for outer, inner in zip(nest[-1][1:], strides, strict=True)):
+            nest[-1] = (nest[-1][0] * length, *strides)
+        elif length > 1:
+            nest.append((length, *strides))
+    if len(nest) > 1 and nest[-1][0] < min(LANES, nest[-2][0]):  # better to scatter than to waste lanes
+        nest[-2:] = nest[-1], nest[-2]
+    return [(1, *[1] * (len(sources) + 1))] * (_RANK - len(nest)) + nest
+
+
+def apply_formula(
+    formula: PrimExpr, operands: Mapping[str, View], target: View, threads: int
+) -> Iterator[Launch]:
+    """Write the formula of the named operands to `target`."""
+    sources = [view.broadcast(target.shape) for view in operands.values()]
+    nest = _loop_nest(target, sources)
+    if len(nest) > _RANK:
+        axis = min(
+            (axis for axis, length in enumerate(target.shape) if length > 1), key=target.shape.__getitem__
+        )
+        for index in range(target.shape[axis]):
+            slices = {name: view.sliced(axis, index, 1) for name, view in zip(operands, sources, strict=True)}
+            yield from apply_formula(formula, slices, target.sliced(axis, index, 1), threads)
+        return
+    shape, *strides = zip(*nest, strict=True)
+    *inputs, output = (_Operand(view.address, s) for view, s in zip((*sources, target), strides, strict=True))
+    general, constants = generalized(formula, tuple(operands))
+    work = target.size * (8 + 2 * size(formula))
+    tasks = task_count(work, threads, math.prod(shape[:-1]) * -(-shape[-1] // _ROW_PIECE))
+    yield Launch(_apply_formula, tasks, work, Static(general), constants, tuple(inputs), output, shape, tasks)
+
+
+def copy(source: View, target: View, threads: int) -> Iterator[Launch]:
+    return apply_formula(Var("x", FLOAT), {"x": source}, target, threads)

@@ -1,0 +1,212 @@
+"""Calling kernels: a launch holds one call's arguments, and a batch runs many with no Python in between."""
+
+import ctypes
+import os
+import queue
+import struct
+import threading
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+from llvmlite import ir
+
+from opserve.kernels.cpu.compiler import SIGNATURE, Code
+from opserve.kernels.cpu.staging import (
+    I32,
+    I64,
+    POINTER,
+    VOID,
+    Cell,
+    Int,
+    Pointer,
+    building,
+    call,
+    loop,
+    repeat_while,
+    splat_bits,
+    when,
+)
+from opserve.kernels.cpu.target import IS_X86
+from opserve.kernels.cpu.views import Address, Buffer
+
+# Work is counted in multiply-adds, or what takes as long. Less than this doesn't repay waking a thread,
+WORK_FOR_THREADS = 4_000_000
+# and less than this doesn't repay handing out a task.
+WORK_FOR_TASK = 60_000
+_TASKS_PER_THREAD = 6
+_SPINS_BEFORE_YIELD = 2000
+_COUNTER_SPACING = 16  # a cache line for tasks claimed, and one for tasks done
+
+
+@dataclass(frozen=True)
+class Static:
+    """An argument that the kernel is compiled for. Flags, text and None are static as they are."""
+
+    value: Any
+
+
+def _flatten(argument: Any, leaves: list[int | Address]) -> Any:
+    """Collect what is passed at run time, and give the structure that is left."""
+    kind = type(argument)
+    if kind is int or kind is Address:
+        leaves.append(argument)
+        return kind
+    if isinstance(argument, tuple):
+        return (kind, *[_flatten(item, leaves) for item in argument])
+    if kind is float:
+        with np.errstate(over="ignore"):
+            leaves.append(struct.unpack("I", np.float32(argument).tobytes())[0])
+        return kind
+    assert isinstance(argument, Static | bool | str | None), argument
+    return argument
+
+
+def _staged(structure: Any, words: Iterator[Int]) -> Any:
+    if structure is int:
+        return next(words)
+    if structure is float:
+        return splat_bits(next(words))
+    if structure is Address:
+        return Pointer(building.get().inttoptr(next(words).ir, POINTER))
+    if isinstance(structure, tuple):
+        items = [_staged(item, words) for item in structure[1:]]
+        return tuple(items) if structure[0] is tuple else structure[0](*items)
+    return structure.value if isinstance(structure, Static) else structure
+
+
+def _word(words: ir.Value, index: Any) -> ir.Value:
+    return building.get().gep(words, [Int.of(index).ir])
+
+
+def _words(words: ir.Value, start: Any = 0) -> Iterator[Int]:
+    while True:
+        yield Int(building.get().load(_word(words, start)))
+        start += 1
+
+
+@lru_cache(maxsize=512)
+def _code(kernel: Callable[..., None], structure: Any) -> Code:
+    def build(words: ir.Value, task: ir.Value) -> None:
+        kernel(Int(task), *_staged(structure, _words(words)))
+
+    return Code(f"{kernel.__module__}.{kernel.__name__} {structure}", build)
+
+
+class Launch:
+    """`kernel(task, *arguments)` for each of `tasks`, in any order and on any threads.
+
+    Integers, floats and addresses in the arguments, also within tuples, are passed at run time.
+    """
+
+    __slots__ = ("code", "leaves", "tasks", "work")
+
+    def __init__(self, kernel: Callable[..., None], tasks: int, work: int, *arguments: Any) -> None:
+        self.tasks, self.work = tasks, work
+        self.leaves: list[int | Address] = []
+        self.code = _code(kernel, _flatten(arguments, self.leaves))
+
+    @property
+    def buffers(self) -> list[Buffer]:
+        return [x.owner for x in self.leaves if isinstance(x, Address) and isinstance(x.owner, Buffer)]
+
+
+def task_count(work: int, threads: int, most: int) -> int:
+    """Several tasks for each thread, so that one which is held up doesn't hold up the rest."""
+    wanted = min(work // WORK_FOR_TASK // threads, _TASKS_PER_THREAD) * threads if threads > 1 else 1
+    return max(1, min(wanted, most))
+
+
+def _run_table(table: ir.Value, counters_address: ir.Value) -> None:
+    """What each thread runs: claim tasks of a launch until none is left, wait for all, go on to the next.
+
+    Nobody waits for a thread that hasn't arrived, so a late helper costs nothing.
+    """
+    builder = building.get()
+    counters = builder.inttoptr(counters_address, I64.as_pointer())
+    for index in loop(0, next(_words(table))):
+        row = _words(table, 1 + 3 * index)
+        kernel, start, tasks = next(row), next(row), next(row)
+        claimed, done = (_word(counters, index * _COUNTER_SPACING + half) for half in (0, 8))
+        task = Cell(Int(builder.atomic_rmw("add", claimed, I64(1), "monotonic")))
+        for _ in repeat_while(lambda: task.value < tasks):  # noqa: B023
+            builder.call(
+                builder.inttoptr(kernel.ir, SIGNATURE.as_pointer()), [_word(table, start), task.value.ir]
+            )
+            builder.atomic_rmw("add", done, I64(1), "release")
+            task.value = Int(builder.atomic_rmw("add", claimed, I64(1), "monotonic"))
+        spins = Cell(Int.of(0))
+        for _ in repeat_while(lambda: Int(builder.load_atomic(done, "acquire", 8)) < tasks):  # noqa: B023
+            spins.value += 1
+            if IS_X86:
+                call("llvm.x86.sse2.pause", VOID)
+            with when(spins.value > _SPINS_BEFORE_YIELD):
+                call("sched_yield", I32)
+
+
+@cache
+def _runner() -> tuple[Callable[[int, int], None], Code]:
+    code = Code("runner", _run_table)
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(code.address), code
+
+
+class _Helpers:
+    """Threads that join in on batches. They sleep in between."""
+
+    def __init__(self) -> None:
+        self.jobs: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
+        self.count = 0
+
+    def invite(self, count: int, job: tuple[Any, ...]) -> None:
+        while self.count < count:
+            self.count += 1
+            threading.Thread(target=self.serve, name="opserve-kernels", daemon=True).start()
+        for _ in range(count):
+            self.jobs.put(job)
+
+    def serve(self) -> None:
+        while True:
+            job = self.jobs.get()  # holds the table and the counters alive
+            _runner()[0](*job[:2])
+            del job
+
+
+_helpers = _Helpers()
+os.register_at_fork(after_in_child=_helpers.__init__)  # type: ignore[misc]
+
+
+class Batch:
+    """Launches that run one after another. Their buffers must have been placed."""
+
+    def __init__(self, launches: Sequence[Launch], threads: int) -> None:
+        self._launches = launches  # holds their code and constants alive
+        self._helpers = threads - 1 if sum(launch.work for launch in launches) >= WORK_FOR_THREADS else 0
+        table, in_arena = [len(launches), *[0] * (3 * len(launches))], []
+        for index, launch in enumerate(launches):
+            table[1 + 3 * index : 4 + 3 * index] = launch.code.address, len(table), launch.tasks
+            for leaf in launch.leaves:
+                if not isinstance(leaf, Address):
+                    table.append(leaf)
+                elif isinstance(leaf.owner, Buffer):
+                    in_arena.append(len(table))
+                    table.append(4 * (leaf.owner.offset + leaf.offset))
+                else:
+                    table.append(leaf.owner.ctypes.data + 4 * leaf.offset)
+        self._table, self._in_arena = np.array(table, "int64"), np.array(in_arena, "int64")
+        self._bound: tuple[int, Any, int] = (0, self._table, self._table.ctypes.data)
+        self._counters = ctypes.c_int64 * (len(launches) * _COUNTER_SPACING)
+
+    def run(self, arena_address: int = 0) -> None:
+        bound = self._bound
+        if bound[0] != arena_address:
+            table = self._table.copy()
+            table[self._in_arena] += arena_address
+            bound = self._bound = (arena_address, table, table.ctypes.data)
+        counters = self._counters()
+        job = (bound[2], ctypes.addressof(counters), bound, counters)
+        runner = _runner()[0]
+        if self._helpers:
+            _helpers.invite(self._helpers, job)
+        runner(*job[:2])

@@ -1,0 +1,301 @@
+"""The small language that kernels are written in.
+
+A kernel is a Python function that runs once, on stand-ins for its arguments. What it does with them is
+recorded as LLVM instructions. So an ordinary `for` or `if` is unrolled or decided at compile time, while
+`loop`, `when` and `cases` become loops and branches of the compiled code.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+import numpy as np
+from llvmlite import ir
+
+from opserve.kernels.cpu.target import LANES
+
+Staged: TypeAlias = Any  # a number or an address while planning; an Int, Vector or Pointer while compiling
+
+
+BOOL, I32, I64, F32, VOID = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.VoidType()
+FLOATS, INTS, MASK = (ir.VectorType(element, LANES) for element in (F32, I32, BOOL))
+POINTER = F32.as_pointer()
+
+building: ContextVar[ir.IRBuilder] = ContextVar("building")
+
+
+def call(name: str, returns: ir.Type, *operands: ir.Value) -> ir.Value:
+    """Call an LLVM intrinsic or a function of the C library."""
+    builder = building.get()
+    signature = ir.FunctionType(returns, [operand.type for operand in operands])
+    return builder.call(
+        builder.module.globals.get(name) or ir.Function(builder.module, signature, name), operands
+    )
+
+
+def _instruction(name: str, *options: str, swap: bool = False, gives: str | None = None) -> Any:
+    def method(self: _Register, other: Staged) -> Staged:
+        operands = (self.ir, self.of(other).ir)[:: -1 if swap else 1]
+        result = getattr(building.get(), name)(*options, *operands)
+        return (Condition if gives else type(self))(result)
+
+    return method
+
+
+def _comparisons(instruction: str, *signs: str) -> list[Any]:
+    return [_instruction(instruction, sign, gives="condition") for sign in signs]
+
+
+class _Register:
+    def __init__(self, value: ir.Value) -> None:
+        self.ir = value
+
+    @classmethod
+    def of(cls, value: Staged) -> Staged:
+        return value
+
+    def __bool__(self) -> bool:
+        raise TypeError("a staged value is known only at run time; use `when` or `where`")
+
+
+class Condition(_Register):
+    """A yes or no, or one per lane."""
+
+    __and__, __or__ = _instruction("and_"), _instruction("or_")
+
+    def __invert__(self) -> Condition:
+        return Condition(building.get().not_(self.ir))
+
+
+class Int(_Register):
+    """A 64-bit integer. `//` and `%` are for operands that aren't negative."""
+
+    @classmethod
+    def of(cls, value: Staged) -> Staged:
+        return value if isinstance(value, _Register) else cls(I64(int(value)))
+
+    __add__ = __radd__ = _instruction("add")
+    __mul__ = __rmul__ = _instruction("mul")
+    __sub__, __rsub__ = _instruction("sub"), _instruction("sub", swap=True)
+    __floordiv__, __mod__ = _instruction("udiv"), _instruction("urem")
+    __lt__, __le__, __gt__, __ge__, equals = _comparisons("icmp_signed", "<", "<=", ">", ">=", "==")
+
+    def within(self, size: Staged) -> Condition:
+        """0 <= self < size."""
+        return Condition(building.get().icmp_unsigned("<", self.ir, Int.of(size).ir))
+
+    def to_vector(self) -> Vector:
+        return Vector(_splat(building.get().sitofp(self.ir, F32)))
+
+
+class Vector(_Register):
+    """`LANES` floats. A Python number stands for a vector full of it."""
+
+    @classmethod
+    def of(cls, value: Staged) -> Staged:
+        return value if isinstance(value, _Register) else cls(FLOATS([float(np.float32(value))] * LANES))
+
+    __add__ = __radd__ = _instruction("fadd")
+    __mul__ = __rmul__ = _instruction("fmul")
+    __sub__, __rsub__ = _instruction("fsub"), _instruction("fsub", swap=True)
+    __truediv__, __rtruediv__ = _instruction("fdiv"), _instruction("fdiv", swap=True)
+    __lt__, __le__, __gt__, __ge__, equals = _comparisons("fcmp_ordered", "<", "<=", ">", ">=", "==")
+    (differs,) = _comparisons("fcmp_unordered", "!=")
+
+    def __neg__(self) -> Vector:
+        return Vector(building.get().fneg(self.ir))
+
+    def __abs__(self) -> Vector:
+        return intrinsic("fabs", self)
+
+    def lanes(self) -> list[ir.Value]:
+        return [building.get().extract_element(self.ir, I32(lane)) for lane in range(LANES)]
+
+    @classmethod
+    def from_lanes(cls, lanes: Iterable[ir.Value]) -> Vector:
+        vector = FLOATS(None)
+        for index, lane in enumerate(lanes):
+            vector = building.get().insert_element(vector, lane, I32(index))
+        return cls(vector)
+
+    def across(self, combine: Callable[[Vector, Vector], Vector]) -> Vector:
+        """All lanes combined, in every lane."""
+        vector = self
+        for bit in range(LANES.bit_length() - 1):
+            order = INTS([lane ^ (1 << bit) for lane in range(LANES)])
+            vector = combine(vector, Vector(building.get().shuffle_vector(vector.ir, vector.ir, order)))
+        return vector
+
+
+class Pointer(_Register):
+    """The address of floats. Where `count` is given, only that many are touched."""
+
+    def __add__(self, floats: Staged) -> Pointer:
+        return Pointer(building.get().gep(self.ir, [Int.of(floats).ir]))
+
+    def _vectors(self) -> ir.Value:
+        return building.get().bitcast(self.ir, FLOATS.as_pointer())
+
+    def load(self, count: Staged = None, fill: float = 0.0) -> Vector:
+        if count is None:
+            return Vector(building.get().load(self._vectors(), align=4))
+        operands = (self._vectors(), I32(4), first_lanes(count).ir, Vector.of(fill).ir)
+        return Vector(call(f"llvm.masked.load.v{LANES}f32.p0", FLOATS, *operands))
+
+    def store(self, vector: Vector, count: Staged = None) -> None:
+        if count is None:
+            building.get().store(vector.ir, self._vectors(), align=4)
+        else:
+            operands = (vector.ir, self._vectors(), I32(4), first_lanes(count).ir)
+            call(f"llvm.masked.store.v{LANES}f32.p0", VOID, *operands)
+
+    def broadcast(self) -> Vector:
+        return Vector(_splat(building.get().load(self.ir, align=4)))
+
+    def _spread(self, stride: Int, count: Staged) -> list[ir.Value]:
+        # Lanes past `count` go to the first element, so that they stay in bounds.
+        steps = (lane if count is None else where(count > lane, Int.of(lane), 0) for lane in range(LANES))
+        return [(self + stride * step).ir for step in steps]
+
+    def gather(self, stride: Int, count: Staged = None) -> Vector:
+        return Vector.from_lanes(building.get().load(address) for address in self._spread(stride, count))
+
+    def scatter(self, vector: Vector, stride: Int, count: Staged = None) -> None:
+        for lane, address in reversed([*zip(vector.lanes(), self._spread(stride, count), strict=True)]):
+            building.get().store(lane, address)
+
+    def prefetch(self, near: bool = True) -> None:
+        """Start to load this line into the first or the second cache. Any address is harmless."""
+        call("llvm.prefetch.p0", VOID, self.ir, I32(0), I32(3 if near else 2), I32(1))
+
+
+class Cell:
+    """A variable: the way to carry a value out of a loop or a branch."""
+
+    def __init__(self, initial: Staged) -> None:
+        builder = building.get()
+        self._kind = type(initial)
+        with builder.goto_entry_block():
+            self._slot = builder.alloca(initial.ir.type)
+        self.value = initial
+
+    @property
+    def value(self) -> Staged:
+        return self._kind(building.get().load(self._slot))
+
+    @value.setter
+    def value(self, value: Staged) -> None:
+        building.get().store(self._kind.of(value).ir, self._slot)
+
+
+class PointerTable:
+    """An array of pointers on the stack."""
+
+    def __init__(self, length: Int) -> None:
+        self._slots = building.get().alloca(POINTER, length.ir)
+
+    def __getitem__(self, index: Int) -> Pointer:
+        return Pointer(building.get().load(building.get().gep(self._slots, [index.ir])))
+
+    def __setitem__(self, index: Int, pointer: Pointer) -> None:
+        building.get().store(pointer.ir, building.get().gep(self._slots, [index.ir]))
+
+
+def _splat(scalar: ir.Value) -> ir.Value:
+    empty = ir.VectorType(scalar.type, LANES)(None)
+    return building.get().shuffle_vector(
+        building.get().insert_element(empty, scalar, I32(0)), empty, INTS(None)
+    )
+
+
+def splat_bits(bits: Int) -> Vector:
+    """A vector full of the float whose bits are the low 32 of an integer."""
+    return Vector(_splat(building.get().bitcast(building.get().trunc(bits.ir, I32), F32)))
+
+
+def first_lanes(count: Int) -> Condition:
+    limit = _splat(building.get().trunc(count.ir, I32))
+    return Condition(building.get().icmp_signed("<", INTS(list(range(LANES))), limit))
+
+
+def intrinsic(name: str, *operands: Staged) -> Vector:
+    return Vector(call(f"llvm.{name}.v{LANES}f32", FLOATS, *(Vector.of(operand).ir for operand in operands)))
+
+
+def fma(left: Staged, right: Staged, addend: Staged) -> Vector:
+    return intrinsic("fmuladd", left, right, addend)
+
+
+def where(condition: Condition, yes: Staged, no: Staged) -> Staged:
+    kind = type(yes if isinstance(yes, _Register) else no)
+    return kind(building.get().select(condition.ir, kind.of(yes).ir, kind.of(no).ir))
+
+
+def at_most(value: Staged, bound: Staged) -> Staged:
+    """The smaller. A NaN in `value` stays."""
+    return where(value > bound, bound, value)
+
+
+def at_least(value: Staged, bound: Staged) -> Staged:
+    return where(value < bound, bound, value)
+
+
+def loop(start: Staged, stop: Staged, step: Staged = 1) -> Iterator[Staged]:
+    """`range`, at run time."""
+    index = Cell(Int.of(start))
+    for _ in repeat_while(lambda: index.value < stop):
+        yield index.value
+        index.value += step
+
+
+def repeat_while(condition: Callable[[], Condition]) -> Iterator[None]:
+    builder = building.get()
+    test, body, after = (builder.append_basic_block() for _ in range(3))
+    builder.branch(test)
+    builder.position_at_end(test)
+    builder.cbranch(condition().ir, body, after)
+    builder.position_at_end(body)
+    yield
+    builder.branch(test)
+    builder.position_at_end(after)
+
+
+@contextmanager
+def when(condition: Condition) -> Iterator[None]:
+    with building.get().if_then(condition.ir):
+        yield
+
+
+def cases(value: Int, choices: Sequence[int]) -> Iterator[int]:
+    """Compile the body for each choice, and run the one that equals `value`, or else the last."""
+    builder = building.get()
+    blocks, after = [builder.append_basic_block() for _ in choices], builder.append_basic_block()
+    switch = builder.switch(value.ir, blocks[-1])
+    for choice, block in zip(choices, blocks, strict=True):
+        switch.add_case(I64(choice), block)
+        builder.position_at_end(block)
+        yield choice
+        builder.branch(after)
+    builder.position_at_end(after)
+
+
+def either(condition: Condition) -> Iterator[bool]:
+    """Compile the body for a condition that holds and for one that doesn't."""
+    return map(bool, cases(where(condition, Int.of(1), 0), (1, 0)))
+
+
+def vector_loop(length: Int) -> Iterator[tuple[Staged, Staged]]:
+    """Offsets of whole vectors, each with the count None; then that of the remainder, with its count."""
+    whole = length // LANES * LANES
+    for offset in loop(0, whole, LANES):
+        yield offset, None
+    with when(whole < length):
+        yield whole, length - whole
+
+
+def share(index: Staged, parts: Staged, total: Staged) -> tuple[Staged, Staged]:
+    """The start and end of one of `parts` nearly equal pieces of `total`."""
+    return index * total // parts, (index + 1) * total // parts

@@ -1,0 +1,232 @@
+"""3×3 convolution with fewer multiplications: Winograd's F(m×m, 3×3), for m of 2 and 4.
+
+Each (m + 2)² patch of the input is transformed; each of its points then meets its own matrix of weights,
+which is a grouped 1×1 convolution; and a second transform gives m² outputs.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.polynomial.polynomial import polyfromroots, polyval
+
+from opserve.arrays import Array
+from opserve.kernels.cpu.convolution import PANEL, ROWS, Filters, convolve
+from opserve.kernels.cpu.epilogue import Epilogue, Finish
+from opserve.kernels.cpu.launch import Launch, Static, task_count
+from opserve.kernels.cpu.staging import Cell, Staged, either, fma, loop, share, vector_loop, when, where
+from opserve.kernels.cpu.target import LANES
+from opserve.kernels.cpu.views import ALIGNMENT, Address, Image, View, aligned_empty, round_up
+
+# Interpolation points, besides infinity. ±5/8 and ±3/2 round several times less than ±1 and ±2.
+_POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+_BAND_FLOATS = 96 * 1024  # transformed patches and their products, when they can stay in the second cache
+# What moving a float costs, in multiply-adds: through a transform, and as a weight from main memory.
+_TRANSFORM_COST, _WEIGHT_COST = 16, 14
+_ZEROS = np.zeros(LANES, "float32")
+
+
+@cache
+def _matrices(tile: int) -> tuple[Array, Array, Array]:
+    """The transforms of the input, of the weights and of the products, by Toom and Cook's construction."""
+    points = _POINTS[tile]
+    others = [polyfromroots([q for q in points if q != p]) for p in points]
+    inputs = np.array([*(np.append(row, 0) for row in others), polyfromroots(points)])
+    weights = [p ** np.arange(3) / polyval(p, row) for p, row in zip(points, others, strict=True)]
+    outputs = np.array([*(p ** np.arange(tile) for p in points), np.eye(tile)[-1]]).T
+    return inputs, np.array([*weights, [0, 0, 1]]), outputs
+
+
+def _combination(coefficients: Sequence[float], vectors: Sequence[Staged]) -> Staged:
+    terms = sorted(((c, v) for c, v in zip(coefficients, vectors, strict=True) if c), key=lambda t: t[0] != 1)
+    total = terms[0][1] if terms[0][0] == 1 else terms[0][1] * terms[0][0]
+    for coefficient, vector in terms[1:]:
+        total = fma(vector, coefficient, total)
+    return total
+
+
+def _spread(tile: int, row: Sequence[Staged]) -> list[Staged]:
+    """The input transform of one row. The rows for p and -p differ in sign only, and share their sums."""
+    matrix = _matrices(tile)[0]
+    paired = []
+    for positive in matrix[1:-1:2]:
+        odd = _combination(positive[1::2] / positive[-3], row[1::2])
+        even = _combination(positive[::2], row[::2])
+        paired += [fma(odd, positive[-3], even), fma(odd, -positive[-3], even)]
+    return [_combination(matrix[0], row), *paired, _combination(matrix[-1], row)]
+
+
+def _collect(tile: int, row: Sequence[Staged]) -> list[Staged]:
+    """The output transform of one row. Even powers see the sum for p and -p, odd ones the difference."""
+    pairs = list(zip(row[1:-1:2], row[2:-1:2], strict=True))
+    folded = ([row[0], *(a + b for a, b in pairs), row[-1]], [row[0], *(a - b for a, b in pairs), row[-1]])
+    matrix = _matrices(tile)[2]
+    return [_combination([line[0], *line[1::2]], folded[power % 2]) for power, line in enumerate(matrix)]
+
+
+class _Patches(NamedTuple):
+    """A run of an image batch's patches, in their transformed form."""
+
+    data: Staged
+    patch_stride: Staged
+    point_stride: Staged
+    channels: Staged
+    first: Staged
+    count: Staged
+    down: Staged  # patches per image
+    across: Staged
+    tasks: Staged
+
+    def each(self, task: Staged, tile: int) -> Iterator[tuple[Staged, ...]]:
+        """A task's patches, each as its transformed data, its image, and its first output's row and column."""
+        for index in loop(*share(task, self.tasks, self.count)):
+            row, column = (self.first + index) // self.across, (self.first + index) % self.across
+            yield (
+                self.data + index * self.patch_stride,
+                row // self.down,
+                row % self.down * tile,
+                column * tile,
+            )
+
+
+def _transform_input(
+    task: Staged, tile: int, source: Image, pad: tuple[Staged, Staged], zeros: Staged, patches: _Patches
+) -> None:
+    span = range(tile + 2)
+    for data, image, y, x in patches.each(task, tile):
+        top, left = y - pad[0], x - pad[1]
+        inside = (
+            (top >= 0) & (left >= 0) & (top + len(span) <= source.height) & (left + len(span) <= source.width)
+        )
+        for interior in either(inside):
+            for channel, count in vector_loop(patches.channels):
+                rows = []
+                for i in span:
+                    places = [source.at(image, top + i, left + j) + channel for j in span]
+                    if not interior:
+                        valid = [
+                            (top + i).within(source.height) & (left + j).within(source.width) for j in span
+                        ]
+                        places = [where(ok, place, zeros) for ok, place in zip(valid, places, strict=True)]
+                    rows.append(_spread(tile, [place.load(count) for place in places]))
+                for j, column in enumerate(zip(*rows, strict=True)):
+                    for i, point in enumerate(_spread(tile, column)):
+                        (data + ((i * len(span) + j) * patches.point_stride + channel)).store(point)
+
+
+def _transform_output(
+    task: Staged, tile: int, patches: _Patches, bias: Staged, target: Image, finish: Finish
+) -> None:
+    span = range(tile + 2)
+    for data, image, y, x in patches.each(task, tile):
+        for channel, count in vector_loop(patches.channels):
+            points = [
+                [data + ((i * len(span) + j) * patches.point_stride + channel) for i in span] for j in span
+            ]
+            columns = [_collect(tile, [point.load(count) for point in column]) for column in points]
+            offset = (bias + channel).load(count)
+            for i, row in enumerate(zip(*columns, strict=True)):
+                with when(y + i < target.height):
+                    sums = [Cell(value + offset) for value in _collect(tile, row)]
+                    _write_row(sums, target, finish, (image, y + i, x), channel, count)
+
+
+def _write_row(
+    sums: list[Cell], target: Image, finish: Finish, start: tuple[Staged, ...], channel: Staged, count: Staged
+) -> None:
+    image, y, x = start
+    # Past the right edge, repeat the first column. It is stored last, so that its own sum stays.
+    columns = [where(x + j < target.width, x + j, x) for j in range(len(sums))]
+    finish.apply(
+        sums,
+        lambda j: (finish.residual.at(image, y, columns[j]) + channel).load(count),
+        lambda _: (finish.slope + channel).load(count),
+    )
+    for column, cell in reversed([*zip(columns, sums, strict=True)]):
+        (target.at(image, y, column) + channel).store(cell.value, count)
+
+
+@dataclass(frozen=True)
+class WinogradFilters:
+    tile: int
+    points: Filters
+    bias: Address
+
+    @classmethod
+    def pack(cls, tile: int, weight: Array, scale: Array, bias: Array) -> "WinogradFilters":
+        """From weights of shape (filters, channels, 3, 3)."""
+        filters, channels = weight.shape[:2]
+        transform = np.kron(*[_matrices(tile)[1]] * 2).astype("float32")
+        packed = aligned_empty((len(transform), -(-filters // PANEL), channels, PANEL))
+        panel_weights = np.zeros((9, channels, PANEL), "float32")
+        for panel, start in enumerate(range(0, filters, PANEL)):
+            part = weight[start : start + PANEL] * scale[start : start + PANEL, None, None, None]
+            panel_weights[:, :, : len(part)] = part.reshape(len(part), channels, 9).T
+            packed[:, panel] = (transform @ panel_weights.reshape(9, -1)).reshape(-1, channels, PANEL)
+        points = Filters.around(Address(packed), len(transform), channels, filters)
+        return cls(tile, points, Address(bias.astype("float32")))
+
+
+def best_tile(channels: int, target_shape: Sequence[int]) -> int | None:
+    """The tile that should be quickest, or None where the direct method should be."""
+    batch, filters, height, width = target_shape
+
+    def cost(tile: int | None) -> float:
+        if tile is None:
+            return 9 * channels * filters * max(batch * height * width, _WEIGHT_COST)
+        patches = batch * -(-height // tile) * -(-width // tile)
+        products = channels * filters * (max(patches, ROWS) + _WEIGHT_COST)
+        return (tile + 2) ** 2 * (products + patches * (channels + filters) * _TRANSFORM_COST) * 1.05
+
+    return min((None, *_POINTS), key=cost)
+
+
+@cache
+def compile_all(padded: bool) -> None:
+    """The best method depends on the image's size, and a new size should never wait for the compiler."""
+    weight, ones = np.zeros((1, 1, 3, 3), "float32"), np.ones(1, "float32")
+    source, target = View.empty((1, 1, 3, 3)), View.empty((1, 1, 1, 1))
+    for tile in _POINTS:
+        filters = WinogradFilters.pack(tile, weight, ones, ones)
+        list(convolve_3x3(source, filters, target, 1, (0, 0), Epilogue()))
+    convolve(source, filters.points, target, 1, padded=padded)
+
+
+def convolve_3x3(
+    source: View,
+    filters: WinogradFilters,
+    target: View,
+    threads: int,
+    pad: tuple[int, int],
+    epilogue: Epilogue,
+) -> Iterator[Launch]:
+    tile, points = filters.tile, filters.points
+    down, across = (-(-size // tile) for size in target.shape[2:])
+    total = target.shape[0] * down * across
+    widths = [round_up(count, ALIGNMENT) for count in (points.channels, points.filters)]
+    # A band is long enough that reading all the weights again for the next one is a small part of its cost.
+    band = max(_BAND_FLOATS * threads // (points.groups * sum(widths)), 10 * ROWS)
+    bands = -(-total // band)
+    band = min(round_up(-(-total // bands), ROWS), total)
+    # Points lie an odd number of cache lines apart, lest they all compete for one set of the cache.
+    strides = [(band * width // ALIGNMENT | 1) * ALIGNMENT for width in widths]
+    buffers = [View.empty([points.groups * stride]).address for stride in strides]
+    for first in range(0, total, band):
+        count = min(band, total - first)
+        stages: list[Any] = []
+        for buffer, width, stride, used in zip(
+            buffers, widths, strides, (points.channels, points.filters), strict=True
+        ):
+            work = count * points.groups * used * _TRANSFORM_COST
+            tasks = task_count(work, threads, count)
+            patches = _Patches(buffer, width, stride, used, first, count, down, across, tasks)
+            stages.append((tasks, work, patches, View(buffer, (1, used, 1, count), (0, 1, 0, width))))
+        (*spread, patches, transformed), (*collect, products, multiplied) = stages
+        yield Launch(_transform_input, *spread, Static(tile), source.image(), pad, Address(_ZEROS), patches)
+        yield convolve(transformed, points, multiplied, threads, group_strides=(strides[0], strides[1]))
+        finish = epilogue.finish(target)
+        yield Launch(
+            _transform_output, *collect, Static(tile), products, filters.bias, target.image(), finish
+        )

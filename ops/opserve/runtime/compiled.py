@@ -1,0 +1,123 @@
+"""A graph that runs in this process, with a bounded cache of plans."""
+
+import threading
+from collections import OrderedDict
+from collections.abc import Callable, Hashable, Mapping, Sequence
+from typing import Any
+
+from opserve.arrays import Array
+from opserve.graph.calling import Outcome, Results, host_arrays, one_or_tuple, spread_grads
+from opserve.graph.gradient import gradient_program
+from opserve.graph.graph import Graph
+from opserve.graph.interface import GraphShapes, infer_shapes
+from opserve.graph.program import forward_program
+from opserve.operators.call import differ
+from opserve.operators.resources import choose_seed
+from opserve.runtime.device import open_device
+
+MAX_PLANS = 64
+
+
+class CompiledGraph:
+    """Safe to call from several threads. Results are arrays of their own."""
+
+    def __init__(self, graph: Graph, device: str = "cpu", threads: int | None = None) -> None:
+        self._graph = graph.copy()
+        self._parameters = self._graph._parameters()
+        self._device = open_device(device, threads)
+        self._plans: OrderedDict[Hashable, tuple[Any, list[str], bool]] = OrderedDict()
+        self._planning = threading.Lock()
+        self._hits = self._misses = 0
+
+    def __call__(self, /, **inputs: Any) -> Any:
+        """The output, or a tuple of several."""
+        return one_or_tuple(self._execute(host_arrays(inputs)).outputs)
+
+    def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Sequence[str] | None = None,
+        is_train: bool = False,
+        seed: int | None = None,
+        profile: bool = False,
+    ) -> Results:
+        """The outputs by name. `inputs` may override parameters, and `outputs` may name any nodes'."""
+        return self._execute(host_arrays(inputs), outputs, is_train, seed, profile=profile).results()
+
+    def vjp(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        /,
+        *,
+        wrt: Sequence[str] | None = None,
+        outputs: Sequence[str] | None = None,
+        is_train: bool = False,
+        seed: int | None = None,
+        **named: Any,
+    ) -> tuple[Any, Callable[..., dict[str, Array]]]:
+        """The output, and a function from its gradient to those of `wrt` (by default, the inputs)."""
+        arrays = host_arrays({**(inputs or {}), **named})
+        forward = self._execute(arrays, outputs, is_train, seed)
+
+        def backward(*out_grads: Any) -> dict[str, Array]:
+            request = (spread_grads(out_grads, len(forward.outputs)), list(arrays if wrt is None else wrt))
+            return self._execute(arrays, outputs, is_train, forward.seed, request).grads
+
+        return one_or_tuple(forward.outputs), backward
+
+    def infer_shape(self, shapes: Mapping[str, Any], *, outputs: Sequence[str] | None = None) -> GraphShapes:
+        """Shapes throughout, from those of some inputs. A dimension may be a name, or None."""
+        return infer_shapes(self._graph, shapes, outputs)
+
+    def _execute(
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Sequence[str] | None = None,
+        is_train: bool = False,
+        seed: int | None = None,
+        backward: tuple[Sequence[Array], Sequence[str]] | None = None,
+        profile: bool = False,
+    ) -> Outcome:
+        plan, names, is_random = self._plan(inputs, outputs, is_train, backward)
+        seed = choose_seed(seed) if is_random else None
+        timings: list[dict[str, Any]] | None = [] if profile else None
+        results = iter(self._device.run(plan, inputs, backward[0] if backward else (), seed, timings))
+        outcome = Outcome([next(results) for _ in names], names, seed=seed, profile=timings)
+        for name in plan.program.states:
+            state = next(results)
+            if differ(inputs[name] if name in inputs else self._parameters[name], state):
+                outcome.aux[name] = state
+        outcome.grads = dict(zip(plan.program.grads, results, strict=True))
+        return outcome
+
+    def _plan(
+        self,
+        inputs: Mapping[str, Array],
+        outputs: Sequence[str] | None,
+        is_train: bool,
+        backward: tuple[Sequence[Array], Sequence[str]] | None,
+    ) -> tuple[Any, list[str], bool]:
+        key = (
+            frozenset([(name, array.shape, array.dtype) for name, array in inputs.items()]),
+            None if outputs is None else tuple(outputs),
+            is_train,
+            backward
+            and (tuple(x if x is None else (x.shape, x.dtype) for x in backward[0]), tuple(backward[1])),
+        )
+        with self._planning:
+            if key in self._plans:
+                self._hits += 1
+                self._plans.move_to_end(key)
+                return self._plans[key]
+            self._misses += 1
+            if backward is None:
+                program = forward_program(self._graph, inputs, outputs, is_train)
+            else:
+                program = gradient_program(self._graph, inputs, *backward, outputs, is_train)
+            fixed = {name: array for name, array in self._parameters.items() if name not in inputs}
+            names = [value.name for value in program.outputs]
+            self._plans[key] = entry = (self._device.plan(program, fixed), names, program.is_random)
+            if len(self._plans) > MAX_PLANS:
+                self._plans.popitem(last=False)
+            return entry

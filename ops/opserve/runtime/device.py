@@ -1,0 +1,97 @@
+"""Where plans run, and with how many threads."""
+
+import math
+from collections.abc import Hashable, Mapping, Sequence
+from typing import Any, Protocol
+
+from opserve.arrays import FLOAT32, Array
+from opserve.errors import InvalidInput, excerpt
+from opserve.expr.nodes import size
+from opserve.graph.program import Program
+from opserve.kernels.cpu.elementwise import MAX_PARTS, apply_formula
+from opserve.kernels.cpu.launch import Batch
+from opserve.kernels.cpu.views import View, aligned_empty
+from opserve.operators.call import Call, Forward
+from opserve.operators.formula import FormulaOperator, as_formula
+from opserve.runtime.arena import Arena
+from opserve.runtime.constants import Constants
+from opserve.runtime.plan import Plan
+from opserve.system import available_cores
+
+_WORTH_A_KERNEL = 4096  # elements; below this, NumPy is done before a launch is set up
+
+
+class Device(Protocol):
+    """One graph's place on a device. Arrays go in and come out on the host."""
+
+    def plan(self, program: Program, parameters: Mapping[str, Array]) -> Any: ...
+
+    def run(
+        self,
+        plan: Any,
+        inputs: Mapping[str, Array],
+        out_grads: Sequence[Array],
+        seed: int | None,
+        profile: Any,
+    ) -> list[Array]: ...
+
+    def forward(self, call: Call, inputs: Sequence[Array], seed: int | None) -> Forward: ...
+
+    def backward(self, call: Call, *request: Any) -> list[Array | None]: ...
+
+
+class Cpu:
+    # Arenas that no run is using. All graphs share them, so memory follows the largest plan, not their number.
+    _idle: list[Arena] = []  # noqa: RUF012
+
+    def __init__(self, threads: int) -> None:
+        self._threads = threads
+        self._shared: dict[Hashable, Any] = {}
+
+    def plan(self, program: Program, parameters: Mapping[str, Array]) -> Plan:
+        return Plan(program, Constants(program, parameters, self._shared), self._threads)
+
+    def run(
+        self,
+        plan: Plan,
+        inputs: Mapping[str, Array],
+        out_grads: Sequence[Array],
+        seed: int | None,
+        profile: Any,
+    ) -> list[Array]:
+        try:
+            arena = self._idle.pop()
+        except IndexError:
+            arena = Arena(0)
+        if arena.floats.size < plan.arena_size:
+            del arena  # before the larger one is made
+            arena = Arena(plan.arena_size)
+        try:
+            return plan.run(arena, inputs, out_grads, seed, profile)
+        finally:
+            self._idle.append(arena)
+
+    def forward(self, call: Call, inputs: Sequence[Array], seed: int | None) -> Forward:
+        """One operator alone. A formula on large float32 tensors runs as its fused loop."""
+        if isinstance(call.operator, FormulaOperator):
+            (shape, dtype), formula = call.expect(inputs)[0], as_formula(call)
+            assert formula is not None
+            if dtype == FLOAT32 and math.prod(shape) >= _WORTH_A_KERNEL and size(formula) <= MAX_PARTS:
+                output = aligned_empty(shape)
+                operands = dict(zip(call.inputs, map(View.of, inputs), strict=True))
+                Batch(
+                    [*apply_formula(formula, operands, View.of(output), self._threads)], self._threads
+                ).run()
+                return Forward([output], None, None)
+        return call.forward(inputs, seed)
+
+    def backward(self, call: Call, *request: Any) -> list[Array | None]:
+        return call.backward(*request)
+
+
+def open_device(name: str, threads: int | None = None) -> Device:
+    if threads is not None and threads < 1:
+        raise InvalidInput(f"threads must be at least 1, got {threads}")
+    if name == "cpu":
+        return Cpu(threads or available_cores())
+    raise InvalidInput(f"device must be cpu, cuda or cuda:N, got {excerpt(name)}")

@@ -1,0 +1,204 @@
+"""Turning a program into instructions: kernels where a rule applies, and reference operators elsewhere."""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from opserve.arrays import FLOAT32, Array
+from opserve.graph.nodes import Node, Value
+from opserve.graph.program import Program
+from opserve.graph.steps import Forward, Step
+from opserve.kernels.cpu import elementwise
+from opserve.kernels.cpu.launch import Launch
+from opserve.kernels.cpu.views import Buffer, View
+from opserve.operators.call import Spec
+from opserve.runtime.constants import Constants
+
+CHANNELS_LAST = (0, 2, 3, 1)
+_DEEPEST_CONCAT = 64
+
+
+class Import(NamedTuple):
+    """Copy an array into the arena."""
+
+    value: Value
+    view: View
+
+
+class Reference(NamedTuple):
+    """Run a step's reference implementation. Those of its inputs that are in the arena have views."""
+
+    step: Step
+    views: dict[Value, View]
+
+
+Instruction: TypeAlias = Launch | Import | Reference
+Rule: TypeAlias = Callable[["Lowering", Step], bool]
+
+
+class Lowering:
+    """A plan in the making. A value is a constant, an array that exists at run time, or a view in the arena."""
+
+    def __init__(self, program: Program, constants: Constants, threads: int) -> None:
+        self.program, self.constants, self.threads = program, constants, threads
+        self.steps = constants.fold(program)
+        self.instructions: list[tuple[Node, Instruction]] = []
+        self.buffers: set[Buffer] = set()
+        self.views: dict[Value, View] = {}
+        self.deferred: dict[
+            Value, Callable[[], None]
+        ] = {}  # computed only if their consumer doesn't fuse them
+        self.absorbed: set[Step] = set()  # fused into an earlier step's kernel
+        self._results = set(program.results)
+        self._arrays = {*program.variables.values(), *program.out_grads} - constants.keys()
+        self._likely_orders: dict[Value, Sequence[int]] = {}
+        self._reserved: dict[Value, View] = {}
+        self._rearranged: dict[tuple[View, tuple[int, ...]], View] = {}
+        self._consumers: dict[Value, list[Step]] = defaultdict(list)
+        for step in self.steps:
+            for value in step.reads:
+                self._consumers[value].append(step)
+
+    def run(self, rule: Rule) -> dict[Value, View]:
+        """Lower every step, and give the views of those results that end up in the arena."""
+        for step in self.steps:
+            self.node = step.node
+            if step not in self.absorbed and not (self.suits_kernels(step) and rule(self, step)):
+                self._reference(step)
+        in_arena = [
+            value for value in self.program.results if value in self.views and not self.is_array(value)
+        ]
+        results = {value: self.dense(self.views[value]) for value in in_arena}
+        self._note_use(view.address.owner for view in results.values())
+        return results
+
+    def shape(self, value: Value | None) -> tuple[int, ...]:
+        assert value is not None
+        return self.program.specs[value].shape  # type: ignore[no-any-return]
+
+    def suits_kernels(self, step: Step) -> bool:
+        """Kernels are for our own operators, on float32 tensors of known sizes that aren't empty."""
+        call = step.call
+        indices = {
+            value
+            for name, value in zip(call.inputs, step.inputs, strict=False)
+            if name in call.without_gradient
+        }
+        return call.operator._trusted and all(
+            self.program.is_static(value)
+            and (
+                self.program.specs[value].dtype == FLOAT32 or (value in indices and isinstance(step, Forward))
+            )
+            and 0 not in self.shape(value)
+            for value in (*step.reads, *step.outputs)
+        )
+
+    def only_consumer(self, value: Value) -> Forward | None:
+        """The forward step that alone reads a value, if it could be fused with the value's own."""
+        steps = set(self._consumers[value])
+        step = steps.pop() if len(steps) == 1 and value not in self._results else None
+        return (
+            step
+            if isinstance(step, Forward) and step not in self.absorbed and self.suits_kernels(step)
+            else None
+        )
+
+    def is_array(self, value: Value | None) -> bool:
+        return value in self._arrays or value in self.constants
+
+    def is_ready(self, value: Value | None) -> bool:
+        return self.is_array(value) or value in self.views or value in self.deferred
+
+    def constant(self, array: Array) -> Value:
+        value = Value(self.node, 0)
+        self.constants[value], self.program.specs[value] = array.astype(FLOAT32), Spec(array.shape, FLOAT32)
+        return value
+
+    def view(self, value: Value | None) -> View:
+        """Where kernels find a value, in whatever layout it has."""
+        assert value is not None
+        if value in self.deferred:
+            self.deferred.pop(value)()
+        if value not in self.views and value in self.constants:
+            self.views[value] = View.of(np.asarray(self.constants[value], FLOAT32))
+        elif value not in self.views:
+            self.views[value] = View.empty(self.shape(value), self._likely_orders.get(value))
+            self._add(Import(value, self.views[value]), [self.views[value].address.owner])
+        return self.views[value]
+
+    def dense(self, view: View, order: Sequence[int] | None = None) -> View:
+        """The view, or a copy, without gaps and with its axes in this order; by default, C's."""
+        order = tuple(order or range(len(view.shape)))
+        wanted = View.empty(view.shape, order)
+        if all(
+            size == 1 or a == b for size, a, b in zip(view.shape, view.strides, wanted.strides, strict=True)
+        ):
+            return view
+        if (view, order) not in self._rearranged:
+            self._rearranged[view, order] = wanted
+            self.copy(view, wanted)
+        return self._rearranged[view, order]
+
+    def image(self, view: View) -> View:
+        """A four-dimensional view whose channels are adjacent."""
+        return view if view.has_adjacent(1) else self.dense(view, CHANNELS_LAST)
+
+    def matrix(self, view: View, columns: int) -> View:
+        """The view as rows of adjacent elements."""
+        shape = (view.size // columns, columns)
+        found = view.reshaped(shape)
+        found = found if found is not None and found.has_adjacent(1) else self.dense(view).reshaped(shape)
+        assert found is not None
+        return found
+
+    def output(self, value: Value, order: Sequence[int] | None = None, in_place: bool = True) -> View:
+        """Room for a value. If a Concat will take it, that is its part of the Concat's own room."""
+        self.views[value] = self._room(value, order, _DEEPEST_CONCAT * in_place)
+        return self.views[value]
+
+    def _room(self, value: Value, order: Sequence[int] | None, depth: int) -> View:
+        if value in self._reserved:
+            return self._reserved[value]
+        joins = (step for step in self._consumers[value] if isinstance(step, Forward) and step.op == "Concat")
+        concat = next(joins, None) if depth else None
+        room = None
+        if concat is not None and len(concat.inputs) <= 256 and self.suits_kernels(concat):
+            whole = self._room(concat.outputs[0], order, depth - 1)
+            axis = concat.call.kwargs["dim"] % len(whole.shape)
+            start = sum(self.shape(part)[axis] for part in concat.inputs[: concat.inputs.index(value)])
+            if whole.has_adjacent(order[-1] if order else -1):
+                room = whole.sliced(axis, start, self.shape(value)[axis])
+        self._reserved[value] = room or View.empty(self.shape(value), order)
+        return self._reserved[value]
+
+    def copy(self, source: View, target: View) -> None:
+        self.emit(elementwise.copy(source, target, self.threads))
+
+    def emit(self, launches: Launch | Iterable[Launch]) -> None:
+        for launch in [launches] if isinstance(launches, Launch) else launches:
+            self._add(launch, launch.buffers)
+
+    def _reference(self, step: Step) -> None:
+        views = {value: self.view(value) for value in step.reads if not self.is_array(value)}
+        self._add(Reference(step, views), (view.address.owner for view in views.values()))
+        self._arrays.update(step.outputs)
+        orders = (view.order for view in views.values())
+        # NumPy keeps its operands' layout where it can, and layers will want channels last again.
+        order = next(orders, None) or next(filter(None, map(self._likely_orders.get, step.reads)), ())
+        for value in step.outputs:
+            if len(self.program.specs[value].shape or ()) == len(order):
+                self._likely_orders[value] = order
+
+    def _add(self, instruction: Instruction, owners: Iterable[Buffer | Array]) -> None:
+        self._note_use(owners)
+        self.instructions.append((self.node, instruction))
+
+    def _note_use(self, owners: Iterable[Buffer | Array]) -> None:
+        for buffer in owners:
+            if isinstance(buffer, Buffer):
+                buffer.last = len(self.instructions)
+                if buffer not in self.buffers:
+                    buffer.first = buffer.last
+                    self.buffers.add(buffer)

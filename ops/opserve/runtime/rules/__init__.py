@@ -1,0 +1,30 @@
+"""Which kernel stands in for which operator. A rule returns False to leave a step to its reference."""
+
+from opserve.graph.steps import Forward, Step
+from opserve.runtime.lowering import Lowering
+from opserve.runtime.rules import layers, layout, pointwise, sequences
+
+_FORWARD = {
+    "Convolution": layers.convolution,
+    "Deconvolution": layers.deconvolution,
+    "FullyConnected": layers.fully_connected,
+    "Pooling": layers.pooling,
+    "_contrib_AdaptiveAvgPooling2D": layers.adaptive_pooling,
+    "Concat": layout.concat,
+    "Pad": layout.pad,
+    "UpSampling": layout.upsampling,
+    **dict.fromkeys(layout.RESHAPES, layout.reshape),
+    **dict.fromkeys(layout.VIEWS, layout.view_of_input),
+    "sum": pointwise.short_sum,
+    "softmax": sequences.softmax,
+    "LayerNorm": sequences.layer_norm,
+    "RNN": sequences.rnn,
+    "_contrib_interleaved_matmul_selfatt_qk": sequences.attention_scores,
+    "_contrib_interleaved_matmul_selfatt_valatt": sequences.attention_values,
+}
+
+
+def lower(plan: Lowering, step: Step) -> bool:
+    if not isinstance(step, Forward) or step.changes_state:
+        return False
+    return _FORWARD.get(step.op, pointwise.elementwise)(plan, step)

@@ -1,0 +1,217 @@
+"""Convolution, deconvolution, dense layers and pooling."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opserve.arrays import Array
+from opserve.graph.steps import Forward
+from opserve.kernels.cpu import sliding, winograd
+from opserve.kernels.cpu.convolution import MAX_TAPS, Filters, Taps, convolve
+from opserve.kernels.cpu.epilogue import Epilogue
+from opserve.kernels.cpu.target import LANES
+from opserve.kernels.cpu.views import View
+from opserve.library.windows import Slide, Window
+from opserve.runtime.lowering import CHANNELS_LAST, Lowering
+from opserve.runtime.rules.fusion import Fused
+from opserve.runtime.rules.layout import pad_into
+
+_FEW_CHANNELS = 8  # below this, a row of a window is read as one run of channels
+_WINOGRAD_CHANNELS = 16
+
+
+def planar(view: View) -> View:
+    """One-dimensional data as images of one row."""
+    if len(view.shape) == 4:
+        return view
+    return View(view.address, (*view.shape[:2], 1, view.shape[2]), (*view.strides[:2], 0, view.strides[2]))
+
+
+def planar_slides(window: Window) -> tuple[Slide, Slide] | None:
+    if window.channels_last or len(window.slides) > 2 or math.prod(window.kernel) > MAX_TAPS:
+        return None
+    return (Slide(1, 1, 0, 1), *window.slides)[-2:]  # type: ignore[return-value]
+
+
+def _taps(slides: Sequence[Slide]) -> tuple[Taps, Taps]:
+    down, across = (Taps(slide.kernel, slide.stride, slide.dilation, slide.before) for slide in slides)
+    return down, across
+
+
+def image_output(plan: Lowering, value: Any) -> View:
+    return planar(plan.output(value, CHANNELS_LAST if len(plan.shape(value)) == 4 else (0, 2, 1)))
+
+
+def _images(plan: Lowering, fused: Fused) -> tuple[View, Epilogue]:
+    return image_output(plan, fused.output), fused.epilogue.narrowed(lambda view: plan.image(planar(view)))
+
+
+def _pack(weight: Array, scale: Array, bias: Array) -> Filters:
+    """From (groups, filters, taps, channels). Groups too small to fill a vector are joined, with zeros."""
+    groups, filters, taps, channels = weight.shape
+    joined = math.gcd(groups, max(LANES // filters, 1))
+    if joined > 1:
+        blocks = weight.reshape(-1, joined, filters, taps, 1, channels)
+        diagonal = np.where(np.eye(joined, dtype=bool)[:, None, None, :, None], blocks, 0)
+        weight = diagonal.reshape(groups // joined, joined * filters, taps, joined * channels)
+    return Filters.pack(weight, scale.reshape(weight.shape[:2]), bias.reshape(weight.shape[:2]))
+
+
+def convolution(plan: Lowering, step: Forward) -> bool:
+    slides = planar_slides(Window.of_convolution(plan.shape(step.inputs[0]), **step.call.kwargs))
+    fused = slides and Fused.of(plan, step, axis=1)
+    if slides and fused:
+        source = planar(plan.view(step.inputs[0]))
+        convolve_with(
+            plan, fused, step.call.kwargs["num_group"], _taps(slides), source, *_images(plan, fused)
+        )
+    return bool(fused)
+
+
+def convolve_with(
+    plan: Lowering,
+    fused: Fused,
+    groups: int,
+    window: tuple[Taps, Taps],
+    source: View,
+    target: View,
+    epilogue: Epilogue,
+) -> None:
+    (down, across), channels, filters = window, source.shape[1], target.shape[1]
+    weight = fused.weight.reshape(filters, -1, down.count, across.count)
+
+    def packed(method: Any, *arguments: Any) -> Any:
+        key = (*fused.key, method, *(x for x in arguments if isinstance(x, int)))
+        return plan.constants.derive(key, fused.sources, partial(method, *arguments, fused.scale, fused.bias))
+
+    if groups == channels == filters:
+        weights = packed(sliding.pack_depthwise, weight)
+        plan.emit(sliding.depthwise(plan.image(source), weights, target, plan.threads, window, epilogue))
+        return
+    padded = bool(down.pad > 0 or across.pad > 0)
+    if groups == 1 and down[:3] == across[:3] == (3, 1, 1) and min(channels, filters) >= _WINOGRAD_CHANNELS:
+        winograd.compile_all(padded)
+        if tile := winograd.best_tile(channels, target.shape):
+            weights, pad = packed(winograd.WinogradFilters.pack, tile, weight), (down.pad, across.pad)
+            plan.emit(winograd.convolve_3x3(plan.image(source), weights, target, plan.threads, pad, epilogue))
+            return
+    by_tap = weight.reshape(groups, filters // groups, -1, down.count * across.count).swapaxes(2, 3)
+    weights = packed(_pack, by_tap)
+    if (
+        groups == 1
+        and channels < _FEW_CHANNELS
+        and across.count > 1
+        and across.dilation == 1
+        and padded <= (0 <= down.pad <= down.count * down.dilation and 0 <= across.pad <= across.count)
+    ):
+        sizes = (source.shape[2] + 2 * down.pad, source.shape[3] + 2 * across.pad)
+        whole = View.empty((*source.shape[:2], *sizes), CHANNELS_LAST)
+        pad_into(plan, source, whole, (0, 0, down.pad, across.pad))
+        runs = Filters(weights.weights, weights.bias, weights.zeros, 1, channels * across.count, filters)
+        window = (down._replace(pad=0), Taps(1, across.stride))
+        plan.emit(convolve(whole, runs, target, plan.threads, window, epilogue))
+    else:
+        plan.emit(
+            convolve(plan.image(source), weights, target, plan.threads, window, epilogue, padded=padded)
+        )
+
+
+def deconvolution(plan: Lowering, step: Forward) -> bool:
+    slides = planar_slides(Window.of_deconvolution(plan.shape(step.inputs[0]), **step.call.kwargs))
+    fused = slides and slides[0].stride * slides[1].stride <= MAX_TAPS and Fused.of(plan, step, axis=1)
+    if slides and fused:
+        source = plan.image(planar(plan.view(step.inputs[0])))
+        deconvolve_with(plan, fused, step.call.kwargs["num_group"], slides, source, *_images(plan, fused))
+    return bool(fused)
+
+
+def deconvolve_with(
+    plan: Lowering,
+    fused: Fused,
+    groups: int,
+    slides: Sequence[Slide],
+    source: View,
+    target: View,
+    epilogue: Epilogue,
+) -> None:
+    """The outputs at one remainder of the stride all meet the same taps, so they are one convolution."""
+    weight = fused.weight.reshape(groups, source.shape[1] // groups, -1, slides[0].kernel, slides[1].kernel)
+    for (y, rows, down), (x, columns, across) in itertools.product(*map(_phases, slides)):
+
+        def phase(view: View, y: int = y, x: int = x) -> View:
+            for axis, (start, slide) in enumerate(zip((y, x), slides, strict=True), 2):
+                view = view.sliced(axis, start, len(range(start, slide.size, slide.stride)), slide.stride)
+            return view
+
+        def pack(rows: list[int] = rows, columns: list[int] = columns) -> Filters:
+            met = weight[:, :, :, rows][..., columns].reshape(*weight.shape[:3], len(rows) * len(columns))
+            return _pack(met.transpose(0, 2, 3, 1), fused.scale, fused.bias)
+
+        weights = plan.constants.derive(
+            (*fused.key, "transposed", *rows, None, *columns), fused.sources, pack
+        )
+        window, narrowed = (down, across), epilogue.narrowed(phase)
+        plan.emit(convolve(source, weights, phase(target), plan.threads, window, narrowed, padded=True))
+
+
+def _phases(slide: Slide) -> list[tuple[int, list[int], Taps]]:
+    """For each remainder: the taps of the kernel that it meets, and the window that they make on the input."""
+    phases = []
+    for start in range(min(slide.stride, slide.size)):
+        shifts = {tap: start + slide.before - tap * slide.dilation for tap in reversed(range(slide.kernel))}
+        met = [tap for tap, shift in shifts.items() if shift % slide.stride == 0]
+        dilation = slide.dilation // math.gcd(slide.dilation, slide.stride)
+        phases.append(
+            (start, met, Taps(len(met), 1, dilation, -shifts[met[0]] // slide.stride if met else 0))
+        )
+    return phases
+
+
+def as_pixels(matrix: View) -> View:
+    """A matrix as one row of pixels, so that a 1×1 convolution multiplies it."""
+    (rows, columns), (row_stride, _) = matrix.shape, matrix.strides
+    return View(matrix.address, (1, columns, 1, rows), (0, 1, 0, row_stride))
+
+
+def fully_connected(plan: Lowering, step: Forward) -> bool:
+    fused = Fused.of(plan, step, axis=-1)
+    if fused is None:
+        return False
+    units, features = fused.weight.shape
+    source, weight = plan.view(step.inputs[0]), fused.weight[None, :, None]
+    pack = partial(_pack, weight, fused.scale, fused.bias)
+    weights = plan.constants.derive(fused.key, fused.sources, pack)
+    target = plan.output(fused.output, in_place=len(plan.shape(fused.output)) == 2)
+    source, target = (as_pixels(plan.matrix(*pair)) for pair in ((source, features), (target, units)))
+    epilogue = fused.epilogue.narrowed(lambda view: as_pixels(plan.matrix(view, units)))
+    plan.emit(convolve(source, weights, target, plan.threads, epilogue=epilogue))
+    return True
+
+
+def pooling(plan: Lowering, step: Forward) -> bool:
+    kwargs = step.call.kwargs
+    window = Window.of_pooling(plan.shape(step.inputs[0]), **kwargs)
+    if kwargs["pool_type"] == "lp" or window.channels_last or len(window.slides) > 2:
+        return False
+    slides = (Slide(1, 1, 0, 1), *window.slides)[-2:]
+    if any(max(slide.before, slide.after) >= slide.kernel for slide in slides):
+        return False  # a window that lies wholly in the padding
+    source, target = plan.image(planar(plan.view(step.inputs[0]))), image_output(plan, step.outputs[0])
+    taps, count_padding = (
+        None if kwargs["global_pool"] else _taps(slides),
+        kwargs["count_include_pad"] is not False,
+    )
+    plan.emit(sliding.pool(kwargs["pool_type"], source, target, plan.threads, taps, count_padding))
+    return True
+
+
+def adaptive_pooling(plan: Lowering, step: Forward) -> bool:
+    if plan.shape(step.outputs[0])[2:] != (1, 1):
+        return False
+    source = plan.image(plan.view(step.inputs[0]))
+    plan.emit(sliding.pool("avg", source, image_output(plan, step.outputs[0]), plan.threads))
+    return True

@@ -1,0 +1,185 @@
+"""The parts of sequence models: softmax, layer normalization, attention and recurrent layers."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from opserve.arrays import Array
+from opserve.graph.steps import Forward
+from opserve.kernels.cpu import rows
+from opserve.kernels.cpu.convolution import PANEL, Filters, convolve
+from opserve.kernels.cpu.launch import Launch
+from opserve.kernels.cpu.views import View
+from opserve.library.normalization import along
+from opserve.library.rnn.weights import GATES, Layout, Weights
+from opserve.runtime.lowering import Lowering
+from opserve.runtime.rules.layers import as_pixels
+from opserve.runtime.rules.pointwise import compute
+
+_MOST_CELL_STEPS = 8192  # each is a few launches in the plan
+# x0, x1... are the gates' terms from the input, and h0, h1... those from the hidden state.
+_CANDIDATE = "tanh(x2 + sigmoid(x0 + h0) * h2)"
+_NEXT_CELL = "sigmoid(x1 + h1) * cell + sigmoid(x0 + h0) * tanh(x2 + h2)"
+_NEXT_HIDDEN = {
+    "rnn_relu": "max(x0 + h0, 0)",
+    "rnn_tanh": "tanh(x0 + h0)",
+    "lstm": "sigmoid(x3 + h3) * tanh(cell)",
+    "gru": f"{_CANDIDATE} + sigmoid(x1 + h1) * (hidden - {_CANDIDATE})",
+}
+
+
+def _over_rows(plan: Lowering, kernel: Callable[[View, View, int], Launch], source: View, axis: int) -> View:
+    """Apply a kernel along one axis, and give its result."""
+    axis %= len(source.shape)
+    order = [*(other for other in source.order if other != axis), axis]
+    target = View.empty(source.shape, order)
+    matrices = (plan.matrix(view.transposed(*order), view.shape[axis]) for view in (source, target))
+    plan.emit(kernel(next(matrices), next(matrices), plan.threads))
+    return target
+
+
+def softmax(plan: Lowering, step: Forward) -> bool:
+    kwargs, shape = step.call.kwargs, plan.shape(step.inputs[0])
+    if kwargs["temperature"] not in (None, 1) or not shape:
+        return False
+    logits, axis = plan.view(step.inputs[0]), kwargs["axis"] % len(shape)
+    if not kwargs["use_length"]:
+        plan.views[step.outputs[0]] = _over_rows(plan, rows.softmax, logits, axis)
+        return True
+    lengths = plan.dense(plan.view(step.inputs[1])).reshaped((*shape[:axis], 1, *shape[axis + 1 :]))
+    assert lengths is not None
+    counts = View.of(along(np.arange(1, shape[axis] + 1, dtype="float32"), axis, len(shape)))
+    masked = View.empty(shape, logits.order)
+    compute(plan, "where(count <= length, x, -1e999)", masked, x=logits, count=counts, length=lengths)
+    plan.views[step.outputs[0]] = result = _over_rows(plan, rows.softmax, masked, axis)
+    compute(plan, "where(count <= length, x, 0)", result, x=result, count=counts, length=lengths)
+    return True
+
+
+def layer_norm(plan: Lowering, step: Forward) -> bool:
+    if len(step.outputs) > 1:
+        return False
+    gamma, beta = (plan.dense(plan.view(value)) for value in step.inputs[1:])
+    kernel = partial(rows.layer_norm, gamma=gamma, beta=beta, eps=step.call.kwargs["eps"])
+    plan.views[step.outputs[0]] = _over_rows(
+        plan, kernel, plan.view(step.inputs[0]), step.call.kwargs["axis"]
+    )
+    return True
+
+
+def _heads(plan: Lowering, projection: View, heads: int, parts: int) -> list[View]:
+    """The queries, keys or values in a projection, each as (batch × heads, time, size)."""
+    time, batch, width = projection.shape
+    dense, size = plan.dense(projection), width // (heads * parts)
+    shape, strides = (batch * heads, time, size), (parts * size, batch * width, 1)
+    return [View(dense.address + part * size, shape, strides) for part in range(parts)]
+
+
+def _multiply_stacks(plan: Lowering, left: View, right: View, target: View, scale: float = 1) -> None:
+    """`target = left @ (right * scale)`, for stacks of matrices. `right` is packed on the way."""
+    groups, depth, columns = right.shape
+    packed = View.empty((groups, -(-columns // PANEL), depth, PANEL))
+    whole, rest = divmod(columns, PANEL)
+    factor = View.of(np.array(scale, "float32"))
+    for first, panels, width in (0, whole, PANEL), (whole, 1, rest):
+        if panels * width:
+            part = right.sliced(2, first * PANEL, panels * width).reshaped((groups, depth, panels, width))
+            assert part is not None
+            room = packed.sliced(1, first, panels).sliced(3, 0, width)
+            compute(plan, "x * factor", room, x=part.transposed(0, 2, 1, 3), factor=factor)
+    weights = Filters.around(packed.address, groups, depth, columns)
+    source, result = (as_pixels(View(x.address, x.shape[1:], x.strides[1:])) for x in (left, target))
+    plan.emit(
+        convolve(source, weights, result, plan.threads, group_strides=(left.strides[0], target.strides[0]))
+    )
+
+
+def attention_scores(plan: Lowering, step: Forward) -> bool:
+    queries, keys, _ = _heads(plan, plan.view(step.inputs[0]), step.call.kwargs["heads"], 3)
+    scores = plan.output(step.outputs[0], in_place=False)
+    _multiply_stacks(plan, queries, keys.transposed(0, 2, 1), scores, 1 / math.sqrt(keys.shape[2]))
+    return True
+
+
+def attention_values(plan: Lowering, step: Forward) -> bool:
+    heads = step.call.kwargs["heads"]
+    values, attention = (
+        _heads(plan, plan.view(step.inputs[0]), heads, 3)[2],
+        plan.dense(plan.view(step.inputs[1])),
+    )
+    (result,) = _heads(plan, plan.output(step.outputs[0], in_place=False), heads, 1)
+    _multiply_stacks(plan, attention, values, result)
+    return True
+
+
+def _dense_filters(weight: Array, bias: Array) -> Filters:
+    return Filters.pack(weight[None, :, None], bias=bias)
+
+
+def _pack_cell(weights: Weights) -> tuple[Filters, Filters]:
+    return _dense_filters(weights.input, weights.input_bias), _dense_filters(
+        weights.hidden, weights.hidden_bias
+    )
+
+
+def rnn(plan: Lowering, step: Forward) -> bool:
+    kwargs, parameters = step.call.kwargs, step.reads[1]
+    layout, (steps, batch, features) = Layout.of(kwargs), plan.shape(step.inputs[0])
+    unusual = (
+        kwargs["projection_size"]
+        or kwargs["use_sequence_length"]
+        or kwargs["lstm_state_clip_min"] is not None
+    )
+    too_long = steps * layout.num_layers * layout.directions > _MOST_CELL_STEPS
+    if unusual or too_long or step.call.is_random or parameters not in plan.constants:
+        return False
+    layers = layout.unpack(plan.constants[parameters], features)
+    packed = plan.constants.derive(step.node, [parameters], lambda: [[*map(_pack_cell, x)] for x in layers])
+    data, firsts = plan.view(step.inputs[0]), [plan.view(value) for value in step.inputs[2:]]
+    lasts = [View.empty(first.shape) for first in firsts]
+    for depth, layer in enumerate(packed):
+        output = View.empty((steps, batch, layout.directions * layout.state_size))
+        for direction, filters in enumerate(layer):
+            states = [last.sliced(0, depth * layout.directions + direction, 1) for last in lasts]
+            for first, state in zip(firsts, states, strict=True):
+                plan.copy(first.sliced(0, depth * layout.directions + direction, 1), state)
+            part = output.sliced(2, direction * layout.state_size, layout.state_size)
+            _scan(plan, layout, filters, data, states, part, range(steps)[:: -1 if direction else 1])
+        data = output
+    plan.views.update(zip(step.outputs, [data, *lasts], strict=False))
+    return True
+
+
+def _scan(
+    plan: Lowering,
+    layout: Layout,
+    filters: tuple[Filters, Filters],
+    data: View,
+    states: list[View],
+    output: View,
+    times: range,
+) -> None:
+    """One direction of one layer. `states` hold the first states, and afterwards the last."""
+    size = layout.state_size
+
+    def multiplied(source: View, weights: Filters, target: View) -> View:
+        left, right = (as_pixels(plan.matrix(view, view.shape[2])) for view in (source, target))
+        plan.emit(convolve(left, weights, right, plan.threads))
+        return target
+
+    def gates(prefix: str, terms: View) -> dict[str, View]:
+        return {f"{prefix}{gate}": terms.sliced(2, gate * size, size) for gate in range(GATES[layout.mode])}
+
+    from_input = multiplied(data, filters[0], View.empty((*data.shape[:2], layout.gate_size)))
+    from_hidden, hidden = View.empty((1, data.shape[1], layout.gate_size)), states[0]
+    for time in times:
+        operands = gates("x", from_input.sliced(0, time, 1)) | gates(
+            "h", multiplied(hidden, filters[1], from_hidden)
+        )
+        if layout.mode == "lstm":
+            compute(plan, _NEXT_CELL, states[1], **operands, cell=states[1])
+        previous, hidden = hidden, output.sliced(0, time, 1)
+        compute(plan, _NEXT_HIDDEN[layout.mode], hidden, **operands, hidden=previous, cell=states[-1])
+    plan.copy(hidden, states[0])
