@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -23,6 +24,20 @@ _PARAMS_START = FILE_MAGIC.to_bytes(8, "little")
 def load(symbol: FilePath, params: FilePath | None = None) -> Graph:
     """Read a model from MXNet's symbol JSON and, if it has parameters, its `.params` file."""
     return read_model(Path(symbol).read_bytes(), None if params is None else Path(params).read_bytes())
+
+
+def load_checkpoint(path: FilePath) -> Graph:
+    """Read a model from its prefix or from either file. Where no epoch is named, the last is taken."""
+    path = Path(path)
+    prefix = re.sub(r"-symbol\.json$|(-\d+)?\.params$", "", path.name)
+    symbol = path if path.suffix == ".json" else path.with_name(f"{prefix}-symbol.json")
+    if not symbol.is_file():
+        raise InvalidGraph(f"there is no model at {path}: {symbol} doesn't exist")
+    named = re.compile(rf"{re.escape(prefix.removesuffix('.json'))}(?:-(\d+))?\.params")
+    epochs = {
+        int(found[1] or 0): file for file in symbol.parent.iterdir() if (found := named.fullmatch(file.name))
+    }
+    return load(symbol, path if path.suffix == ".params" else epochs.get(max(epochs, default=0)))
 
 
 def save(graph: Graph, symbol: FilePath, params: FilePath | None = None) -> None:

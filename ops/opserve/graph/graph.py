@@ -24,6 +24,7 @@ class Graph:
         self.outputs: list[Value] = []
         self.args: dict[str, Array] = {}
         self.aux: dict[str, Array] = {}
+        self.report: dict[str, Any] | None = None  # of the pass that made it
         self._names: set[str] = set()
         self._serials: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self._unplaced: set[Node] = set()  # added, but not yet put in anything's place

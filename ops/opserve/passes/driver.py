@@ -1,7 +1,7 @@
 """Running a pass: on a private copy, pruned and checked afterwards, with a report."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from opserve.arrays import read_only
@@ -17,9 +17,30 @@ from opserve.passes.verify import compare_on_samples
 _MOST_SKIPS_REPORTED = 200
 
 
-def apply_pass(name: str, graph: Graph, /, **options: Any) -> Graph:
-    """The graph as a registered pass leaves it. The original stays as it is."""
-    return run_pass(find_pass(name), graph, options)[0]
+def apply_pass(
+    name: str,
+    graph: Graph,
+    /,
+    *,
+    shapes: Mapping[str, Any] | None = None,
+    verify: bool = False,
+    **options: Any,
+) -> Graph:
+    """The graph as a registered pass leaves it, with the pass's `report`. The original stays as it is."""
+    return run_pass(find_pass(name), graph, options, shapes, verify)[0]
+
+
+def run_passes(
+    graph: Graph, steps: Sequence[tuple[str, Mapping[str, Any]]], shapes: Mapping[str, Any], verify: bool
+) -> tuple[Graph, list[dict[str, Any]]]:
+    reports = []
+    for chosen, options in [(find_pass(name), options) for name, options in steps]:
+        graph, report = run_pass(chosen, graph, options, shapes, verify)
+        reports.append(report)
+        shapes = {
+            node.name: shapes[node.name] for node in graph.nodes if node.is_variable and node.name in shapes
+        }
+    return graph, reports
 
 
 def run_pass(
@@ -57,6 +78,7 @@ def run_pass(
     }
     if verify:
         report["verify"] = compare_on_samples(graph, result, shapes)
+    result.report = report
     return result, report
 
 

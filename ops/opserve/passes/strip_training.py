@@ -39,4 +39,8 @@ def strip_training(graph: Graph) -> None:
 
 def _is_matrix(value: Value) -> bool:
     node = value.node
-    return node.op == "Flatten" or (node.op == "FullyConnected" and node.kwargs["flatten"]) or len(value.shape or ()) == 2
+    return (
+        node.op == "Flatten"
+        or (node.op == "FullyConnected" and node.kwargs["flatten"])
+        or len(value.shape or ()) == 2
+    )

@@ -1,7 +1,7 @@
 """A graph that runs in this process, with a bounded cache of plans."""
 
 import threading
-from collections import OrderedDict
+from collections import Counter, OrderedDict
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
@@ -11,11 +11,18 @@ from opserve.graph.gradient import gradient_program
 from opserve.graph.graph import Graph
 from opserve.graph.interface import GraphShapes, infer_shapes
 from opserve.graph.program import forward_program
-from opserve.operators.call import differ
+from opserve.operators.call import Spec, differ
 from opserve.operators.resources import choose_seed
 from opserve.runtime.device import open_device
 
 MAX_PLANS = 64
+
+_lookups: Counter[str] = Counter()
+
+
+def plan_cache_counts() -> tuple[int, int]:
+    """Hits and misses since this was last asked."""
+    return _lookups.pop("hit", 0), _lookups.pop("miss", 0)
 
 
 class CompiledGraph:
@@ -27,7 +34,6 @@ class CompiledGraph:
         self._device = open_device(device, threads)
         self._plans: OrderedDict[Hashable, tuple[Any, list[str], bool]] = OrderedDict()
         self._planning = threading.Lock()
-        self._hits = self._misses = 0
 
     def __call__(self, /, **inputs: Any) -> Any:
         """The output, or a tuple of several."""
@@ -78,8 +84,10 @@ class CompiledGraph:
         seed: int | None = None,
         backward: tuple[Sequence[Array], Sequence[str]] | None = None,
         profile: bool = False,
+        vet: Callable[[list[Spec]], None] = lambda results: None,
     ) -> Outcome:
-        plan, names, is_random = self._plan(inputs, outputs, is_train, backward)
+        """`vet` may refuse the results by their specs, before any is computed."""
+        plan, names, is_random = self._plan(inputs, outputs, is_train, backward, vet)
         seed = choose_seed(seed) if is_random else None
         timings: list[dict[str, Any]] | None = [] if profile else None
         results = iter(self._device.run(plan, inputs, backward[0] if backward else (), seed, timings))
@@ -97,6 +105,7 @@ class CompiledGraph:
         outputs: Sequence[str] | None,
         is_train: bool,
         backward: tuple[Sequence[Array], Sequence[str]] | None,
+        vet: Callable[[list[Spec]], None],
     ) -> tuple[Any, list[str], bool]:
         key = (
             frozenset([(name, array.shape, array.dtype) for name, array in inputs.items()]),
@@ -107,14 +116,15 @@ class CompiledGraph:
         )
         with self._planning:
             if key in self._plans:
-                self._hits += 1
+                _lookups["hit"] += 1
                 self._plans.move_to_end(key)
                 return self._plans[key]
-            self._misses += 1
+            _lookups["miss"] += 1
             if backward is None:
                 program = forward_program(self._graph, inputs, outputs, is_train)
             else:
                 program = gradient_program(self._graph, inputs, *backward, outputs, is_train)
+            vet([program.specs[value] for value in program.results])
             fixed = {name: array for name, array in self._parameters.items() if name not in inputs}
             names = [value.name for value in program.outputs]
             self._plans[key] = entry = (self._device.plan(program, fixed), names, program.is_random)

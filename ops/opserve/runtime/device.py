@@ -39,6 +39,9 @@ class Device(Protocol):
 
     def backward(self, call: Call, *request: Any) -> list[Array | None]: ...
 
+    def check_health(self) -> None:
+        """Raise if the device can no longer be used by this process."""
+
 
 class Cpu:
     # Arenas that no run is using. All graphs share them, so memory follows the largest plan, not their number.
@@ -87,6 +90,9 @@ class Cpu:
 
     def backward(self, call: Call, *request: Any) -> list[Array | None]:
         return call.backward(*request)
+
+    def check_health(self) -> None:
+        pass
 
 
 def open_device(name: str, threads: int | None = None) -> Device:

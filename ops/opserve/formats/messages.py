@@ -1,0 +1,238 @@
+"""The bodies of requests and replies. `T` is a tensor: an array when sending, its wire form when reading."""
+
+from typing import Annotated, Any, Generic, TypeAlias, TypeVar
+
+from msgspec import Meta, Struct
+
+from opserve.formats.tensors import DTypeName, Size
+
+T = TypeVar("T")
+
+WireShape: TypeAlias = list[Size | str | None] | None
+Kwargs: TypeAlias = dict[str, Any] | list[tuple[str, Any]] | None
+Seed: TypeAlias = Annotated[int, Meta(ge=0, lt=2**53)]
+
+
+class Request(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
+    pass
+
+
+class Reply(Struct, kw_only=True, omit_defaults=True):
+    pass
+
+
+class Failure(Reply):
+    code: str
+    message: str
+
+
+class Error(Reply):
+    error: Failure
+
+
+class Done(Reply):
+    pass
+
+
+class Env(Request, kw_only=True):
+    scalar: float | str | None = None
+    kwargs: Kwargs = None
+    is_train: bool | None = None
+    seed: Seed | None = None
+
+
+class Describe(Env, kw_only=True):
+    input_count: Size | None = None  # stands in for `num_args`, as the inputs of a call do
+
+
+class KwargInfo(Reply):
+    name: str
+    type: str
+    required: bool
+    default: Any
+
+
+class OpSummary(Reply):
+    name: str
+    summary: str
+
+
+class OpList(Reply):
+    ops: list[OpSummary]
+
+
+class OpInfo(Reply):
+    name: str
+    doc: str
+    version: str
+    kwargs: list[KwargInfo]
+
+
+class OpDefinition(Request):
+    arguments: list[str]
+    formula: str
+    kwargs: dict[str, float | None] | None = None  # None makes a kwarg required
+
+
+class BackwardDependency(Reply):
+    out_grads: list[str]
+    inputs: list[str]
+    outputs: list[str]
+
+
+class Description(Reply):
+    arguments: list[str]
+    aux: list[str]
+    outputs: list[str]
+    resources: list[str]
+    backward_dependency: BackwardDependency | None
+
+
+class OpInfer(Env, kw_only=True):
+    shapes: list[WireShape]
+    dtypes: list[DTypeName | None] | None = None
+
+
+class OpShapes(Reply):
+    inputs: list[WireShape]
+    outputs: list[WireShape]
+    output_dtypes: list[DTypeName | None]
+    constraints: list[str]
+
+
+class OpForward(Env, Generic[T], kw_only=True):
+    inputs: list[T | None]
+
+
+class OpOutputs(Reply, Generic[T]):
+    outputs: list[T]
+    aux: list[T] | None = None
+    seed: Seed | None = None
+
+
+class OpBackward(Env, Generic[T], kw_only=True):
+    out_grads: list[T | None]
+    inputs: list[T | None]
+    outputs: list[T | None] | None = None
+    wrt: list[str] | None = None
+
+
+class OpGrads(Reply, Generic[T]):
+    in_grads: list[T | None]
+
+
+class GraphBody(Request, Generic[T]):
+    symbol: dict[str, Any] | str | None = None
+    args: dict[str, T] | None = None
+    aux: dict[str, T] | None = None
+    params: Any = None  # the bytes of a .params file; in JSON, base64
+
+
+class GraphUpload(GraphBody[T], Generic[T]):
+    copy_of: str | None = None
+    batch_size: Annotated[int, Meta(ge=1, le=1024)] | None = None
+    batch_wait: Annotated[float, Meta(ge=0, le=1)] | None = None
+
+
+class WholeGraph(Reply, Generic[T]):
+    symbol: dict[str, Any]
+    args: dict[str, T]
+    aux: dict[str, T]
+
+
+class PassInfo(Reply):
+    name: str
+    summary: str
+    options: list[KwargInfo]
+
+
+class PassList(Reply):
+    passes: list[PassInfo]
+
+
+class PassCall(Request, Generic[T]):
+    graph: GraphBody[T]
+    options: Kwargs = None
+    shapes: dict[str, WireShape] | None = None
+    verify: bool | None = None
+
+
+class PassResult(Reply, Generic[T]):
+    graph: WholeGraph[T]
+    report: dict[str, Any]
+
+
+class PassChoice(Request):
+    name: str
+    options: Kwargs = None
+
+
+class StoredPasses(Request):
+    passes: list[PassChoice]
+    save_as: str
+    shapes: dict[str, WireShape] | None = None
+    verify: bool | None = None
+
+
+class GraphEntry(Reply):
+    name: str
+    digest: str | None
+    error: str | None = None  # why a damaged entry has no digest
+
+
+class GraphList(Reply):
+    graphs: list[GraphEntry]
+
+
+class InputInfo(Reply):
+    name: str
+    dtype: DTypeName
+    shape: WireShape
+
+
+class GraphInfo(Reply, Generic[T]):
+    name: str
+    digest: str
+    inputs: list[InputInfo]
+    output_names: list[str]
+    missing_ops: list[str]
+    symbol: dict[str, Any] | None = None
+    args: dict[str, T] | None = None
+    aux: dict[str, T] | None = None
+    reports: list[dict[str, Any]] | None = None
+
+
+class GraphInfer(Request):
+    shapes: dict[str, WireShape]
+    outputs: list[str] | None = None
+
+
+class GraphShapes(Reply):
+    arguments: dict[str, WireShape]
+    aux: dict[str, WireShape]
+    outputs: list[WireShape]
+    constraints: list[str]
+
+
+class GraphForward(Request, Generic[T], kw_only=True):
+    inputs: dict[str, T]
+    outputs: list[str] | None = None
+    is_train: bool | None = None
+    seed: Seed | None = None
+    digest: str | None = None
+    profile: bool | None = None
+
+
+class GraphBackward(GraphForward[T], Generic[T], kw_only=True):
+    out_grads: list[T | None]
+    wrt: list[str]
+
+
+class GraphOutputs(Reply, Generic[T]):
+    outputs: list[T]
+    output_names: list[str]
+    digest: str
+    aux: dict[str, T] | None = None
+    seed: Seed | None = None
+    grads: dict[str, T] | None = None
+    profile: list[dict[str, Any]] | None = None

@@ -1,0 +1,84 @@
+"""Messages to bytes and back, in the wire's two media types."""
+
+import secrets
+from functools import cache
+from typing import Any, TypeAlias
+
+import msgspec
+import numpy as np
+
+from opserve.errors import BadBody, InvalidInput, TooLarge
+from opserve.expr.nodes import Expr
+from opserve.formats.tensors import JsonTensor, PackedTensor, dtype_name, to_bytes, to_numbers
+from opserve.operators.kwargs import to_native
+
+MSGPACK, JSON = "application/msgpack", "application/json"
+
+Pieces: TypeAlias = list[bytes | memoryview]
+
+_LARGE = 1 << 15  # bytes of a tensor that are worth not copying
+_MARK = secrets.token_bytes(16)  # holds a large tensor's place in the encoded message; it is never sent
+
+
+def typed(message: Any, media_type: str) -> Any:
+    """A message class, with the form that its tensors have in this media type."""
+    if not getattr(message, "__parameters__", ()):
+        return message
+    return message[PackedTensor if media_type == MSGPACK else JsonTensor]
+
+
+@cache
+def _decoder(message: Any, media_type: str) -> Any:
+    return (msgspec.msgpack if media_type == MSGPACK else msgspec.json).Decoder(typed(message, media_type))
+
+
+def decode(body: Any, message: Any, media_type: str) -> Any:
+    """A checked message. In msgpack its tensors are views of `body`."""
+    try:
+        try:
+            return _decoder(message, media_type).decode(body)
+        except msgspec.ValidationError as error:
+            _decoder(msgspec.Raw, media_type).decode(body)  # a wrong field may be the start of garbage
+            raise InvalidInput(str(error)[:500]) from None
+    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+        raise BadBody(f"the body is not {media_type}: {error}") from None
+    except RecursionError:
+        raise TooLarge("the body is nested too deeply") from None
+
+
+def _plain(value: Any) -> Any:
+    native = str(value) if isinstance(value, Expr) else to_native(value)
+    if native is value:
+        raise InvalidInput(f"a {type(value).__name__} can't be sent")
+    return native
+
+
+def _json_value(value: Any) -> Any:
+    if not isinstance(value, np.ndarray):
+        return _plain(value)
+    return {"dtype": dtype_name(value.dtype), "shape": value.shape, "data": to_numbers(value)}
+
+
+def encode(message: Any, media_type: str) -> Pieces:
+    """The message in pieces, of which large tensors are views. Arrays become tensors."""
+    if media_type == JSON:
+        return [msgspec.json.encode(message, enc_hook=_json_value)]
+    large: list[memoryview] = []
+
+    def packed(value: Any) -> Any:
+        if not isinstance(value, np.ndarray):
+            return _plain(value)
+        dtype = dtype_name(value.dtype)
+        if value.nbytes < _LARGE:
+            return {"dtype": dtype, "shape": value.shape, "data": value.tobytes()}
+        if value.nbytes >= 2**32:
+            raise TooLarge(f"a tensor has {value.nbytes:,} bytes, and msgpack holds less than 4 GiB")
+        large.append(to_bytes(value))
+        header = b"\xc6" + value.nbytes.to_bytes(4)  # bin 32
+        return {"dtype": dtype, "shape": value.shape, "data": msgspec.Raw(header + _MARK)}
+
+    encoded = msgspec.msgpack.encode(message, enc_hook=packed)
+    if not large:
+        return [encoded]
+    first, *rest = encoded.split(_MARK)
+    return [first, *(piece for pair in zip(large, rest, strict=True) for piece in pair)]

@@ -1,0 +1,83 @@
+"""A graph as a table: each node's shapes, parameters and arithmetic."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from opserve.graph.graph import Graph
+from opserve.graph.inference import infer
+from opserve.graph.interface import known_specs, required_inputs
+from opserve.graph.nodes import Node
+from opserve.operators.call import is_fixed
+from opserve.operators.solver import PartialShape
+
+_size = math.prod
+
+
+def _inner_product(shapes: list[Any], output: Any, kwargs: dict[str, Any], first: int = 0) -> int:
+    return int(_size(output) * shapes[0][first if kwargs["transpose_a"] else -1])
+
+
+# Multiply-adds, from the inputs' shapes, the output's shape and the kwargs. Other operators count as none.
+_PRODUCTS: dict[str, Callable[[list[Any], Any, dict[str, Any]], int]] = {
+    "Convolution": lambda shapes, output, _: _size(output) * _size(shapes[1][1:]),
+    "Deconvolution": lambda shapes, output, _: _size(shapes[0]) * _size(shapes[1][1:]),
+    "FullyConnected": lambda shapes, output, _: _size(output) * shapes[1][1],
+    "RNN": lambda shapes, output, _: _size(shapes[0][:2]) * _size(shapes[1]),
+    "dot": _inner_product,
+    "batch_dot": lambda *given: _inner_product(*given, first=-2),
+    "_linalg_gemm2": lambda *given: _inner_product(*given, first=-2),
+    "_contrib_interleaved_matmul_selfatt_qk": lambda shapes, output, _: _size(shapes[0]) // 3 * output[2],
+    "_contrib_interleaved_matmul_selfatt_valatt": lambda shapes, output, _: _size(output) * shapes[1][2],
+}
+
+
+@dataclass
+class Row:
+    name: str
+    op: str
+    shapes: list[PartialShape | None]
+    parameters: int
+    flops: int | None  # None where it depends on unknown sizes
+
+
+@dataclass
+class Summary:
+    nodes: list[Row]
+    parameters: int
+    flops: int | None
+    inputs: list[str]
+    outputs: list[str]
+    constraints: list[str]
+    missing_ops: list[str]
+
+
+def summarize(graph: Graph, shapes: Mapping[str, Any]) -> Summary:
+    nodes = graph.nodes
+    inferred = infer(nodes, known_specs(graph, shapes))
+
+    def row(node: Node) -> Row:
+        inputs, outputs = (
+            [inferred.specs[v].shape for v in values] for values in (node.inputs, node.outputs)
+        )
+        weights = sum(array.size for value in node.inputs if (array := graph.constant(value)) is not None)
+        flops: int | None = 0
+        if node.op in _PRODUCTS:
+            known = all(map(is_fixed, inputs + outputs))
+            flops = 2 * _PRODUCTS[node.op](inputs, outputs[0], node.kwargs) if known else None
+        return Row(
+            node.name,
+            "input" if node.is_variable else node.kwargs.get("op_type", node.op),
+            outputs,
+            weights,
+            flops,
+        )
+
+    rows = [row(node) for node in nodes if graph.constant(node.outputs[0]) is None]
+    total = None if any(row.flops is None for row in rows) else sum(row.flops or 0 for row in rows)
+    parameters = sum(array.size for array in graph._parameters().values())
+    inputs = list(required_inputs(graph))
+    return Summary(
+        rows, parameters, total, inputs, graph.output_names, inferred.constraints, graph.missing_ops
+    )

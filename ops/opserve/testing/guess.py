@@ -1,0 +1,58 @@
+"""Making up a valid call from an operator's schema, for `opserve check`."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+
+from opserve.errors import InvalidInput, OpserveError
+from opserve.operators.base import Operator
+from opserve.operators.call import Call, is_fixed
+from opserve.operators.kwargs import REQUIRED, Kwarg
+from opserve.testing.checks import check_op
+
+_SHAPES = ((4, 3), (3,), (2, 4, 3), (2, 3, 6, 6), (3, 3))
+_VALUES = (2, 0.5, True, (2, 2), (2, 2, 2), "float32")
+
+
+def check_with_guesses(operator: Operator, shapes: Sequence[Sequence[Any]], kwargs: Mapping[str, Any]) -> str:
+    """Run `check_op`, in both modes, on the first made-up call that the operator accepts. Describes it."""
+    schema = operator.list_kwargs()
+    given = {
+        key: value for key, value in kwargs.items() if schema is None or any(k.name == key for k in schema)
+    }
+    required = {k.name: _guess(k) for k in schema or () if k.default is REQUIRED and k.name not in given}
+    call, refusals = Call(operator, required | given), []
+    for first in [shapes] if shapes else [[shape] for shape in _SHAPES]:
+        try:
+            inferred = call.infer(first[: len(call.inputs)]).inputs
+            inputs = [
+                _tensor(call, name, shape if is_fixed(shape) else first[0], seed)
+                for seed, (name, shape) in enumerate(zip(call.inputs, inferred, strict=True))
+            ]
+            call.forward(inputs)
+        except OpserveError as error:
+            refusals.append(error)
+            continue
+        needed = call.dependency()
+        # A backward that reads no incoming gradient is a loss head's, and not the derivative of forward.
+        differences = needed is not None and bool(needed.out_grads)
+        for is_train in False, True:
+            check_op(operator, *inputs, is_train=is_train, finite_differences=differences, **required | given)
+        checked = "no backward" if needed is None else "gradients agree" if differences else "a loss head"
+        return f"{checked}; shapes {[x.shape for x in inputs]}, kwargs {required | given}"
+    raise InvalidInput(f"{refusals[0]} (--shape and --kwarg give it another call)")
+
+
+def _guess(kwarg: Kwarg) -> Any:
+    for value in (*_VALUES, *kwarg.type.split("'")[1::2]):
+        with suppress(InvalidInput):
+            return kwarg.parse(value)
+    return "a"
+
+
+def _tensor(call: Call, name: str, shape: Any, seed: int) -> Any:
+    # Positive, so that roots and logarithms are defined; and 0 is an index into anything.
+    is_index = name in call.without_gradient or "label" in name or "indices" in name
+    return np.random.default_rng(seed).uniform(0.2, 0.9, shape).astype("float32") * (not is_index)

@@ -1,0 +1,3 @@
+from opserve_service.cli import main
+
+main()

@@ -1,0 +1,50 @@
+"""What the registries hold, as workers publish it, so that listings need neither a worker nor a plugin."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from opserve.formats.messages import KwargInfo, OpInfo, PassInfo
+from opserve.operators.base import Operator
+from opserve.operators.kwargs import REQUIRED, Kwarg, to_native
+from opserve.operators.registry import registry
+from opserve.passes.custom import passes
+
+
+class Catalog(msgspec.Struct):
+    ops: dict[str, OpInfo] = {}
+    passes: list[PassInfo] = []
+    custom: frozenset[str] = frozenset()  # names that aren't answered by a built-in
+
+    @classmethod
+    def of_this_process(cls) -> "Catalog":
+        return cls(
+            {name: op_info(operator) for name, operator in (registry.builtins | registry.plugins).items()},
+            [
+                PassInfo(name=name, summary=summary(found.doc), options=_kwarg_infos(found.options))
+                for name, found in sorted(passes.items())
+            ],
+            frozenset({*registry.plugins, *registry.formulas}),
+        )
+
+
+def op_info(operator: Operator) -> OpInfo:
+    kwargs = _kwarg_infos(operator.list_kwargs() or ())
+    return OpInfo(name=operator.name, doc=operator.doc, version=str(operator.version), kwargs=kwargs)
+
+
+def _kwarg_infos(kwargs: Sequence[Kwarg]) -> list[KwargInfo]:
+    return [
+        KwargInfo(
+            name=kwarg.name,
+            type=kwarg.type,
+            required=kwarg.default is REQUIRED,
+            default=None if kwarg.default is REQUIRED else to_native(kwarg.default),
+        )
+        for kwarg in kwargs
+    ]
+
+
+def summary(doc: str) -> str:
+    """The first paragraph, on one line."""
+    return " ".join(doc.split("\n\n")[0].split())

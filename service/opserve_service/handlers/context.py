@@ -1,0 +1,130 @@
+"""What handlers work with, in a worker or in the HTTP process."""
+
+from collections import OrderedDict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import TYPE_CHECKING, Any
+
+import opserve
+from opserve.arrays import Array
+from opserve.errors import InvalidInput, OpserveError, TooLarge
+from opserve.formats.messages import Env, Kwargs
+from opserve.formats.tensors import to_array
+from opserve.formats.wire import JSON
+from opserve.graph.graph import Graph
+from opserve.operators.call import Call, Spec, byte_count
+from opserve.operators.registry import registry
+from opserve_service.catalog import Catalog
+from opserve_service.jobs import Job
+from opserve_service.settings import Settings
+from opserve_service.store import Store
+from opserve_service.store.graphs import Record
+
+if TYPE_CHECKING:
+    from opserve.runtime.compiled import CompiledGraph
+    from opserve.runtime.device import Device
+
+_CALLS_KEPT, _GRAPHS_KEPT = 256, 16
+_JSON_GROWTH = 4  # roughly, how many times larger numbers are as text
+
+
+@dataclass
+class Loaded:
+    record: Record
+    graph: Graph
+    compiled: "CompiledGraph"
+    operators: list[Any]  # what its custom names stood for when it was read
+
+
+class Context:
+    def __init__(self, settings: Settings, device: str | None = None) -> None:
+        """Without a device, this is the HTTP process, which loads no plugin and no graph."""
+        self.settings, self.device_name = settings, device
+        self.store = Store(settings.store)
+        self.catalog = Catalog()
+        self.may_shift = False  # whether the current job's body may be changed in place
+        self.batching: tuple[int, float] | None = None  # what the current job's target has opted for
+        self.ran_out_of_memory = False
+        self._calls: dict[Any, Call] = {}
+        self._graphs: OrderedDict[str, Loaded] = OrderedDict()
+
+    @cached_property
+    def device(self) -> "Device":
+        from opserve.runtime.device import open_device  # loads LLVM, which the HTTP process does without
+
+        assert self.device_name is not None
+        return open_device(self.device_name, self.settings.threads)
+
+    def call(self, name: str, env: Env, input_count: int | None = None) -> Call:
+        kwargs = as_map(env.kwargs)
+        if env.scalar is not None:
+            if "scalar" in kwargs:
+                raise InvalidInput("scalar is given twice, as a field and as a kwarg")
+            kwargs = {**kwargs, "scalar": env.scalar}
+        operator, kwargs = registry.unwrap(registry.find(name), kwargs)
+        key = (operator, repr(kwargs), env.is_train, input_count)
+        if (call := self._calls.get(key)) is None:
+            call = Call(operator, kwargs, is_train=bool(env.is_train), input_count=input_count)
+            if len(self._calls) >= _CALLS_KEPT:
+                self._calls.clear()
+            if len(key[1]) < 4096:
+                self._calls[key] = call
+        return call
+
+    def graph(self, name: str) -> Loaded:
+        """The stored graph as it is now, whichever server wrote it."""
+        record, loaded = self.store.graphs.record(name), self._graphs.get(name)
+        if loaded is None or (loaded.record, loaded.operators) != (record, _operators(record)):
+            del loaded
+            self.forget_stale_graphs(name)
+            record, graph = self.store.graphs.load(name)
+            compiled = opserve.compile(graph, self.device_name or "cpu", self.settings.threads)
+            self._graphs[name] = Loaded(record, graph, compiled, _operators(record))
+            if len(self._graphs) > _GRAPHS_KEPT:
+                self._graphs.popitem(last=False)
+        self._graphs.move_to_end(name)
+        return self._graphs[name]
+
+    def forget_stale_graphs(self, *also: str) -> None:
+        for name, loaded in list(self._graphs.items()):
+            if name in also or self.store.graphs.intact(name) != loaded.record:
+                del self._graphs[name]
+
+    def array(self, tensor: Any, what: str, needs_data: bool = True) -> Array:
+        if tensor is None:
+            return None
+        try:
+            array = to_array(tensor, self.may_shift)
+        except OpserveError as error:
+            raise error.at(what) from None
+        if needs_data and type(array) is Spec:
+            raise InvalidInput(f"{what} has no data")
+        return array
+
+    def arrays(self, tensors: Sequence[Any], what: str, needs_data: bool = True) -> list[Array]:
+        return [self.array(tensor, f"{what}[{index}]", needs_data) for index, tensor in enumerate(tensors)]
+
+    def named_arrays(self, tensors: Mapping[str, Any] | None, what: str) -> dict[str, Array]:
+        return {
+            name: self.array(tensor, f"{what}[{name[:100]!r}]") for name, tensor in (tensors or {}).items()
+        }
+
+    def check_result(self, job: Job, results: Sequence[Any], carries_graph: bool = False) -> None:
+        """Refuse tensors, or specs of them, that would make too large a reply."""
+        limit = self.settings.max_graph_bytes if carries_graph else self.settings.max_call_bytes
+        size = byte_count(results) * (_JSON_GROWTH if job.accept == JSON else 1)
+        if size > limit:
+            raise TooLarge(
+                f"the reply would have about {size:,} bytes as {job.accept}; the limit is {limit:,}"
+            )
+
+
+def _operators(record: Record) -> list[Any]:
+    return [registry.custom(name) for name in record.custom_ops]
+
+
+def as_map(kwargs: Kwargs) -> dict[str, Any]:
+    if isinstance(kwargs, list) and len(dict(kwargs)) < len(kwargs):
+        raise InvalidInput("a kwarg is given twice")
+    return dict(kwargs or ())

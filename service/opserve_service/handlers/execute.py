@@ -1,0 +1,57 @@
+"""Running jobs: decode, call the handler, encode, and turn any failure into an answer."""
+
+import logging
+from collections.abc import Callable
+from typing import Any
+
+from opserve.errors import OpserveError, TooLarge
+from opserve.formats import wire
+from opserve.formats.messages import Describe
+from opserve_service.handlers.context import Context
+from opserve_service.handlers.forms import MULTIPART, read_upload
+from opserve_service.jobs import Answer, Job, answer_with, failure
+from opserve_service.log import log
+from opserve_service.routes import ROUTES
+
+
+class NeedsWorker(Exception):
+    """The HTTP process has tried a call, and found it too large to run there."""
+
+
+def decode(job: Job) -> Any:
+    route = ROUTES[job.route]
+    if route.body is None or route.is_open_inference:
+        return None
+    if job.media_type == MULTIPART:
+        return read_upload(job.body, job.extras["content-type"])
+    if route.body is Describe and not len(job.body):
+        return Describe()
+    return wire.decode(job.body, route.body, job.media_type)
+
+
+def execute(context: Context, job: Job) -> Answer:
+    return guarded(context, job, lambda: ROUTES[job.route].handler(context, job, decode(job)))
+
+
+def guarded(context: Context, job: Job, handle: Callable[[], Any]) -> Answer:
+    context.batching = None
+    try:
+        reply = handle()
+        answer = reply if isinstance(reply, Answer) else answer_with(reply, job.accept)
+        answer.batching = context.batching
+        return answer
+    except NeedsWorker:
+        raise
+    except Exception as error:
+        if isinstance(error, OpserveError):
+            reported = error
+        elif isinstance(error, MemoryError):
+            reported = TooLarge(f"out of memory: {error}")
+        else:
+            reported = OpserveError(
+                f"an internal error ({type(error).__name__}); the log has request {job.request_id}"
+            )
+        if reported.status >= 500:
+            context.ran_out_of_memory |= isinstance(error.__cause__, MemoryError)
+            log("call failed", logging.ERROR, error, request_id=job.request_id, code=reported.code)
+        return failure(reported, job.accept, ROUTES[job.route].is_open_inference)

@@ -1,0 +1,151 @@
+"""/v1/graphs"""
+
+import base64
+from typing import Any
+
+from opserve.errors import InvalidInput
+from opserve.formats import messages as m
+from opserve.formats.model import read_model
+from opserve.formats.symbol import write_symbol
+from opserve.formats.tensors import dtype_name
+from opserve.graph.calling import Outcome
+from opserve.graph.graph import Graph
+from opserve.graph.interface import infer_shapes, required_inputs
+from opserve_service.handlers.context import Context, Loaded
+from opserve_service.jobs import Answer, Job, answer_with
+from opserve_service.routes import route
+from opserve_service.store.folder import check_name
+
+
+def read_graph(context: Context, body: m.GraphBody[Any]) -> Graph:
+    if body.symbol is None:
+        raise InvalidInput("a graph needs its `symbol`")
+    params = body.params
+    if params is not None and (body.args or body.aux):
+        raise InvalidInput("give `params`, or `args` and `aux`, but not both")
+    if params is not None and not isinstance(params, bytes):
+        try:
+            params = base64.b64decode(params, validate=True)
+        except (ValueError, TypeError):
+            raise InvalidInput("`params` must be the bytes of a .params file; in JSON, as base64") from None
+    args, aux = context.named_arrays(body.args, "args"), context.named_arrays(body.aux, "aux")
+    return read_model(body.symbol, params, args, aux)
+
+
+def info(job: Job, name: str, digest: str, graph: Graph, **more: Any) -> Answer:
+    inputs = [
+        {"name": key, "dtype": dtype_name(spec.dtype), "shape": spec.shape}
+        for key, spec in required_inputs(graph).items()
+    ]
+    fields = {"inputs": inputs, "output_names": graph.output_names, "missing_ops": graph.missing_ops}
+    answer = answer_with({"name": name, "digest": digest, **fields, **more}, job.accept)
+    answer.headers.append((b"etag", f'"{digest}"'.encode()))
+    return answer
+
+
+def if_match(job: Job) -> list[str] | None:
+    header = job.extras.get("if-match")
+    return None if header is None else [tag.strip().strip('"') for tag in header.split(",")]
+
+
+@route("GET", "/v1/graphs", reply=m.GraphList, in_gateway=True)
+def list_graphs(context: Context, job: Job, body: None) -> m.GraphList:
+    """List the stored graphs."""
+    return m.GraphList(graphs=context.store.graphs.entries())
+
+
+@route("PUT", "/v1/graphs/{name}", body=m.GraphUpload, reply=m.GraphInfo, writes=True, carries_graph=True)
+def put_graph(context: Context, job: Job, body: m.GraphUpload[Any]) -> Answer:
+    """Store a graph, or a copy of a stored one."""
+    check_name(job.name)
+    batching = {
+        key: value for key in ("batch_size", "batch_wait") if (value := getattr(body, key)) is not None
+    }
+    if body.copy_of is None:
+        graph = read_graph(context, body)
+    elif any(part is not None for part in (body.symbol, body.params, body.args, body.aux)):
+        raise InvalidInput("give `copy_of` or a graph, but not both")
+    else:
+        source, graph = context.store.graphs.load(body.copy_of)  # so that a damaged one isn't promoted
+        batching = {"batch_size": source.batch_size, "batch_wait": source.batch_wait} | batching
+    record = context.store.graphs.put(job.name, graph, if_match(job), **batching)
+    context.forget_stale_graphs()
+    return info(job, job.name, record.digest, graph)
+
+
+@route("GET", "/v1/graphs/{name}", reply=m.GraphInfo)
+def get_graph(context: Context, job: Job, body: None) -> Answer:
+    """Read a stored graph, with its parameters if `params=true`."""
+    flag = job.extras.get("?params", "false").lower()
+    if flag not in ("true", "false", "1", "0"):
+        raise InvalidInput(f"params must be true or false, got {flag[:20]!r}")
+    loaded = context.graph(job.name)
+    graph, parameters = loaded.graph, {}
+    if flag in ("true", "1"):
+        parameters = {"args": graph.args, "aux": graph.aux}
+        context.check_result(job, list(graph._parameters().values()), carries_graph=True)
+    return info(job, job.name, loaded.record.digest, graph, symbol=write_symbol(graph), **parameters)
+
+
+@route("DELETE", "/v1/graphs/{name}", reply=m.Done, writes=True)
+def delete_graph(context: Context, job: Job, body: None) -> m.Done:
+    """Delete a stored graph."""
+    context.store.graphs.delete(job.name, if_match(job))
+    context.forget_stale_graphs()
+    return m.Done()
+
+
+@route("POST", "/v1/graphs/{name}/infer_shape", body=m.GraphInfer, reply=m.GraphShapes)
+def infer_graph_shape(context: Context, job: Job, body: m.GraphInfer) -> dict[str, Any]:
+    """Infer shapes throughout a graph. Dimensions may be names."""
+    return vars(infer_shapes(context.graph(job.name).graph, body.shapes, body.outputs))
+
+
+def run(context: Context, job: Job, loaded: Loaded, inputs: dict[str, Any], **options: Any) -> Outcome:
+    outcome = loaded.compiled._execute(inputs, vet=lambda specs: context.check_result(job, specs), **options)
+    context.check_result(job, outcome.outputs)
+    return outcome
+
+
+def outputs_reply(outcome: Outcome, digest: str, with_grads: bool = False) -> m.GraphOutputs[Any]:
+    return m.GraphOutputs(
+        outputs=outcome.outputs,
+        output_names=outcome.output_names,
+        digest=digest,
+        aux=outcome.aux or None,
+        seed=outcome.seed,
+        grads=outcome.grads if with_grads else None,
+        profile=outcome.profile,
+    )
+
+
+@route("POST", "/v1/graphs/{name}/backward", body=m.GraphBackward, reply=m.GraphOutputs)
+def backward_graph(context: Context, job: Job, body: m.GraphBackward[Any]) -> m.GraphOutputs[Any]:
+    """Run a graph, and compute the gradients of the inputs and parameters in `wrt`."""
+    return _run_as_asked(context, job, body, (context.arrays(body.out_grads, "out_grads"), body.wrt))
+
+
+@route("POST", "/v1/graphs/{name}/forward", body=m.GraphForward, reply=m.GraphOutputs)
+def forward_graph(context: Context, job: Job, body: m.GraphForward[Any]) -> m.GraphOutputs[Any]:
+    """Run a graph."""
+    return _run_as_asked(context, job, body, None)
+
+
+def _run_as_asked(
+    context: Context, job: Job, body: m.GraphForward[Any], backward: Any
+) -> m.GraphOutputs[Any]:
+    loaded = context.graph(job.name)
+    record = loaded.record
+    record.require_digest(job.name, body.digest)
+    if backward is None and record.batch_size > 1:
+        context.batching = (record.batch_size, record.batch_wait)
+    options = {
+        "outputs": body.outputs,
+        "is_train": bool(body.is_train),
+        "seed": body.seed,
+        "profile": bool(body.profile),
+    }
+    outcome = run(
+        context, job, loaded, context.named_arrays(body.inputs, "inputs"), backward=backward, **options
+    )
+    return outputs_reply(outcome, record.digest, with_grads=backward is not None)

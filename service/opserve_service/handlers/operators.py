@@ -1,0 +1,128 @@
+"""/v1/ops"""
+
+import math
+from contextlib import suppress
+from typing import Any
+
+from opserve.arrays import DTYPES
+from opserve.errors import Conflict, InvalidInput, NotFound, StoreFailed, unknown_name
+from opserve.formats import messages as m
+from opserve.formats.tensors import dtype_name
+from opserve.operators.call import byte_count
+from opserve.operators.registry import registry
+from opserve.operators.resources import RESOURCE_NAMES
+from opserve_service.catalog import op_info, summary
+from opserve_service.handlers.context import Context
+from opserve_service.handlers.execute import NeedsWorker
+from opserve_service.jobs import Job
+from opserve_service.routes import route
+from opserve_service.store.formulas import Definition
+
+TINY_BYTES = 4096  # a built-in elementwise call up to this size is quicker than the trip to a worker
+
+
+@route("GET", "/v1/ops", reply=m.OpList, in_gateway=True)
+def list_ops(context: Context, job: Job, body: None) -> m.OpList:
+    """List the operators: built-ins with their aliases, plugins and formulas."""
+    docs = {name: info.doc for name, info in context.catalog.ops.items()}
+    for name in context.store.formulas:
+        try:
+            docs.setdefault(name, context.store.formulas[name].doc)
+        except StoreFailed as error:
+            docs.setdefault(name, str(error))
+        except KeyError:
+            continue  # deleted meanwhile
+    return m.OpList(ops=[m.OpSummary(name=name, summary=summary(doc)) for name, doc in sorted(docs.items())])
+
+
+@route("GET", "/v1/ops/{op}", reply=m.OpInfo, in_gateway=True)
+def get_op(context: Context, job: Job, body: None) -> m.OpInfo:
+    """Read an operator's documentation and kwargs."""
+    if job.name in context.catalog.ops:
+        return context.catalog.ops[job.name]
+    with suppress(KeyError):
+        return op_info(context.store.formulas[job.name])
+    raise NotFound(unknown_name("operator", job.name, [*context.catalog.ops, *context.store.formulas]))
+
+
+@route("PUT", "/v1/ops/{op}", body=m.OpDefinition, reply=m.OpInfo, writes=True)
+def define_op(context: Context, job: Job, body: m.OpDefinition) -> m.OpInfo:
+    """Define an operator by a formula."""
+    _require_formula_name(context, job.name)
+    kwargs = body.kwargs or {}
+    if not all(value is None or math.isfinite(value) for value in kwargs.values()):
+        raise InvalidInput("a kwarg's default must be finite")
+    definition = Definition(tuple(body.arguments), body.formula, tuple(kwargs.items()))
+    return op_info(context.store.formulas.put(job.name, definition))
+
+
+@route("DELETE", "/v1/ops/{op}", reply=m.OpInfo, writes=True)
+def delete_op(context: Context, job: Job, body: None) -> m.OpInfo:
+    """Delete a formula operator."""
+    _require_formula_name(context, job.name)
+    info = m.OpInfo(name=job.name, doc="", version="", kwargs=[])
+    with suppress(KeyError, StoreFailed):
+        info = op_info(context.store.formulas[job.name])
+    context.store.formulas.delete(job.name)
+    return info
+
+
+def _require_formula_name(context: Context, name: str) -> None:
+    # A formula that was stored before a built-in of its name appeared keeps the name.
+    if (name in registry.plugins or name in registry.builtins) and name not in list(context.store.formulas):
+        raise Conflict(
+            f"{name!r} is the name of a {'plugin' if name in registry.plugins else 'built-in operator'}"
+        )
+
+
+@route("POST", "/v1/ops/{op}/describe", body=m.Describe, reply=m.Description)
+def describe_op(context: Context, job: Job, body: m.Describe) -> m.Description:
+    """Name an operator's inputs, outputs, resources and backward dependencies under given kwargs."""
+    call = context.call(job.name, body, body.input_count)
+    needed = call.dependency()
+    return m.Description(
+        arguments=call.arguments,
+        aux=call.aux,
+        outputs=call.outputs,
+        resources=[RESOURCE_NAMES[kind] for kind in call.resources],
+        backward_dependency=needed and m.BackwardDependency(**needed._asdict()),
+    )
+
+
+@route("POST", "/v1/ops/{op}/infer_shape", body=m.OpInfer, reply=m.OpShapes)
+def infer_op_shape(context: Context, job: Job, body: m.OpInfer) -> dict[str, Any]:
+    """Complete the inputs' shapes, and infer the outputs'."""
+    call = context.call(job.name, body, len(body.shapes))
+    inferred = call.infer(body.shapes, [name and DTYPES[name] for name in body.dtypes or ()])
+    names = [None if dtype is None else dtype_name(dtype) for dtype in inferred.output_dtypes]
+    return vars(inferred) | {"output_dtypes": names}
+
+
+@route("POST", "/v1/ops/{op}/forward", body=m.OpForward, reply=m.OpOutputs)
+def forward_op(context: Context, job: Job, body: m.OpForward[Any]) -> m.OpOutputs[Any]:
+    """Run an operator."""
+    call, inputs = context.call(job.name, body, len(body.inputs)), context.arrays(body.inputs, "inputs")
+    expected = call.expect(inputs)
+    if context.device_name is None:
+        if byte_count(expected) > TINY_BYTES:
+            raise NeedsWorker
+        result = call.forward(inputs, body.seed)
+    else:
+        context.check_result(job, expected)
+        result = context.device.forward(call, inputs, body.seed)
+        context.check_result(job, result.outputs)
+        if call.operator.batch_size > 1:
+            context.batching = (call.operator.batch_size, call.operator.batch_wait)
+    return m.OpOutputs(outputs=result.outputs, aux=result.aux, seed=result.seed)
+
+
+@route("POST", "/v1/ops/{op}/backward", body=m.OpBackward, reply=m.OpGrads)
+def backward_op(context: Context, job: Job, body: m.OpBackward[Any]) -> m.OpGrads[Any]:
+    """Compute the gradients of an operator's arguments."""
+    call = context.call(job.name, body, len(body.inputs))
+    inputs = context.arrays(body.inputs, "inputs", needs_data=False)
+    out_grads = context.arrays(body.out_grads, "out_grads", needs_data=False)
+    outputs = None if body.outputs is None else context.arrays(body.outputs, "outputs", needs_data=False)
+    wanted = set(call.differentiable(inputs, body.wrt))
+    context.check_result(job, [x for name, x in zip(call.arguments, inputs, strict=False) if name in wanted])
+    return m.OpGrads(in_grads=context.device.backward(call, out_grads, inputs, outputs, body.wrt, body.seed))

@@ -1,0 +1,46 @@
+"""Passes, on a graph that is sent or on a stored one."""
+
+from typing import Any
+
+from opserve.errors import TooLarge
+from opserve.formats import messages as m
+from opserve.formats.symbol import write_symbol
+from opserve.passes.custom import find_pass
+from opserve.passes.driver import run_pass, run_passes
+from opserve_service.handlers.context import Context, as_map
+from opserve_service.handlers.graphs import if_match, info, read_graph
+from opserve_service.jobs import Answer, Job
+from opserve_service.routes import route
+from opserve_service.store.folder import check_name
+
+MAX_PASSES = 100
+
+
+@route("GET", "/v1/passes", reply=m.PassList, in_gateway=True)
+def list_passes(context: Context, job: Job, body: None) -> m.PassList:
+    """List the passes and their options."""
+    return m.PassList(passes=context.catalog.passes)
+
+
+@route("POST", "/v1/passes/{pass}", body=m.PassCall, reply=m.PassResult, carries_graph=True)
+def apply_pass(context: Context, job: Job, body: m.PassCall[Any]) -> m.PassResult[Any]:
+    """Apply a pass to the graph in the request."""
+    chosen, graph = find_pass(job.name), read_graph(context, body.graph)
+    graph, report = run_pass(chosen, graph, as_map(body.options), body.shapes, bool(body.verify))
+    context.check_result(job, list(graph._parameters().values()), carries_graph=True)
+    return m.PassResult(
+        graph=m.WholeGraph(symbol=write_symbol(graph), args=graph.args, aux=graph.aux), report=report
+    )
+
+
+@route("POST", "/v1/graphs/{name}/passes", body=m.StoredPasses, reply=m.GraphInfo, writes=True)
+def apply_stored_passes(context: Context, job: Job, body: m.StoredPasses) -> Answer:
+    """Apply passes to a stored graph, and store the result. If any fails, nothing is stored."""
+    if len(body.passes) > MAX_PASSES:
+        raise TooLarge(f"{len(body.passes):,} passes; the limit is {MAX_PASSES}")
+    graph = context.graph(job.name).graph
+    check_name(body.save_as)
+    steps = [(choice.name, as_map(choice.options)) for choice in body.passes]
+    graph, reports = run_passes(graph, steps, body.shapes or {}, bool(body.verify))
+    record = context.store.graphs.put(body.save_as, graph, if_match(job))
+    return info(job, body.save_as, record.digest, graph, reports=reports)

@@ -1,0 +1,42 @@
+"""The calls that only Linux has, each with what other systems do without it."""
+
+import ctypes
+import os
+import sys
+import tempfile
+from contextlib import suppress
+from pathlib import Path
+
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD = -1, -3
+
+
+def keep_freed_memory() -> None:
+    """Have glibc reuse large blocks. Otherwise every tensor's pages are mapped and faulted in anew."""
+    with suppress(AttributeError):
+        libc = ctypes.CDLL(None)
+        libc.mallopt(_M_MMAP_THRESHOLD, 128 << 20)
+        libc.mallopt(_M_TRIM_THRESHOLD, 256 << 20)
+
+
+def volunteer_for_oom_kill() -> None:
+    """When memory runs out, the kernel should end a worker and not the server."""
+    with suppress(OSError):
+        Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def shared_file() -> tuple[int, str]:
+    """A file in memory, and the path by which a child process can open it.
+
+    A memfd doesn't count against /dev/shm, and goes when its process does.
+    """
+    if sys.platform == "linux":
+        descriptor = os.memfd_create("opserve")
+        return descriptor, f"/proc/{os.getpid()}/fd/{descriptor}"
+    return tempfile.mkstemp(prefix="opserve-")
+
+
+def close_shared_file(descriptor: int, path: str) -> None:
+    os.ftruncate(descriptor, 0)  # frees its pages, even while a worker still maps it
+    os.close(descriptor)
+    if sys.platform != "linux":
+        Path(path).unlink()

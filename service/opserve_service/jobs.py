@@ -1,0 +1,52 @@
+"""One request and its answer, as they pass between the HTTP process and a worker."""
+
+from typing import Any
+
+import msgspec
+
+from opserve.errors import OpserveError
+from opserve.formats import wire
+from opserve.formats.messages import Error, Failure
+
+
+class SharedBody(msgspec.Struct, array_like=True):
+    """A body that lies in shared memory. The answer may take its place."""
+
+    serial: int
+    path: str
+    length: int
+
+
+class Job(msgspec.Struct, array_like=True):
+    route: str
+    name: str  # of the operator, pass or graph in the path
+    request_id: str
+    media_type: str
+    accept: str
+    extras: dict[str, str]  # the query's parameters, and those headers that handlers read
+    body: Any = b""
+    shared: SharedBody | None = None
+
+
+class Answer(msgspec.Struct, array_like=True):
+    status: int
+    pieces: Any  # of the body; None if it lies in the job's shared memory
+    length: int
+    headers: list[tuple[bytes, bytes]] = []
+    batching: tuple[int, float] | None = None  # the size and wait that the operator or graph has opted for
+
+
+def answer_with(message: Any, media_type: str, status: int = 200) -> Answer:
+    pieces = wire.encode(message, media_type)
+    return Answer(status, pieces, sum(map(len, pieces)), [(b"content-type", media_type.encode())])
+
+
+def failure(error: OpserveError, media_type: str, open_inference: bool = False) -> Answer:
+    text = str(error)[:4000].encode(errors="backslashreplace").decode()
+    message = {"error": text} if open_inference else Error(error=Failure(code=error.code, message=text))
+    answer = answer_with(message, wire.JSON if open_inference else media_type, error.status)
+    if error.status in (429, 503):
+        answer.headers.append((b"retry-after", b"1"))
+    if error.status == 401:
+        answer.headers.append((b"www-authenticate", b"Bearer"))
+    return answer

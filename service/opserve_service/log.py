@@ -1,0 +1,33 @@
+"""Structured logs: one JSON object a line on standard error, so that users' text stays a string in it."""
+
+import json
+import logging
+from datetime import UTC, datetime
+from typing import Any
+
+_logger = logging.getLogger("opserve")
+
+
+class _JsonLines(logging.Formatter):
+    def format(self, record: logging.LogRecord) -> str:
+        line = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "level": record.levelname.lower(),
+            "event": record.getMessage(),
+            **getattr(record, "fields", {}),
+        }
+        if record.exc_info:
+            line["traceback"] = self.formatException(record.exc_info)
+        return json.dumps(line, default=str)
+
+
+def start_logging() -> None:
+    handler = logging.StreamHandler()
+    handler.setFormatter(_JsonLines())
+    logging.basicConfig(handlers=[handler], level=logging.WARNING, force=True)
+    logging.captureWarnings(True)
+    _logger.setLevel(logging.INFO)
+
+
+def log(event: str, level: int = logging.INFO, error: BaseException | None = None, **fields: Any) -> None:
+    _logger.log(level, event, exc_info=error, extra={"fields": fields})

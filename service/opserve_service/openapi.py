@@ -1,0 +1,69 @@
+"""The table's routes in OpenAPI, with schemas made from the classes that read their bodies."""
+
+import inspect
+import json
+import re
+from typing import Any
+
+import msgspec
+
+from opserve.formats import wire
+from opserve.formats.messages import Error
+from opserve_service.handlers.forms import MULTIPART
+from opserve_service.routes import ROUTES, Route
+
+_FILE = {"type": "string", "format": "binary"}
+_FORM = {"type": "object", "properties": {"symbol": _FILE, "params": _FILE}, "required": ["symbol"]}
+_PLAIN_ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
+_MORE_PARAMETERS = {
+    "get_graph": [{"name": "params", "in": "query", "schema": {"type": "boolean"}}],
+    **{
+        name: [{"name": "If-Match", "in": "header", "schema": {"type": "string"}}]
+        for name in ("put_graph", "delete_graph", "apply_stored_passes")
+    },
+}
+
+
+def add_table_routes(document: dict[str, Any]) -> None:
+    messages = list(
+        {Error, *(m for route in ROUTES.values() for m in (route.body, route.reply) if m is not None)}
+    )
+    typed = [wire.typed(message, wire.JSON) for message in messages]
+    found = msgspec.json.schema_components(typed, ref_template="#/components/schemas/{name}")
+    # msgspec names a generic class after its arguments, and ours always have the same.
+    schemas, components = json.loads(
+        re.sub(r'(?<=["/])([A-Z][A-Za-z]+)[_\[][^"]*Tensor[^"]*(?=")', r"\1", json.dumps(found))
+    )
+    by_message = dict(zip(messages, schemas, strict=True))
+    for route in ROUTES.values():
+        document["paths"].setdefault(route.path, {})[route.method.lower()] = _operation(route, by_message)
+    document["components"] = {
+        "schemas": components,
+        "securitySchemes": {"key": {"type": "http", "scheme": "bearer"}},
+    }
+    document["security"] = [{}, {"key": []}]
+
+
+def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
+    def content(schema: Any) -> dict[str, Any]:
+        types = [wire.JSON] if route.is_open_inference else [wire.JSON, wire.MSGPACK]
+        return {media_type: {"schema": schema} for media_type in types}
+
+    in_path = [
+        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        for name in re.findall(r"{(\w+)}", route.path)
+    ]
+    error = _PLAIN_ERROR if route.is_open_inference else schemas[Error]
+    operation: dict[str, Any] = {
+        "operationId": route.name,
+        "summary": inspect.getdoc(route.handler),
+        "parameters": in_path + _MORE_PARAMETERS.get(route.name, []),
+        "responses": {
+            "200": {"description": "Done.", "content": content(schemas[route.reply])},
+            "default": {"description": "Failed.", "content": content(error)},
+        },
+    }
+    if route.body is not None:
+        form = {MULTIPART: {"schema": _FORM}} if route.name == "put_graph" else {}
+        operation["requestBody"] = {"required": True, "content": content(schemas[route.body]) | form}
+    return operation

@@ -1,0 +1,60 @@
+"""Running the gateway under uvicorn, from its first worker's start to its last one's end."""
+
+import asyncio
+import socket
+from types import FrameType
+from typing import Any
+
+import uvicorn
+
+from opserve.errors import Unavailable
+from opserve_service import host
+from opserve_service.access import Access
+from opserve_service.gateway import Gateway
+from opserve_service.log import log, start_logging
+from opserve_service.settings import Settings
+
+
+class _Server(uvicorn.Server):
+    def __init__(self, gateway: Gateway, **options: Any) -> None:
+        quiet = {"log_config": None, "access_log": False, "server_header": False}
+        plain = {"lifespan": "off", "ws": "none", "proxy_headers": False, "interface": "asgi3"}
+        # Longer than proxies keep an idle connection, so that they are the ones to close it.
+        super().__init__(uvicorn.Config(gateway, timeout_keep_alive=75, **quiet, **plain, **options))  # type: ignore[arg-type]
+        self.gateway = gateway
+        self.failure: Unavailable | None = None
+
+    async def startup(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().startup(sockets)
+        self._background = [
+            asyncio.create_task(work) for work in (self._start_workers(), self.gateway.bodies.tend())
+        ]
+
+    async def _start_workers(self) -> None:
+        address, port = self.servers[0].sockets[0].getsockname()[:2]
+        url = f"{'https' if self.config.ssl else 'http'}://{f'[{address}]' if ':' in address else address}:{port}"
+        log("listening", url=url, store=self.gateway.settings.store)
+        try:
+            await self.gateway.supervisor.start()
+            log("ready", url=url)
+        except Unavailable as error:
+            self.failure, self.should_exit = error, True
+
+    def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+        """The first signal drains, and a second doesn't wait. Either way the exit is a clean one."""
+        self.force_exit, self.should_exit, self.gateway.draining = self.should_exit, True, True
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        await super().shutdown(sockets)
+        for task in self._background:
+            task.cancel()
+        await asyncio.gather(*self._background, self.gateway.supervisor.stop(), return_exceptions=True)
+
+
+def serve(settings: Settings, access: Access, **uvicorn_options: Any) -> None:
+    start_logging()
+    host.keep_freed_memory()
+    server = _Server(Gateway(settings, access), **uvicorn_options)
+    server.run()
+    if server.failure:
+        raise server.failure.at("the server can't start")

@@ -1,0 +1,66 @@
+"""Stored formula operators."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from functools import lru_cache
+
+import msgspec
+
+from opserve.errors import Conflict, NotFound, StoreFailed, unknown_name
+from opserve.graph.interface import listed
+from opserve.operators.formula import DefinedOperator
+from opserve_service.store.folder import Folder, check_name
+from opserve_service.store.graphs import Graphs
+
+_KIND = "ops"
+
+
+class Definition(msgspec.Struct, frozen=True):
+    arguments: tuple[str, ...]
+    formula: str
+    kwargs: tuple[tuple[str, float | None], ...]
+
+
+@lru_cache(maxsize=256)
+def _operator(name: str, definition: Definition) -> DefinedOperator:
+    return DefinedOperator(name, definition.arguments, definition.formula, dict(definition.kwargs))
+
+
+class Formulas(Mapping[str, DefinedOperator]):
+    """Each look-up reads the store, so that what another server has changed is seen at once."""
+
+    def __init__(self, folder: Folder, graphs: Graphs) -> None:
+        self._folder, self._graphs = folder, graphs
+
+    def __getitem__(self, name: str) -> DefinedOperator:
+        definition = self._folder.read(_KIND, name, Definition)
+        if definition is None:
+            raise KeyError(name)
+        return _operator(name, definition)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._folder.names(_KIND))
+
+    def __len__(self) -> int:
+        return len(self._folder.names(_KIND))
+
+    def put(self, name: str, definition: Definition) -> DefinedOperator:
+        check_name(name)
+        operator = _operator(name, definition)
+        with self._folder.writing():
+            with suppress(KeyError, StoreFailed):
+                if self[name].version != operator.version:
+                    self._require_unused(name)
+            self._folder.write(_KIND, name, definition)
+        return operator
+
+    def delete(self, name: str) -> None:
+        with self._folder.writing():
+            if name not in list(self):
+                raise NotFound(unknown_name("formula operator", name, self))
+            self._require_unused(name)
+            self._folder.delete(_KIND, name)
+
+    def _require_unused(self, name: str) -> None:
+        if users := self._graphs.users(name):
+            raise Conflict(f"the formula {name!r} can't change while stored graphs use it: {listed(users)}")

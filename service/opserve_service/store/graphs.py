@@ -1,0 +1,171 @@
+"""Stored graphs: a record per name, which points to a manifest and to the weights."""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from opserve.arrays import DTYPES
+from opserve.errors import Conflict, DigestMismatch, NotFound, StoreFailed, excerpt, unknown_name
+from opserve.formats.messages import GraphEntry
+from opserve.formats.model import read_model
+from opserve.formats.symbol import write_symbol
+from opserve.formats.tensors import dtype_name, to_bytes
+from opserve.graph.graph import Graph
+from opserve.graph.interface import listed
+from opserve.operators.registry import registry
+from opserve_service.store.folder import Folder, check_name
+
+_KIND = "graphs"
+_ALIGNMENT = 64
+
+
+class Record(msgspec.Struct, frozen=True):
+    digest: str  # of the manifest, which names the weights in turn
+    weights: str
+    custom_ops: tuple[str, ...]  # what its nodes need besides built-ins
+    batch_size: int = 1
+    batch_wait: float = 0.002
+
+    @property
+    def missing_ops(self) -> list[str]:
+        return [name for name in self.custom_ops if registry.custom(name) is None]
+
+    def require_digest(self, name: str, wanted: str | None) -> None:
+        if wanted not in (None, self.digest):
+            raise DigestMismatch(f"graph {name!r} has the digest {self.digest}, not {excerpt(wanted)}")
+
+
+class _Placed(msgspec.Struct):
+    name: str
+    dtype: str
+    shape: tuple[int, ...]
+    offset: int
+
+
+class _Manifest(msgspec.Struct):
+    symbol: dict[str, Any]
+    weights: str
+    args: list[_Placed]
+    aux: list[_Placed]
+
+
+class Graphs:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+
+    def entries(self) -> list[GraphEntry]:
+        found = []
+        for name in self._folder.names(_KIND):
+            try:
+                found.append(GraphEntry(name=name, digest=self.record(name).digest))
+            except StoreFailed as error:
+                found.append(GraphEntry(name=name, digest=None, error=str(error)))
+            except NotFound:
+                continue  # deleted meanwhile
+        return found
+
+    def record(self, name: str) -> Record:
+        record = self._folder.read(_KIND, name, Record)
+        if record is None:
+            raise NotFound(unknown_name("graph", name, self._folder.names(_KIND)))
+        return record
+
+    def intact(self, name: str) -> Record | None:
+        with suppress(StoreFailed):
+            return self._folder.read(_KIND, name, Record)
+        return None
+
+    def users(self, op: str) -> list[str]:
+        records = {name: self.intact(name) for name in self._folder.names(_KIND)}
+        return [name for name, record in records.items() if record and op in record.custom_ops]
+
+    def load(self, name: str) -> tuple[Record, Graph]:
+        record = self.record(name)
+        while True:
+            try:
+                manifest = msgspec.json.decode(self._folder.read_blob(record.digest), type=_Manifest)
+                weights = self._folder.read_blob(manifest.weights)
+                break
+            except OSError as error:
+                earlier, record = record, self.record(name)
+                if record == earlier:  # else it was replaced, and its blobs reclaimed, as we read
+                    raise StoreFailed(f"the stored graph {name!r} is damaged: {error.strerror}") from None
+        args, aux = (
+            {
+                entry.name: np.ndarray(entry.shape, DTYPES[entry.dtype], weights, entry.offset)
+                for entry in group
+            }
+            for group in (manifest.args, manifest.aux)
+        )
+        return record, read_model(manifest.symbol, args=args, aux=aux)
+
+    def put(
+        self,
+        name: str,
+        graph: Graph,
+        if_match: list[str] | None = None,
+        replace_runnable: bool = False,
+        **batching: Any,
+    ) -> Record:
+        """Unless `replace_runnable` is set, a graph with missing operators can't replace one without."""
+        check_name(name)
+        symbol = write_symbol(graph)
+        with self._folder.writing():
+            current = self._matching(name, if_match)
+            lacking = graph.missing_ops
+            if current and lacking and not current.missing_ops and not replace_runnable:
+                raise Conflict(
+                    f"graph {name!r} runs, and its replacement lacks the operators {listed(lacking)}"
+                )
+            try:
+                record = msgspec.structs.replace(self._write(graph, symbol), **batching)
+                self._folder.write(_KIND, name, record)
+            finally:
+                self._reclaim()
+        return record
+
+    def _matching(self, name: str, if_match: list[str] | None) -> Record | None:
+        current = self.intact(name)
+        if if_match is not None and not (current and {"*", current.digest} & set(if_match)):
+            has = f"has the digest {current.digest}" if current else "isn't stored"
+            raise DigestMismatch(f"graph {name!r} {has}, so If-Match {excerpt(if_match[0])} fails")
+        return current
+
+    def delete(self, name: str, if_match: list[str] | None = None) -> None:
+        with self._folder.writing():
+            self._matching(name, if_match)
+            if not self._folder.delete(_KIND, name):
+                raise NotFound(unknown_name("graph", name, self._folder.names(_KIND)))
+            self._reclaim()
+
+    def _write(self, graph: Graph, symbol: dict[str, Any]) -> Record:
+        args: list[_Placed] = []
+        aux: list[_Placed] = []
+
+        def laid_out() -> Iterator[Any]:
+            offset = 0
+            for arrays, entries in (graph.args, args), (graph.aux, aux):
+                for name, array in sorted(arrays.items()):
+                    entries.append(_Placed(name, dtype_name(array.dtype), array.shape, offset))
+                    padding = -array.nbytes % _ALIGNMENT
+                    yield from (to_bytes(array), bytes(padding))
+                    offset += array.nbytes + padding
+
+        weights = self._folder.write_blob(laid_out())
+        manifest = msgspec.json.encode(_Manifest(symbol, weights, args, aux), order="deterministic")
+        custom = {
+            node.missing_op or node.kwargs["op_type"]
+            for node in graph.nodes
+            if node.missing_op or node.op == "Custom"
+        }
+        return Record(self._folder.write_blob([manifest]), weights, tuple(sorted(custom)))
+
+    def _reclaim(self) -> None:
+        records = [self.intact(name) for name in self._folder.names(_KIND)]
+        if None not in records:  # a damaged record may yet be mended, and its blobs are unknown
+            self._folder.keep_blobs(
+                {blob for record in records if record for blob in (record.digest, record.weights)}
+            )

@@ -1,0 +1,1 @@
+"""Worker processes, which run everything that may hang or crash, and their supervision."""

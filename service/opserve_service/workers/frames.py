@@ -1,0 +1,49 @@
+"""What a worker and the HTTP process say to each other over their socket: length, then msgpack."""
+
+from typing import Any, TypeAlias
+
+import msgspec
+
+from opserve_service.catalog import Catalog
+from opserve_service.jobs import Answer
+
+HEADER = 8
+
+
+class Ready(msgspec.Struct, array_like=True, tag=0):
+    catalog: Catalog
+
+
+class Failed(msgspec.Struct, array_like=True, tag=1):
+    """The worker couldn't start."""
+
+    reason: str
+
+
+class Clock(msgspec.Struct, array_like=True, tag=2):
+    """Stops or restarts the current call's time limit."""
+
+    running: bool
+
+
+class Answers(msgspec.Struct, array_like=True, tag=3):
+    """For each job of the oldest bundle."""
+
+    answers: list[Answer]
+    seconds: float
+    batch_sizes: list[int]
+    plan_hits: int
+    plan_misses: int
+    retire: bool  # the worker is no longer fit to serve
+
+
+FromWorker: TypeAlias = Ready | Failed | Clock | Answers
+
+_encoder = msgspec.msgpack.Encoder()
+
+
+def frame(message: Any) -> bytearray:
+    encoded = bytearray()
+    _encoder.encode_into(message, encoded, HEADER)
+    encoded[:HEADER] = (len(encoded) - HEADER).to_bytes(HEADER)
+    return encoded

@@ -1,0 +1,135 @@
+"""A worker process: load the plugins, then answer one bundle of jobs after another."""
+
+import logging
+import signal
+import socket
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import msgspec
+
+from opserve.kernels.cpu import compiler
+from opserve.limits import limits
+from opserve.operators.plugins import load_plugins
+from opserve.operators.registry import registry
+from opserve.runtime.compiled import plan_cache_counts
+from opserve.runtime.warm import warm_up
+from opserve_service import host
+from opserve_service.catalog import Catalog
+from opserve_service.handlers.batching import execute_together
+from opserve_service.handlers.context import Context
+from opserve_service.handlers.execute import execute
+from opserve_service.jobs import Answer, Job
+from opserve_service.log import log, start_logging
+from opserve_service.settings import Settings
+from opserve_service.store import folder
+from opserve_service.workers import frames
+from opserve_service.workers.shared import THRESHOLD, Attachments
+
+
+class Worker:
+    def __init__(self, connection: socket.socket) -> None:
+        self.connection, self.incoming = connection, connection.makefile("rb", 1 << 17)
+        self.attachments = Attachments()
+
+    def receive(self) -> bytes:
+        """The next frame, or nothing once the server has hung up."""
+        return self.incoming.read(int.from_bytes(self.incoming.read(frames.HEADER)))
+
+    def send(self, message: frames.FromWorker) -> None:
+        self.connection.sendall(frames.frame(message))
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        self.send(frames.Clock(running=False))
+        try:
+            yield
+        finally:
+            self.send(frames.Clock(running=True))
+
+    def start(self) -> Context:
+        settings, device = msgspec.msgpack.decode(self.receive(), type=tuple[Settings, str])
+        limits.memory, limits.nodes = settings.max_memory_bytes, settings.max_nodes
+        context = Context(settings, device)
+        registry.formulas = context.store.formulas
+        context.device.check_health()
+        # Bytecode is matched to its source by whole seconds, so a quick edit could go unseen.
+        sys.dont_write_bytecode |= settings.reload
+        load_plugins(settings.plugins)
+        if settings.warm:
+            warm_up(device)
+        compiler.while_compiling = folder.while_on_disk = self.off_the_clock
+        return context
+
+    def serve(self, context: Context) -> None:
+        decoder = msgspec.msgpack.Decoder(list[Job])
+        while bundle := self.receive():
+            jobs, start = decoder.decode(bundle), time.perf_counter()
+            for job in jobs:
+                job.body = self.attachments.read(job.shared) if job.shared else job.body
+            # The jobs of a batch may be decoded again, here or after a crash, so their bodies must last.
+            context.may_shift = len(jobs) == 1
+            answers, sizes = (
+                execute_together(context, jobs) if len(jobs) > 1 else ([execute(context, jobs[0])], [1])
+            )
+            for job, answer in zip(jobs, answers, strict=True):
+                self.place(job, answer)
+            retire = any(answer.status >= 500 for answer in answers) and not _is_healthy(context)
+            self.send(
+                frames.Answers(answers, time.perf_counter() - start, sizes, *plan_cache_counts(), retire)
+            )
+            if retire:
+                return
+            del jobs, answers, job, answer  # large results shouldn't wait in memory for the next call
+
+    def place(self, job: Job, answer: Answer) -> None:
+        if job.shared and answer.length > THRESHOLD:
+            self.attachments.overwrite(job.shared, job.body, answer.pieces, answer.length)
+            answer.pieces = None
+
+
+def _is_healthy(context: Context) -> bool:
+    try:
+        context.device.check_health()
+    except Exception as error:
+        log("device lost", logging.ERROR, error)
+        return False
+    return not context.ran_out_of_memory
+
+
+def main(connection: int, lifeline: int) -> Any:
+    # The lifeline closes when the server ends, however it ends. This then kills our whole process group,
+    # even if a plugin is stuck in native code or has forked.
+    watchdog = subprocess.Popen(["/bin/sh", "-c", "trap '' TERM INT; read _; kill -s KILL 0"], stdin=lifeline)
+    for stop in (
+        signal.SIGTERM,
+        signal.SIGINT,
+    ):  # a service manager signals every process; the server drains us
+        signal.signal(stop, lambda *_: None)
+    start_logging()
+    host.keep_freed_memory()
+    host.volunteer_for_oom_kill()
+    worker = Worker(socket.socket(fileno=connection))
+    worker.connection.setblocking(True)
+    worker.connection.set_inheritable(False)
+    try:
+        try:
+            context = worker.start()
+            worker.send(frames.Ready(Catalog.of_this_process()))
+        except Exception as error:
+            log("worker can't start", logging.ERROR, error)
+            return worker.send(frames.Failed(f"{type(error).__name__}: {error}"))
+        worker.serve(context)
+    except ConnectionError:
+        pass  # the server is gone
+    finally:
+        watchdog.kill()
+        watchdog.wait()
+
+
+if __name__ == "__main__":
+    main(*map(int, sys.argv[1:]))

@@ -1,0 +1,144 @@
+"""One worker as the HTTP process sees it: its socket, the bundles that it has been sent, and its clock."""
+
+import asyncio
+import os
+import signal
+import socket
+import sys
+import time
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+import msgspec
+
+from opserve.errors import Unavailable
+from opserve_service.access import KEY_VARIABLES
+from opserve_service.catalog import Catalog
+from opserve_service.settings import Settings
+from opserve_service.workers import frames
+
+_THREAD_VARIABLES = ("OMP_NUM_THREADS", "OPENBLAS_NUM_THREADS", "MKL_NUM_THREADS", "VECLIB_MAXIMUM_THREADS")
+_EXIT_SECONDS = 3
+
+_decoder = msgspec.msgpack.Decoder(frames.FromWorker)
+_lifeline, _ = os.pipe()  # nothing is ever written: workers watch for this process's end to close
+
+
+class WorkerProcess(asyncio.Protocol):
+    def __init__(self, on_answers: Callable[["WorkerProcess", Any, frames.Answers], None]) -> None:
+        self.bundles: deque[Any] = deque()  # sent and not yet answered; the first is running
+        self.started = 0.0  # when the first began, less any time off the clock
+        self.retired = False
+        self.overdue: Any = None  # the bundle that it was killed for
+        self._on_answers = on_answers
+        self._stopped_at: float | None = None
+        self._received = bytearray()
+        self._outgoing = bytearray()
+        self._loop = asyncio.get_running_loop()
+        self._ready: asyncio.Future[Catalog] = self._loop.create_future()
+        self._hung_up = asyncio.Event()
+
+    async def start(self, settings: Settings, device: str) -> Catalog:
+        """Raises Unavailable, with the reason, if the worker doesn't become ready."""
+        ours, theirs = socket.socketpair()
+        inherited = {name: value for name, value in os.environ.items() if name not in KEY_VARIABLES}
+        descriptors = (theirs.fileno(), _lifeline)
+        with theirs:
+            self.process = await asyncio.create_subprocess_exec(
+                *(sys.executable, "-P", "-m", "opserve_service.workers.main", *map(str, descriptors)),
+                env=inherited | dict.fromkeys(_THREAD_VARIABLES, str(settings.threads)),
+                stdin=asyncio.subprocess.DEVNULL,
+                pass_fds=descriptors,
+                start_new_session=True,
+            )
+        self._transport, _ = await self._loop.create_unix_connection(lambda: self, sock=ours)
+        self._transport.write(frames.frame((settings, device)))
+        self.ended = asyncio.create_task(self._watch())
+        try:
+            return await self._ready
+        except BaseException:
+            self.kill()
+            raise
+
+    async def _watch(self) -> str:
+        """Wait for the process, not for its socket, which a plugin's children may hold open."""
+        code = await self.process.wait()
+        self.kill()
+        with suppress(TimeoutError):  # answers that it sent before its end may be unread
+            await asyncio.wait_for(self._hung_up.wait(), 0.2)
+        self._transport.abort()
+        how = (
+            f"exited with code {code}"
+            if code >= 0
+            else f"was ended by signal {-code} ({signal.strsignal(-code)})"
+        )
+        if not self._ready.done():
+            self._ready.set_exception(Unavailable(f"the worker {how} as it started"))
+        return how
+
+    def kill(self) -> None:
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(self.process.pid, signal.SIGKILL)
+
+    def retire(self) -> None:
+        """Let it finish what it has been sent, and exit."""
+        self.retired = True
+        if not self.bundles:
+            self._transport.close()
+
+    def connection_lost(self, error: Exception | None) -> None:
+        self._hung_up.set()
+        self._loop.call_later(_EXIT_SECONDS, lambda: self.ended.done() or self.kill())
+
+    @property
+    def is_reachable(self) -> bool:
+        return not (
+            self.retired or self.overdue or self._hung_up.is_set() or self.process.returncode is not None
+        )
+
+    @property
+    def elapsed(self) -> float:
+        return (self._stopped_at or time.monotonic()) - self.started if self.bundles else 0
+
+    def send(self, bundle: Any) -> None:
+        if not self.bundles:
+            self.started = time.monotonic()
+        self.bundles.append(bundle)
+        if not self._outgoing:  # one write for all that this turn of the event loop brings
+            self._loop.call_soon(self._flush)
+        self._outgoing += frames.frame(bundle.jobs)
+
+    def _flush(self) -> None:
+        outgoing, self._outgoing = self._outgoing, bytearray()
+        if not self._transport.is_closing():
+            self._transport.write(outgoing)
+
+    def data_received(self, data: bytes) -> None:
+        received = self._received
+        received += data
+        while len(received) >= frames.HEADER:
+            end = frames.HEADER + int.from_bytes(received[: frames.HEADER])
+            if len(received) < end:
+                break
+            with memoryview(received) as view:
+                message = _decoder.decode(view[frames.HEADER : end])
+            del received[:end]
+            self._handle(message)
+
+    def _handle(self, message: frames.FromWorker) -> None:
+        if type(message) is frames.Answers:
+            self.started, self._stopped_at = time.monotonic(), None
+            self._on_answers(self, self.bundles.popleft(), message)
+            if self.retired:
+                self.retire()
+        elif type(message) is frames.Clock:
+            self.started = time.monotonic() - self.elapsed
+            self._stopped_at = None if message.running else time.monotonic()
+        elif self._ready.done():
+            return  # its start was given up
+        elif isinstance(message, frames.Ready):
+            self._ready.set_result(message.catalog)
+        elif isinstance(message, frames.Failed):
+            self._ready.set_exception(Unavailable(message.reason))

@@ -1,0 +1,89 @@
+"""Shared memory for large bodies. Its pages are reused, since fresh ones cost more than the copy does."""
+
+import itertools
+import mmap
+import os
+from collections import OrderedDict
+from typing import Any
+
+import numpy as np
+
+from opserve.formats.wire import Pieces
+from opserve_service import host
+from opserve_service.jobs import SharedBody
+
+THRESHOLD = 32 << 10  # smaller bodies go through the socket
+_IDLE_SLOTS, _IDLE_BYTES = 64, 256 << 20
+_serials = itertools.count()
+
+
+class _Mapping:
+    def __init__(self, descriptor: int) -> None:
+        self.descriptor, self.view = descriptor, memoryview(b"")
+
+    def reserve(self, size: int) -> memoryview:
+        """A view of at least `size` bytes. Either process may grow the file."""
+        if len(self.view) < size:
+            if (length := os.fstat(self.descriptor).st_size) < size:
+                os.ftruncate(self.descriptor, length := size + size // 8)
+            self.view = memoryview(mmap.mmap(self.descriptor, length))
+        return self.view
+
+
+class Slot(_Mapping):
+    def __init__(self) -> None:
+        descriptor, self.path = host.shared_file()
+        super().__init__(descriptor)
+        self.serial = next(_serials)
+
+    def holding(self, length: int) -> SharedBody:
+        return SharedBody(self.serial, self.path, length)
+
+
+class Slots:
+    """The HTTP process's side. A slot belongs to one request, from its first byte to its reply's last."""
+
+    def __init__(self) -> None:
+        self._idle: list[Slot] = []
+
+    def take(self) -> Slot:
+        return self._idle.pop() if self._idle else Slot()
+
+    def give_back(self, slot: Slot) -> None:
+        self._idle.append(slot)
+        while len(self._idle) > _IDLE_SLOTS or sum(len(idle.view) for idle in self._idle) > _IDLE_BYTES:
+            self._close(self._idle.pop(0))
+
+    def close_idle(self) -> None:
+        while self._idle:
+            self._close(self._idle.pop())
+
+    def _close(self, slot: Slot) -> None:
+        host.close_shared_file(slot.descriptor, slot.path)
+
+
+class Attachments:
+    """A worker's side: the slots that it has mapped."""
+
+    def __init__(self) -> None:
+        self._mapped: OrderedDict[int, _Mapping] = OrderedDict()
+
+    def _mapping(self, shared: SharedBody) -> _Mapping:
+        if shared.serial not in self._mapped:
+            self._mapped[shared.serial] = _Mapping(os.open(shared.path, os.O_RDWR))
+            if len(self._mapped) > _IDLE_SLOTS:
+                os.close(self._mapped.popitem(last=False)[1].descriptor)
+        self._mapped.move_to_end(shared.serial)
+        return self._mapped[shared.serial]
+
+    def read(self, shared: SharedBody) -> memoryview:
+        return self._mapping(shared).reserve(shared.length)[: shared.length]
+
+    def overwrite(self, shared: SharedBody, request: Any, pieces: Pieces, length: int) -> None:
+        """Put an answer in its request's place. A result may be a view of the request, and is saved first."""
+        whole = np.frombuffer(request.obj, "uint8")
+        safe = [bytes(x) if np.may_share_memory(np.frombuffer(x, "uint8"), whole) else x for x in pieces]
+        view, position = self._mapping(shared).reserve(length), 0
+        for piece in safe:
+            view[position : position + len(piece)] = piece
+            position += len(piece)

@@ -1,0 +1,124 @@
+"""Keeping the workers running: starting them, replacing those that end, and swapping all on a reload."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Coroutine
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import watchfiles
+
+from opserve.errors import Unavailable
+from opserve_service.catalog import Catalog
+from opserve_service.log import log
+from opserve_service.workers.process import WorkerProcess
+from opserve_service.workers.queue import Queue
+
+_TICK_SECONDS = 0.02
+_FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.25, 30
+
+
+class Supervisor:
+    def __init__(self, queue: Queue, on_catalog: Callable[[Catalog], None]) -> None:
+        self.queue, self.settings = queue, queue.settings
+        self.trouble: str | None = "starting"  # why no call can be served, if none can
+        self._on_catalog = on_catalog
+        self._current: dict[int, WorkerProcess] = {}  # by seat
+        self._tasks: set[asyncio.Task[None]] = set()
+
+    async def start(self) -> None:
+        """Raises Unavailable if the first workers can't start."""
+        self._spawn(self._tick())
+        await self._start_all()
+        if self.settings.reload:
+            self._spawn(self._reload_on_change())
+
+    async def stop(self) -> None:
+        self.trouble = "draining"
+        for task in self._tasks:
+            task.cancel()
+        self.queue.fail_all(Unavailable("the server is draining"))
+        for worker in self.queue.workers:
+            worker.kill() if worker.bundles else worker.retire()
+        await asyncio.gather(
+            *self._tasks, *(worker.ended for worker in self.queue.workers), return_exceptions=True
+        )
+
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+        task = asyncio.create_task(work)
+        self._tasks.add(task)
+        task.add_done_callback(self._tasks.discard)
+
+    async def _tick(self) -> None:
+        while True:
+            await asyncio.sleep(_TICK_SECONDS)
+            self.queue.tick()
+
+    async def _launch(self, seat: int) -> tuple[WorkerProcess, Catalog]:
+        worker, devices = WorkerProcess(self.queue.on_answers), self.settings.devices
+        try:
+            return worker, await worker.start(self.settings, devices[seat % len(devices)])
+        except OSError as error:
+            raise Unavailable(f"a worker process can't be made: {error}") from None
+
+    async def _start_all(self) -> None:
+        """Seat a whole new set of workers or, if one of them fails, none."""
+        results = await asyncio.gather(
+            *map(self._launch, range(self.settings.workers)), return_exceptions=True
+        )
+        started = [result for result in results if not isinstance(result, BaseException)]
+        for result in results:
+            if isinstance(result, BaseException):
+                for worker, _ in started:
+                    worker.retire()
+                raise result
+        for seat, (worker, catalog) in enumerate(started):
+            self._seat(seat, worker, catalog)
+
+    def _seat(self, seat: int, worker: WorkerProcess, catalog: Catalog) -> None:
+        if seat in self._current:
+            self._current[seat].retire()
+        self._current[seat], self.trouble = worker, None
+        self._on_catalog(catalog)
+        self.queue.workers.append(worker)
+        self._spawn(self._replace_at_end(seat, worker))
+        self.queue.dispatch()
+        log("worker ready", pid=worker.process.pid)
+
+    async def _replace_at_end(self, seat: int, worker: WorkerProcess) -> None:
+        how = await asyncio.shield(worker.ended)
+        self.queue.on_end(worker, how)
+        if self._current[seat] is not worker:
+            return
+        log("worker ended", logging.WARNING, pid=worker.process.pid, how=how)
+        self.queue.metrics.restarts.labels("timeout" if worker.overdue else "crash").inc()
+        delay = _FIRST_BACK_OFF
+        while self._current[seat] is worker:  # a reload may fill the seat meanwhile
+            try:
+                self._seat(seat, *await self._launch(seat))
+            except Unavailable as error:
+                log("worker restart failed", logging.ERROR, reason=str(error), retry_in=delay)
+                self.queue.metrics.restarts.labels("failed_start").inc()
+                if not self.queue.workers:
+                    self.trouble = f"no worker can start: {error}"
+                    self.queue.fail_all(Unavailable(self.trouble))
+                await asyncio.sleep(delay)
+                delay = min(2 * delay, _LONGEST_BACK_OFF)
+
+    async def _reload_on_change(self) -> None:
+        folders = {_folder_of(plugin) for plugin in self.settings.plugins} or {Path.cwd()}
+        async for _ in watchfiles.awatch(*folders, watch_filter=watchfiles.PythonFilter()):
+            try:
+                await self._start_all()
+                log("reloaded")
+            except Unavailable as error:
+                log("reload failed; the old workers go on", logging.ERROR, reason=str(error))
+
+
+def _folder_of(plugin: str) -> Path:
+    """Where a plugin and the modules beside it lie, found without importing it."""
+    path = Path(plugin)
+    if not path.exists() and (spec := find_spec(plugin.partition(".")[0])):
+        path = Path(spec.origin or next(iter(spec.submodule_search_locations or ["."])))
+    return path if path.is_dir() else path.parent
