@@ -1,0 +1,156 @@
+"""`Client` and `AsyncClient`, which have the same methods."""
+
+import os
+import ssl
+from collections.abc import Mapping, Sequence
+from typing import Any, Self
+
+import httpx
+
+from opserve.formats import messages as m
+from opserve.formats.symbol import write_symbol
+from opserve.formats.wire import MSGPACK
+from opserve.graph.graph import Graph
+from opserve_client.graphs import RemoteGraph
+from opserve_client.modes import Awaiting, Blocking, HasMode, Mode, remote
+from opserve_client.operators import RemoteOp
+from opserve_client.transport import AwaitingTransport, BlockingTransport, Progress, Transport, path_of
+from opserve_client.values import received_graph
+
+
+def _graph_body(graph: Graph) -> dict[str, Any]:
+    return {"symbol": write_symbol(graph), "args": graph.args, "aux": graph.aux}
+
+
+class _Client(HasMode[Mode]):
+    _http_class: Any
+    _transport_class: type[Transport]
+
+    def __init__(
+        self,
+        url: str = "http://127.0.0.1:8000",
+        *,
+        api_key: str | None = None,
+        timeout: float | None = 300,
+        retries: int = 5,
+        progress: Progress | bool | None = None,
+        verify: ssl.SSLContext | bool = True,
+    ) -> None:
+        """`api_key` defaults to $OPSERVE_API_KEY. Large uploads show `progress` if stderr is a terminal."""
+        key = os.environ.get("OPSERVE_API_KEY") if api_key is None else api_key
+        headers = {"content-type": MSGPACK, "accept": MSGPACK} | (
+            {"authorization": f"Bearer {key}"} if key else {}
+        )
+        http = self._http_class(
+            base_url=url, headers=headers, timeout=httpx.Timeout(timeout, connect=10), verify=verify
+        )
+        self._transport = self._transport_class(http, retries, progress)
+
+    def op(self, name: str, /, **kwargs: Any) -> RemoteOp[Mode]:
+        """An operator bound to its kwargs. Nothing is sent until it is used."""
+        return RemoteOp(self._transport, self._mode, name, kwargs)
+
+    def graph(self, name: str) -> RemoteGraph[Mode]:
+        """A stored graph. Nothing is sent until it is used."""
+        return RemoteGraph(self._transport, self._mode, name)
+
+    @remote
+    async def list_ops(self) -> list[m.OpSummary]:
+        return list((await self._transport.call("GET", path_of("ops"), None, m.OpList)).ops)
+
+    @remote
+    async def list_passes(self) -> list[m.PassInfo]:
+        return list((await self._transport.call("GET", path_of("passes"), None, m.PassList)).passes)
+
+    @remote
+    async def list_graphs(self) -> list[m.GraphEntry]:
+        return list((await self._transport.call("GET", path_of("graphs"), None, m.GraphList)).graphs)
+
+    @remote
+    async def define_op(
+        self,
+        name: str,
+        arguments: Sequence[str],
+        formula: str,
+        kwargs: Mapping[str, float | None] | None = None,
+    ) -> RemoteOp[Any]:
+        """Define an operator by a formula. `kwargs` gives defaults, or None for one that is required."""
+        message = {"arguments": arguments, "formula": formula, "kwargs": kwargs}
+        await self._transport.call("PUT", path_of("ops", name), message, m.OpInfo)
+        return self.op(name)
+
+    @remote
+    async def delete_op(self, name: str) -> None:
+        await self._transport.call("DELETE", path_of("ops", name), None, m.OpInfo, repeatable=False)
+
+    @remote
+    async def apply_pass(
+        self,
+        name: str,
+        graph: Graph,
+        /,
+        *,
+        shapes: Mapping[str, Any] | None = None,
+        verify: bool = False,
+        **options: Any,
+    ) -> Graph:
+        """The graph as the server's pass leaves it, with the pass's `report`."""
+        message = {"graph": _graph_body(graph), "options": options, "shapes": shapes, "verify": verify}
+        reply = await self._transport.call("POST", path_of("passes", name), message, m.PassResult)
+        result = received_graph(reply.graph)
+        result.report = reply.report
+        return result
+
+    @remote
+    async def put_graph(
+        self,
+        name: str,
+        graph: Graph | RemoteGraph[Any],
+        *,
+        if_match: str | None = None,
+        batch_size: int | None = None,
+        batch_wait: float | None = None,
+    ) -> RemoteGraph[Any]:
+        """Store a graph, or a copy of a stored one. With `if_match`, only in place of that digest."""
+        source = {"copy_of": graph.name} if isinstance(graph, RemoteGraph) else _graph_body(graph)
+        message = source | {"batch_size": batch_size, "batch_wait": batch_wait}
+        headers = None if if_match is None else {"if-match": if_match}
+        path = path_of("graphs", name)
+        stored = await self._transport.call(
+            "PUT", path, message, m.GraphInfo, repeatable=not headers, headers=headers
+        )
+        return RemoteGraph(self._transport, self._mode, name, stored)
+
+    @remote
+    async def delete_graph(self, name: str) -> None:
+        await self._transport.call("DELETE", path_of("graphs", name), None, m.Done, repeatable=False)
+
+
+class Client(_Client[Blocking]):
+    """A client whose calls block. Threads may share one."""
+
+    _mode, _http_class, _transport_class = Blocking(), httpx.Client, BlockingTransport
+
+    def close(self) -> None:
+        self._transport.http.close()
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class AsyncClient(_Client[Awaiting]):
+    """A client whose calls are awaited. `op` and `graph` send nothing, and aren't."""
+
+    _mode, _http_class, _transport_class = Awaiting(), httpx.AsyncClient, AwaitingTransport
+
+    async def close(self) -> None:
+        await self._transport.http.aclose()
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.close()

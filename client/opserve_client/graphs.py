@@ -1,0 +1,133 @@
+"""A graph in a server's store."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from opserve.arrays import Array
+from opserve.formats import messages as m
+from opserve.graph.calling import Outcome, Results, host_arrays, one_or_tuple, spread_grads
+from opserve.graph.graph import Graph
+from opserve.graph.interface import GraphShapes
+from opserve_client.modes import HasMode, Mode, remote
+from opserve_client.transport import Transport, path_of
+from opserve_client.values import received, received_by_name, received_graph, received_shape
+
+
+class RemoteGraph(HasMode[Mode]):
+    """Calls reach whatever is stored under the name then, unless they name a `digest`."""
+
+    def __init__(self, transport: Transport, mode: Mode, name: str, stored: Any = None) -> None:
+        self.name = name
+        self.digest: str | None = stored and stored.digest  # as this client stored it
+        self.reports: list[dict[str, Any]] = (stored and stored.reports) or []  # of the passes that made it
+        self._transport, self._mode = transport, mode
+
+    def __repr__(self) -> str:
+        return f"<RemoteGraph {self.name}>"
+
+    async def _post(self, action: str, message: Any, reply: Any, repeatable: bool = True) -> Any:
+        return await self._transport.call(
+            "POST", path_of("graphs", self.name, action), message, reply, repeatable=repeatable
+        )
+
+    async def _execute(self, inputs: Mapping[str, Array], **fields: Any) -> Outcome:
+        action, request = ("backward", m.GraphBackward) if "wrt" in fields else ("forward", m.GraphForward)
+        reply = await self._post(action, request(inputs=dict(inputs), **fields), m.GraphOutputs)
+        tensors = (received_by_name(reply.aux), received_by_name(reply.grads))
+        return Outcome(
+            [*map(received, reply.outputs)],
+            reply.output_names,
+            *tensors,
+            reply.seed,
+            reply.digest,
+            reply.profile,
+        )
+
+    @remote
+    async def __call__(self, /, **inputs: Any) -> Any:
+        """The output, or a tuple of several."""
+        return one_or_tuple((await self._execute(host_arrays(inputs))).outputs)
+
+    @remote
+    async def run(
+        self,
+        inputs: Mapping[str, Any],
+        *,
+        outputs: Sequence[str] | None = None,
+        is_train: bool = False,
+        seed: int | None = None,
+        profile: bool = False,
+        digest: str | None = None,
+    ) -> Results:
+        """The outputs by name. `inputs` may override parameters, and `outputs` may name any nodes'."""
+        fields = {
+            "outputs": outputs,
+            "is_train": is_train,
+            "seed": seed,
+            "profile": profile,
+            "digest": digest,
+        }
+        return (await self._execute(host_arrays(inputs), **fields)).results()
+
+    @remote
+    async def vjp(
+        self,
+        inputs: Mapping[str, Any] | None = None,
+        /,
+        *,
+        wrt: Sequence[str] | None = None,
+        outputs: Sequence[str] | None = None,
+        is_train: bool = False,
+        seed: int | None = None,
+        **named: Any,
+    ) -> tuple[Any, Callable[..., Any]]:
+        """The output, and a function from its gradient to those of `wrt` (by default, the inputs).
+
+        That function keeps this call's mode and seed, and fails if the stored graph has been replaced.
+        """
+        arrays = {name: x.copy() for name, x in host_arrays({**(inputs or {}), **named}).items()}
+        forward = await self._execute(arrays, outputs=outputs, is_train=is_train, seed=seed)
+        same = {"outputs": outputs, "is_train": is_train, "seed": forward.seed, "digest": forward.digest}
+
+        async def backward(*out_grads: Any) -> dict[str, Array]:
+            grads, names = spread_grads(out_grads, len(forward.outputs)), list(arrays if wrt is None else wrt)
+            return (await self._execute(arrays, out_grads=grads, wrt=names, **same)).grads
+
+        return one_or_tuple(forward.outputs), self._function(backward)
+
+    @remote
+    async def infer_shape(
+        self, shapes: Mapping[str, Any], *, outputs: Sequence[str] | None = None
+    ) -> GraphShapes:
+        """Shapes throughout, from those of some inputs. A dimension may be a name, or None."""
+        reply = await self._post("infer_shape", {"shapes": dict(shapes), "outputs": outputs}, m.GraphShapes)
+        arguments, aux = (
+            {k: received_shape(v) for k, v in named.items()} for named in (reply.arguments, reply.aux)
+        )
+        return GraphShapes(arguments, aux, [*map(received_shape, reply.outputs)], reply.constraints)
+
+    @remote
+    async def info(self) -> m.GraphInfo[Any]:
+        """Its `digest`, `inputs`, `output_names`, `missing_ops` and `symbol`, as they are now."""
+        return await self._transport.call("GET", path_of("graphs", self.name), None, m.GraphInfo)  # type: ignore[no-any-return]
+
+    @remote
+    async def download(self) -> Graph:
+        path = path_of("graphs", self.name) + "?params=true"
+        return received_graph(await self._transport.call("GET", path, None, m.GraphInfo))
+
+    @remote
+    async def apply_passes(
+        self,
+        *passes: str | tuple[str, Mapping[str, Any]],
+        save_as: str,
+        shapes: Mapping[str, Any] | None = None,
+        verify: bool = False,
+    ) -> "RemoteGraph[Any]":
+        """Apply passes, each a name or a name with options, and store the result. It has their `reports`."""
+        choices = [
+            {"name": x} if isinstance(x, str) else {"name": x[0], "options": dict(x[1])} for x in passes
+        ]
+        message = {"passes": choices, "save_as": save_as, "shapes": shapes, "verify": verify}
+        stored = await self._post("passes", message, m.GraphInfo, repeatable=save_as != self.name)
+        return RemoteGraph(self._transport, self._mode, save_as, stored)

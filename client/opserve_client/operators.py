@@ -1,0 +1,142 @@
+"""An operator on a server, bound to its kwargs."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from opserve.arrays import Array
+from opserve.formats import messages as m
+from opserve.formats.tensors import dtype_name
+from opserve.graph.calling import one_or_tuple, spread_grads
+from opserve.operators.call import Forward, Inferred
+from opserve_client.modes import HasMode, Mode, remote
+from opserve_client.transport import Transport, path_of
+from opserve_client.values import received, received_shape, sent
+
+
+@dataclass
+class Saved:
+    """What backward needs of one forward call, and no more. Other inputs are only a dtype and a shape."""
+
+    description: m.Description
+    inputs: list[Any]
+    outputs: list[Array | None]
+    is_train: bool
+    seed: int | None
+
+
+class RemoteOp(HasMode[Mode]):
+    def __init__(self, transport: Transport, mode: Mode, name: str, kwargs: dict[str, Any]) -> None:
+        self.name, self.kwargs = name, kwargs
+        self._transport, self._mode = transport, mode
+        self._descriptions: dict[tuple[bool, int | None], m.Description] = {}
+
+    def __repr__(self) -> str:
+        return f"<RemoteOp {self.name} {self.kwargs}>"
+
+    async def _post(self, action: str, request: Any, reply: Any, **fields: Any) -> Any:
+        message = request(kwargs=self.kwargs or None, **fields)
+        return await self._transport.call("POST", path_of("ops", self.name, action), message, reply)
+
+    async def _describe(self, is_train: bool, input_count: int | None = None) -> m.Description:
+        key = (is_train, input_count)
+        if key not in self._descriptions:
+            self._descriptions[key] = await self._post(
+                "describe", m.Describe, m.Description, is_train=is_train, input_count=input_count
+            )
+        return self._descriptions[key]
+
+    async def _forward(self, inputs: Sequence[Array], is_train: bool, seed: int | None) -> Forward:
+        reply = await self._post(
+            "forward", m.OpForward, m.OpOutputs, inputs=inputs, is_train=is_train or None, seed=seed
+        )
+        return Forward([*map(received, reply.outputs)], reply.aux and [*map(received, reply.aux)], reply.seed)
+
+    async def _forward_saving(
+        self, inputs: list[Array], is_train: bool, seed: int | None
+    ) -> tuple[list[Array], Saved]:
+        result = await self._forward(inputs, is_train, seed)
+        described = await self._describe(is_train, len(inputs))
+        needed = described.backward_dependency or m.BackwardDependency(out_grads=[], inputs=[], outputs=[])
+        kept = [
+            x if x is None or name in needed.inputs else {"dtype": dtype_name(x.dtype), "shape": x.shape}
+            for name, x in zip(described.arguments + described.aux, inputs, strict=False)
+        ]
+        outputs = [
+            x if name in needed.outputs else None
+            for name, x in zip(described.outputs, result.outputs, strict=True)
+        ]
+        return result.outputs, Saved(described, kept, outputs, is_train, result.seed)
+
+    async def _backward(
+        self, saved: Saved, out_grads: Sequence[Array], wrt: Sequence[str] | None
+    ) -> list[Array]:
+        needed = saved.description.backward_dependency
+        pairs = zip(saved.description.outputs, out_grads, strict=False)
+        declared = [grad if needed and name in needed.out_grads else None for name, grad in pairs]
+        tensors = {
+            "out_grads": declared + list(out_grads[len(declared) :]),
+            "inputs": saved.inputs,
+            "outputs": saved.outputs,
+        }
+        reply = await self._post(
+            "backward", m.OpBackward, m.OpGrads, **tensors, wrt=wrt, is_train=saved.is_train, seed=saved.seed
+        )
+        return [*map(received, reply.in_grads)]
+
+    @remote
+    async def __call__(self, *inputs: Any, is_train: bool = False, seed: int | None = None) -> Any:
+        """The output, or a tuple of several. Inputs are the arguments, then any auxiliary states."""
+        return one_or_tuple((await self._forward(sent(inputs), is_train, seed)).outputs)
+
+    @remote
+    async def run(self, *inputs: Any, is_train: bool = False, seed: int | None = None) -> Forward:
+        """The `outputs`, the new `aux` if any changed, and the `seed` if one was used."""
+        return await self._forward(sent(inputs), is_train, seed)
+
+    @remote
+    async def vjp(
+        self, *inputs: Any, wrt: Sequence[str] | None = None, is_train: bool = False, seed: int | None = None
+    ) -> tuple[Any, Callable[..., Any]]:
+        """The output, and a function from its gradient to the arguments', with this call's mode and seed."""
+        outputs, saved = await self._forward_saving(sent(inputs), is_train, seed)
+        # Copies, so that the caller is free to change its arrays before it calls backward.
+        saved.inputs, saved.outputs = (
+            [x.copy() if x is not None else x for x in xs] for xs in (saved.inputs, saved.outputs)
+        )
+        count = len(outputs)
+
+        async def backward(*out_grads: Any) -> Any:
+            return one_or_tuple(await self._backward(saved, spread_grads(out_grads, count), wrt))
+
+        return one_or_tuple(outputs), self._function(backward)
+
+    @remote
+    async def describe(self, *, is_train: bool = False) -> m.Description:
+        """The names of its `arguments`, `aux`, `outputs`, `resources` and `backward_dependency`."""
+        self._descriptions.clear()
+        return await self._describe(is_train)
+
+    @remote
+    async def info(self) -> m.OpInfo:
+        """Its `name`, `doc`, `version` and `kwargs`."""
+        return await self._transport.call("GET", path_of("ops", self.name), None, m.OpInfo)  # type: ignore[no-any-return]
+
+    @remote
+    async def infer_shape(
+        self, *shapes: Any, dtypes: Sequence[Any] | None = None, is_train: bool = False
+    ) -> Inferred:
+        """The `inputs`, `outputs`, `output_dtypes` and `constraints`. A dimension may be a name, or None."""
+        names = dtypes and [None if dtype is None else dtype_name(np.dtype(dtype)) for dtype in dtypes]
+        reply = await self._post(
+            "infer_shape", m.OpInfer, m.OpShapes, shapes=shapes, dtypes=names, is_train=is_train
+        )
+        found = [name and np.dtype(name) for name in reply.output_dtypes]
+        return Inferred(
+            [*map(received_shape, reply.inputs)],
+            [*map(received_shape, reply.outputs)],
+            found,
+            reply.constraints,
+        )

@@ -1,0 +1,172 @@
+"""Sending one message and reading its reply, with retries, over blocking or asynchronous httpx."""
+
+import asyncio
+import random
+import sys
+import time
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from typing import Any, TypeAlias
+from urllib.parse import quote
+
+import httpx
+import numpy as np
+
+from opserve.errors import OpserveError, Timeout, Unavailable, error_for
+from opserve.formats import wire
+from opserve.formats.messages import Error
+
+Progress: TypeAlias = Callable[[int, int], None]  # bytes sent, and bytes in all
+
+_PIECE = 1 << 20
+_LARGE_UPLOAD = 64 << 20
+_FIRST_DELAY, _LONGEST_DELAY = 0.1, 5.0
+_NOT_STARTED = (429, 503)
+_PROXY_LOST_SERVER = 502
+
+
+def path_of(*parts: str) -> str:
+    # httpx would take the names . and .. as steps in the path.
+    return "/v1/" + "/".join(quote(part, safe="").replace(".", "%2E") for part in parts)
+
+
+def _show_progress(sent: int, total: int) -> None:
+    print(f"\ruploading {sent >> 20} of {total >> 20} MiB", end="" if sent < total else "\n", file=sys.stderr)
+
+
+class Transport:
+    def __init__(self, http: Any, retries: int, progress: Progress | bool | None) -> None:
+        self.http, self._retries, self._progress = http, retries, progress
+
+    async def exchange(self, request: httpx.Request) -> tuple[httpx.Response, Any]:
+        raise NotImplementedError
+
+    async def sleep(self, seconds: float) -> None:
+        raise NotImplementedError
+
+    def stream(self, chunks: Iterator[Any]) -> Any:
+        return chunks
+
+    async def call(
+        self,
+        method: str,
+        path: str,
+        message: Any,
+        reply: Any,
+        *,
+        repeatable: bool = True,
+        headers: Mapping[str, str] | None = None,
+    ) -> Any:
+        """`repeatable` says that no harm is done if the server runs the call twice."""
+        pieces = [] if message is None else wire.encode(message, wire.MSGPACK)
+        for attempt in range(self._retries + 1):
+            delay = min(_FIRST_DELAY * 2**attempt, _LONGEST_DELAY)
+            try:
+                response, body = await self.exchange(self._request(method, path, pieces, headers))
+            except httpx.TransportError as trouble:
+                unsent = isinstance(trouble, httpx.ConnectError | httpx.ConnectTimeout)
+                if isinstance(trouble, httpx.TimeoutException) and not unsent:
+                    raise Timeout(
+                        f"{self.http.base_url} didn't answer within the client's timeout"
+                    ) from trouble
+                error: OpserveError = Unavailable(f"{self.http.base_url} can't be reached: {trouble!r}")
+                again = unsent or repeatable
+            else:
+                if response.is_success:
+                    return wire.decode(body, reply, wire.MSGPACK)
+                error, status = _error_of(response, body), response.status_code
+                again = status in _NOT_STARTED or (repeatable and status == _PROXY_LOST_SERVER)
+                asked = response.headers.get("retry-after", "")
+                delay = max(delay, min(int(asked), _LONGEST_DELAY)) if asked.isdecimal() else delay
+            if not again or attempt == self._retries:
+                break
+            await self.sleep(delay * random.uniform(1, 1.5))
+        raise error
+
+    def _request(self, method: str, path: str, pieces: wire.Pieces, headers: Mapping[str, str] | None) -> Any:
+        total = sum(map(len, pieces))
+        if total <= _PIECE:
+            return self.http.build_request(method, path, content=b"".join(pieces), headers=headers)
+        sized = {"content-length": str(total), **(headers or {})}
+        return self.http.build_request(
+            method, path, content=self.stream(self._chunks(pieces, total)), headers=sized
+        )
+
+    def _chunks(self, pieces: wire.Pieces, total: int) -> Iterator[memoryview]:
+        report = self._progress
+        if not callable(report):
+            shown = report or (report is None and sys.stderr is not None and sys.stderr.isatty())
+            report = _show_progress if shown and total >= _LARGE_UPLOAD else None
+        sent = 0
+        for piece in map(memoryview, pieces):
+            for start in range(0, len(piece), _PIECE):
+                yield (chunk := piece[start : start + _PIECE])
+                sent += len(chunk)
+                if report:
+                    report(sent, total)
+
+
+def _error_of(response: httpx.Response, body: Any) -> OpserveError:
+    try:
+        failure = wire.decode(body, Error, wire.MSGPACK).error
+    except OpserveError:  # not from opserve, but from something on the way
+        kind = (
+            Unavailable
+            if response.status_code in (502, 503)
+            else Timeout
+            if response.status_code == 504
+            else OpserveError
+        )
+        return kind(f"HTTP {response.status_code}: {bytes(body[:200]).decode(errors='replace')}")
+    return error_for(failure.code, failure.message)
+
+
+class _Body:
+    """A reply's bytes in one writable block, of which its tensors will be views."""
+
+    def __init__(self, response: httpx.Response) -> None:
+        length = int(response.headers.get("content-length", 0))
+        self._block, self._end = memoryview(np.empty(length, "uint8")), 0
+
+    def add(self, chunk: bytes) -> None:
+        start, self._end = self._end, self._end + len(chunk)
+        if self._end > len(self._block):  # a proxy has dropped the length, or compressed the body
+            self._block = memoryview(np.resize(self._block, 2 * self._end))
+        self._block[start : self._end] = chunk
+
+    @property
+    def whole(self) -> memoryview:
+        return self._block[: self._end]
+
+
+class BlockingTransport(Transport):
+    async def exchange(self, request: httpx.Request) -> tuple[httpx.Response, Any]:
+        response = self.http.send(request, stream=True)
+        try:
+            body = _Body(response)
+            for chunk in response.iter_bytes():
+                body.add(chunk)
+        finally:
+            response.close()
+        return response, body.whole
+
+    async def sleep(self, seconds: float) -> None:
+        time.sleep(seconds)
+
+
+class AwaitingTransport(Transport):
+    async def exchange(self, request: httpx.Request) -> tuple[httpx.Response, Any]:
+        response = await self.http.send(request, stream=True)
+        try:
+            body = _Body(response)
+            async for chunk in response.aiter_bytes():
+                body.add(chunk)
+        finally:
+            await response.aclose()
+        return response, body.whole
+
+    async def sleep(self, seconds: float) -> None:
+        await asyncio.sleep(seconds)
+
+    async def stream(self, chunks: Iterator[Any]) -> AsyncIterator[Any]:
+        for chunk in chunks:
+            yield chunk

@@ -1,0 +1,35 @@
+"""Python's values to the wire's and back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opserve.arrays import Array, as_host_array
+from opserve.expr.parser import parse_dimension
+from opserve.formats.model import read_model
+from opserve.formats.tensors import to_array
+from opserve.graph.graph import Graph
+from opserve.operators.solver import PartialShape
+
+
+def sent(values: Sequence[Any]) -> list[Array]:
+    return [None if value is None else as_host_array(value) for value in values]
+
+
+def received(tensor: Any) -> Array:
+    return None if tensor is None else to_array(tensor, may_shift=True)
+
+
+def received_by_name(tensors: Mapping[str, Any] | None) -> dict[str, Array]:
+    return {name: received(tensor) for name, tensor in (tensors or {}).items()}
+
+
+def received_shape(shape: Sequence[int | str | None] | None) -> PartialShape | None:
+    return (
+        None
+        if shape is None
+        else tuple(parse_dimension(dim) if isinstance(dim, str) else dim for dim in shape)
+    )
+
+
+def received_graph(reply: Any) -> Graph:
+    return read_model(reply.symbol, args=received_by_name(reply.args), aux=received_by_name(reply.aux))
