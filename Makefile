@@ -5,7 +5,7 @@ BIN := .venv/bin
 
 serve: .venv/ready
 	$(BIN)/python examples/make_model.py build/example
-	$(BIN)/opserve serve --plugin examples/plugins --store build/store --model shapes=build/example/shapes
+	$(BIN)/opserve serve --plugin examples/plugins --store build/store --model stripes=build/example/stripes
 
 test: .venv/ready
 	$(BIN)/pytest -q -n 2

@@ -1,0 +1,62 @@
+"""Operators in the short form and in the long form, and a pass."""
+
+import numpy as np
+
+import opserve
+
+
+@opserve.op(shape="(n,k),(units,k)->(n,units)")
+def soft_dense(data, weight, *, units: int, limit: float = 1.0):
+    """A dense layer whose result is squashed into (-limit, limit)."""
+    if limit <= 0:
+        raise opserve.InvalidInput("limit must be positive")
+    return limit * np.tanh(data @ weight.T / limit)
+
+
+@soft_dense.register_backward
+def _(grad, data, weight, output, *, limit):
+    inner = grad * (1 - (output / limit) ** 2)
+    return inner @ weight, inner.T @ data
+
+
+@opserve.op(shape="(...)->(...)")
+def jitter(data, *, scalar: float, rng: opserve.Random):
+    """Add uniform noise from [0, scalar)."""
+    return data + scalar * rng.random(data.shape)
+
+
+@opserve.op(outputs=("values", "counts"))
+def tally(data):
+    """Distinct values, and how often each occurs."""
+    return np.unique(data, return_counts=True)
+
+
+@opserve.register("center")
+class Center(opserve.Operator):
+    """Subtract a running mean."""
+
+    def list_auxiliary_states(self, env):
+        return ["mean"]
+
+    def infer_shape(self, env, shapes):
+        data = shapes[0]
+        return (shapes, [None]) if data is None else ([data, data[1:]], [data])
+
+    def forward(self, env, inputs, aux):
+        output = inputs[0] - aux[0]
+        if env.is_train:
+            aux[0] += float(env.kwargs.get("rate", 0.1)) * output.mean(axis=0)
+        return [output]
+
+    def declare_backward_dependency(self, env, out_grads, inputs, outputs):
+        return out_grads
+
+    def backward(self, env, out_grads, inputs, outputs, aux):
+        return [out_grads[0]]
+
+
+@opserve.graph_pass
+def scale_outputs(graph, *, by: float):
+    """Multiply every output by a new parameter."""
+    factor = graph.alloc_arg("factor", np.float32([by]))
+    graph.outputs = [graph.add("broadcast_mul", out, factor) for out in graph.outputs]

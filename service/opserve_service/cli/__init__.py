@@ -1,0 +1,37 @@
+"""The `opserve` command. Commands import what they need when they run, so that help appears at once."""
+
+import sys
+
+import typer
+
+from opserve_service.cli import catalog, models, serving
+
+app = typer.Typer(
+    help="Serve tensor operators, their gradients and MXNet models.",
+    no_args_is_help=True,
+    add_completion=False,
+    pretty_exceptions_enable=False,
+    rich_markup_mode=None,
+)
+for _command in (
+    serving.serve,
+    catalog.ops,
+    catalog.passes,
+    models.inspect,
+    models.run,
+    models.optimize,
+    models.push,
+    catalog.check,
+):
+    app.command()(_command)
+
+
+def main() -> None:
+    try:
+        app(prog_name="opserve")
+    except Exception as error:
+        from opserve.errors import OpserveError
+
+        if not isinstance(error, OpserveError | OSError):
+            raise
+        sys.exit(f"opserve: {' '.join(str(error).splitlines())}")

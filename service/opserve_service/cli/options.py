@@ -1,0 +1,46 @@
+"""Options that several commands share, and how their text is read."""
+
+import re
+from typing import Annotated, Any
+
+from typer import Argument, BadParameter, Option
+
+Plugins = Annotated[
+    list[str] | None,
+    Option(
+        "--plugin", envvar="OPSERVE_PLUGIN", metavar="FILE", help="A Python file, folder or module to load."
+    ),
+]
+Url = Annotated[
+    str | None, Option(envvar="OPSERVE_URL", help="Use this server. The key is $OPSERVE_API_KEY.")
+]
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Model = Annotated[
+    str, Argument(help="A checkpoint's prefix or either of its files or, with --url, a stored graph's name.")
+]
+Shapes = Annotated[list[str] | None, Option("--shape", metavar="NAME=N,3,224,224", help="An input's shape.")]
+
+_UNITS = {"": 1, "k": 1 << 10, "m": 1 << 20, "g": 1 << 30}
+
+
+def byte_size(text: Any) -> int:
+    found = re.fullmatch(r"(\d+) ?([kmg]?)(i?b)?", str(text).lower())
+    if not found:
+        raise BadParameter(f"{text!r} is not a size such as 1048576, 512KiB, 256MiB or 2GiB")
+    return int(found[1]) * _UNITS[found[2]]
+
+
+def pairs(items: list[str] | None, form: str) -> dict[str, str]:
+    for item in items or ():
+        if "=" not in item:
+            raise BadParameter(f"{item!r} must look like {form}")
+    return dict(item.split("=", 1) for item in items or ())
+
+
+def dims(text: str) -> list[int | str]:
+    parts = [part.strip() for part in text.strip("()[] ").split(",") if part.strip()]
+    return [int(part) if part.isdecimal() else part for part in parts]
+
+
+def shapes(items: list[str] | None) -> dict[str, list[int | str]]:
+    return {name: dims(text) for name, text in pairs(items, "data=1,3,224,224").items()}

@@ -1,0 +1,91 @@
+"""`opserve serve`."""
+
+import os
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from opserve_service.cli.options import Plugins, byte_size, pairs
+
+
+def _flag(name: str, help: str, **more: Any) -> Any:
+    return typer.Option(f"--{name}", envvar=f"OPSERVE_{name.upper().replace('-', '_')}", help=help, **more)
+
+
+def _size(name: str, help: str) -> Any:
+    return _flag(name, help, parser=byte_size, metavar="SIZE")
+
+
+def serve(
+    host: Annotated[
+        str, _flag("host", "Beyond loopback, this needs $OPSERVE_API_KEY or --no-auth.")
+    ] = "127.0.0.1",
+    port: Annotated[int, _flag("port", "0 picks a free one.", min=0, max=65535)] = 8000,
+    plugin: Plugins = None,
+    model: Annotated[
+        list[str] | None, _flag("model", "Store a checkpoint at start.", metavar="NAME=PREFIX")
+    ] = None,
+    store: Annotated[Path | None, _flag("store", "By default, in your data folder.")] = None,
+    workers: Annotated[
+        int | None, _flag("workers", "By default, one per four cores, or per GPU.", min=1)
+    ] = None,
+    threads: Annotated[
+        int | None, _flag("threads", "Per worker. By default, its share of the cores.", min=1)
+    ] = None,
+    timeout: Annotated[float, _flag("timeout", "Seconds that a call may run.", min=0.001)] = 60,
+    device: Annotated[str, _flag("device", "cpu, cuda, or a list such as cuda:0,cuda:1.")] = "cpu",
+    reload: Annotated[bool, _flag("reload", "Start new workers when a plugin changes.")] = False,
+    warm: Annotated[bool, _flag("warm", "Compile the common kernels before becoming ready.")] = False,
+    no_auth: Annotated[bool, _flag("no-auth", "Serve beyond loopback without a key.")] = False,
+    allow_host: Annotated[list[str] | None, _flag("allow-host", "A Host name to accept on loopback.")] = None,
+    ssl_certfile: Annotated[Path | None, _flag("ssl-certfile", "Serve TLS.", exists=True)] = None,
+    ssl_keyfile: Annotated[Path | None, _flag("ssl-keyfile", "The certificate's key.", exists=True)] = None,
+    access_log: Annotated[
+        bool, _flag("access-log", "Log every request, not only failures and changes.")
+    ] = False,
+    client_timeout: Annotated[
+        float, _flag("client-timeout", "Seconds that a client may stall.", min=0.1)
+    ] = 30,
+    max_call_bytes: Annotated[Any, _size("max-call-bytes", "Of a request, and of its reply.")] = "256MiB",
+    max_graph_bytes: Annotated[Any, _size("max-graph-bytes", "Of one that carries a graph.")] = "2GiB",
+    max_memory_bytes: Annotated[Any, _size("max-memory-bytes", "Working memory of one call.")] = "4GiB",
+    max_queue_bytes: Annotated[Any, _size("max-queue-bytes", "Of all bodies held at once.")] = "1GiB",
+    max_queue: Annotated[int, _flag("max-queue", "Calls that may wait.", min=0)] = 256,
+    max_nodes: Annotated[int, _flag("max-nodes", "Of a graph.", min=1)] = 100_000,
+) -> None:
+    """Start the server."""
+    given = dict(locals())
+    import platformdirs
+
+    from opserve.errors import InvalidInput
+    from opserve.formats.model import load_checkpoint
+    from opserve.limits import limits
+    from opserve.system import available_cores
+    from opserve_service import server
+    from opserve_service.access import KEY_VARIABLES, Access, is_loopback
+    from opserve_service.settings import Settings
+    from opserve_service.store import Store
+
+    key, write_key = (os.environ.get(name, "").strip().encode() for name in KEY_VARIABLES)
+    if not (is_loopback(host) or key or no_auth):
+        raise InvalidInput(f"serving on {host} needs a key in OPSERVE_API_KEY, or --no-auth")
+    hosts = tuple(name.lower() for name in allow_host or ()) if is_loopback(host) else None
+
+    cores, devices = available_cores(), tuple(name.strip() for name in device.split(","))
+    workers = workers or (max(1, cores // max(threads or 4, 4)) if device == "cpu" else len(devices))
+    chosen = {
+        "store": str((store or platformdirs.user_data_path("opserve") / "store").resolve()),
+        "plugins": tuple(plugin or ()),
+        "devices": devices,
+        "workers": workers,
+        "threads": threads or max(1, cores // workers),
+    }
+    settings = Settings(
+        **{name: given[name] for name in Settings.__struct_fields__ if name in given} | chosen
+    )
+    limits.nodes = max_nodes
+    for name, prefix in pairs(model, "NAME=PREFIX").items():
+        Store(settings.store).graphs.put(name, load_checkpoint(prefix), replace_runnable=True)
+    tls = {"ssl_certfile": ssl_certfile, "ssl_keyfile": ssl_keyfile}
+    server.serve(settings, Access(key, write_key, hosts), host=host, port=port, **tls)
