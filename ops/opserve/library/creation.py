@@ -60,14 +60,14 @@ for _operator in zeros, ones, full:
 
 
 @builtin("zeros_like", shape="(...)->(...)", accepts="anything")
-def zeros_like(data: Array, *, xp: Namespace) -> Array:
-    """Zeros, in the shape and dtype of the input."""
+def zeros_like(data: Array, *, dtype: DType | None = None, xp: Namespace) -> Array:
+    """Zeros, in the shape and dtype of the input. Some models pass `dtype`, which has no effect."""
     return xp.zeros(data.shape, data.dtype)
 
 
 @builtin("ones_like", shape="(...)->(...)", accepts="anything")
-def ones_like(data: Array, *, xp: Namespace) -> Array:
-    """Ones, in the shape and dtype of the input."""
+def ones_like(data: Array, *, dtype: DType | None = None, xp: Namespace) -> Array:
+    """Ones, in the shape and dtype of the input. Some models pass `dtype`, which has no effect."""
     return xp.ones(data.shape, data.dtype)
 
 

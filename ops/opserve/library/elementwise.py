@@ -124,3 +124,14 @@ def _(*args: Shape | None) -> dict[str, Shape | None]:
 @add_n.register_backward
 def _(grad: Array, *, num_args: int) -> Sequence[Array]:
     return [grad] * num_args
+
+
+@builtin("_contrib_gradientmultiplier", shape="(...)->(...)")
+def gradient_multiplier(data: Array, *, scalar: float = 1.0, is_int: bool = True) -> Array:
+    """The data, unchanged, with its gradient multiplied by `scalar`. `is_int` has no effect."""
+    return data
+
+
+@gradient_multiplier.register_backward
+def _(grad: Array, *, scalar: float) -> Array:
+    return grad * scalar

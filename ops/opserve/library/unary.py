@@ -144,6 +144,9 @@ unary("round", "Round to the nearest; halves go away from zero.", _round_half_aw
       on_integers=_unchanged)
 unary("rint", "Round to the nearest; halves go towards minus infinity.", _round_half_down, None,
       on_integers=_unchanged)
+unary("_contrib_round_ste", "`round`, with the gradient passed straight through.", _round_half_away,
+      lambda grad: grad, on_integers=_unchanged)
+unary("_contrib_sign_ste", "`sign`, with the gradient passed straight through.", _sign, lambda grad: grad)
 
 unary("_copy", "The data, unchanged.", _unchanged,
       lambda grad: grad, "data", _unchanged, aliases=["identity"], accepts="anything")

@@ -42,3 +42,8 @@ def linspace(draw, op):
 def eye(draw, op):
     kwargs = draw.some(M=draw.size(0, 4), k=draw.size(-3, 3), dtype=draw.pick(*DTYPES))
     return Sample([], {"N": draw.size()} | kwargs)
+
+
+@samples("zeros_like", "ones_like", recorded=2)
+def with_a_stray_dtype(draw, op):
+    return Sample(tensors(draw, small(draw)), {"dtype": draw.pick("float32", "int32")})

@@ -25,8 +25,7 @@ def embedding(draw, op):
     (weight,) = tensors(draw, (words, width), dtypes=FLOATS)
     kwargs = {"input_dim": words, "output_dim": width} | draw.some(dtype=weight.dtype.name, sparse_grad=False)
     data = indices(draw, small(draw, draw.size(1, 3)), -1, words)
-    # The oracle asks for every argument's gradient, and MXNet refuses the one for `data`.
-    return Sample([data, weight], kwargs, mxnet="forward")
+    return Sample([data, weight], kwargs)
 
 
 @samples("pick", recorded=6)

@@ -76,10 +76,7 @@ def make_loss(draw, op):
 @samples("softmax_cross_entropy")
 def softmax_cross_entropy(draw, op):
     data = scores(draw, 2)
-    # MXNet's backward fails when every argument's gradient is asked for, as the oracle does.
-    return Sample(
-        [data, draw.integers(len(data), 0, data.shape[1] - 1, data.dtype)], is_train=True, mxnet="forward"
-    )
+    return Sample([data, draw.integers(len(data), 0, data.shape[1] - 1, data.dtype)], is_train=True)
 
 
 @samples("CTCLoss", recorded=6)
@@ -100,3 +97,10 @@ def ctc_loss(draw, op):
     inputs += [draw.integers(batch, 2 * longest - 1, steps)] if kwargs.get("use_data_lengths") else []
     inputs += [lengths] if kwargs.get("use_label_lengths") else []
     return Sample(inputs, kwargs, is_train=True)
+
+
+@samples("_contrib_round_ste", "_contrib_sign_ste", "_contrib_gradientmultiplier")
+def substitute_gradient(draw, op):
+    kwargs = {"scalar": draw.number(-2, 2)} if op == "_contrib_gradientmultiplier" else {}
+    data = draw.floats(draw.shape(high=3), dtype=draw.pick("float32", "float64"))
+    return Sample([data], kwargs, finite_differences=False)

@@ -93,7 +93,7 @@ def ps_roi_pooling(draw, op):
     return Sample([data, regions(draw, data, scale)], kwargs, is_train=True)
 
 
-@samples("_contrib_DeformableConvolution", recorded=5)
+@samples("_contrib_DeformableConvolution", "_contrib_ModulatedDeformableConvolution", recorded=5)
 def deformable_convolution(draw, op):
     kernel = draw.shape(2, 1, 3)
     kwargs = {"kernel": kernel} | draw.some(
@@ -106,15 +106,19 @@ def deformable_convolution(draw, op):
         layout=draw.pick(None, "NCHW"),
     )
     groups, offset_groups = kwargs.get("num_group", 1), kwargs.get("num_deformable_group", 1)
-    kwargs["num_filter"] = filters = groups * draw.size(1, 2)
+    unit = groups * offset_groups if "Modulated" in op else groups  # MXNet refuses other counts
+    kwargs["num_filter"] = filters = unit * draw.size(1, 2)
     batch, channels, slack = draw.size(1, 2), 2 * draw.size(1, 2), np.array(draw.shape(2, 0, 2))
     size = np.subtract(kernel, 1) * kwargs.get("dilate", 1) + 1 + slack
     positions = (slack + np.multiply(2, kwargs.get("pad", 0))) // kwargs.get("stride", 1) + 1
     shapes = [
         (batch, channels, *size),
         (batch, offset_groups * 2 * kernel[0] * kernel[1], *positions),
+        *([(batch, offset_groups * kernel[0] * kernel[1], *positions)] if "Modulated" in op else []),
         (filters, channels // groups, *kernel),
         *([] if kwargs.get("no_bias") else [(filters,)]),
     ]
     dtype = draw.pick("float32", "float64")
-    return Sample([draw.floats(shape, -1.5, 1.5, dtype) for shape in shapes], kwargs, is_train=True)
+    mxnet = "forward" if "Modulated" in op else "all"  # that backward exists only for GPUs
+    inputs = [draw.floats(shape, -1.5, 1.5, dtype) for shape in shapes]
+    return Sample(inputs, kwargs, is_train=True, mxnet=mxnet)

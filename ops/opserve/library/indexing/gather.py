@@ -72,7 +72,7 @@ def _pick_gradient(grad: Array, where: Array, shape: tuple[int, ...], axis: int)
     return whole
 
 
-@builtin("pick", accepts="numbers", indices=["index"])
+@builtin("pick", aliases=["choose_element_0index"], accepts="numbers", indices=["index"])
 def pick(
     data: Array,
     index: Array,

@@ -4,18 +4,21 @@ Samples have shape (batch, height, width, kernel height, kernel width, deformabl
 """
 
 import math
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, Literal, TypeAlias
 
 from opserve.arrays import Array, namespace
 from opserve.library.precision import widened
 from opserve.library.sampling.points import Between, Points, channels_first, channels_last
 from opserve.library.windows import Margins, Steps, Window
 from opserve.operators.builtin import builtin
-from opserve.operators.kwargs import Positive
+from opserve.operators.kwargs import Count, Positive
 from opserve.operators.shapes import Shape, exact_quotient
 
+Kwargs: TypeAlias = Mapping[str, Any]
 
-def _points(offset: Array, window: Window) -> Points:
+
+def _points(offset: Array, window: Window, modulated: bool) -> Points:
     """Where each tap lands, in a stack with an image for each sample and deformable group."""
     xp, batch, groups = namespace(offset), len(offset), offset.shape[1] // (2 * math.prod(window.kernel))
     moves = widened(offset).reshape(batch, groups, *window.kernel, 2, *window.positions)
@@ -28,8 +31,11 @@ def _points(offset: Array, window: Window) -> Points:
     )
     y, x = y + rows[:, None, :, None, None], x + columns[:, None, :, None]
     height, width = window.sizes
+    image = xp.arange(batch * groups).reshape(batch, 1, 1, 1, 1, groups)
+    if modulated:
+        return Points(image, Between.fading(y, height), Between.fading(x, width))
     return Points(
-        xp.arange(batch * groups).reshape(batch, 1, 1, 1, 1, groups),
+        image,
         Between.clamped(y, height, (y >= 0) & (y < height)),
         Between.clamped(x, width, (x >= 0) & (x < width)),
     )
@@ -46,10 +52,24 @@ def _matrices(array: Array, rows: int, taps: int, channels: int, groups: int) ->
     return split.transpose(2, 0, 1, 3).reshape(groups, rows, taps * channels // groups)
 
 
-def _patches(data: Array, offset: Array, window: Window, groups: int, deformable_groups: int) -> Array:
+def _modulate(samples: Array, mask: Array | None) -> Array:
+    if mask is None:
+        return samples
+    batch, height, width, *kernel, groups, _ = samples.shape
+    factors = mask.reshape(batch, groups, *kernel, height, width).transpose(0, 4, 5, 2, 3, 1)
+    return samples * factors[..., None]
+
+
+def _samples(data: Array, offset: Array, modulated: bool, kwargs: Kwargs) -> Array:
+    points = _points(offset, Window.of_convolution(data.shape, **kwargs), modulated)
+    return points.read(_stack(data, kwargs["num_deformable_group"]))
+
+
+def _patches(data: Array, offset: Array, mask: Array | None, kwargs: Kwargs) -> Array:
     """(groups, batch × positions, taps × channels in a group)."""
-    samples = _points(offset, window).read(_stack(data, deformable_groups))
-    return _matrices(samples, math.prod(samples.shape[:3]), math.prod(window.kernel), data.shape[1], groups)
+    samples = _modulate(_samples(data, offset, mask is not None, kwargs), mask)
+    rows, taps = math.prod(samples.shape[:3]), math.prod(kwargs["kernel"])
+    return _matrices(samples, rows, taps, data.shape[1], kwargs["num_group"])
 
 
 def _filters(weight: Array, groups: int) -> Array:
@@ -63,19 +83,71 @@ def _grad_rows(grad: Array, groups: int) -> Array:
     return _matrices(channels_last(grad), batch * height * width, 1, filters, groups)
 
 
-def _samples_grad(grad: Array, weight: Array, groups: int, deformable_groups: int) -> Array:
+def _samples_grad(grad: Array, weight: Array, kwargs: Kwargs) -> Array:
+    groups, deformable_groups = kwargs["num_group"], kwargs["num_deformable_group"]
     patches, (_, channels, *kernel) = _grad_rows(grad, groups) @ _filters(weight, groups), weight.shape
     samples = patches.reshape(*patches.shape[:2], math.prod(kernel), channels).transpose(1, 2, 0, 3)
     per_group = groups * channels // deformable_groups
     return samples.reshape(len(grad), *grad.shape[2:], *kernel, deformable_groups, per_group)
 
 
+def _convolve(
+    data: Array, offset: Array, mask: Array | None, weight: Array, bias: Array | None, **kwargs: Any
+) -> Array:
+    rows = _patches(data, offset, mask, kwargs) @ _filters(weight, kwargs["num_group"]).swapaxes(1, 2)
+    output = rows.swapaxes(0, 1).reshape(len(data), *offset.shape[2:], len(weight))
+    return channels_first(output if bias is None else output + bias)
+
+
+def _data_grad(
+    grad: Array, offset: Array, mask: Array | None, weight: Array, shape: Shape, kwargs: Kwargs
+) -> Array:
+    points = _points(offset, Window.of_convolution(shape, **kwargs), mask is not None)
+    samples = _modulate(_samples_grad(grad, weight, kwargs), mask)
+    images = points.images_grad(samples, len(grad) * kwargs["num_deformable_group"])
+    return channels_first(images).reshape(shape)
+
+
+def _offset_grad(
+    grad: Array, data: Array, offset: Array, mask: Array | None, weight: Array, kwargs: Kwargs
+) -> Array:
+    points = _points(offset, Window.of_convolution(data.shape, **kwargs), mask is not None)
+    samples = _modulate(_samples_grad(grad, weight, kwargs), mask)
+    moves = namespace(grad).stack(points.places_grad(samples, _stack(data, kwargs["num_deformable_group"])))
+    return moves.transpose(1, 6, 4, 5, 0, 2, 3).reshape(offset.shape)
+
+
+def _weight_grad(grad: Array, data: Array, offset: Array, mask: Array | None, kwargs: Kwargs) -> Array:
+    groups = kwargs["num_group"]
+    filters = _grad_rows(grad, groups).swapaxes(1, 2) @ _patches(data, offset, mask, kwargs)
+    return channels_first(filters.reshape(grad.shape[1], *kwargs["kernel"], data.shape[1] // groups))
+
+
+def _scratch(data: tuple[int, ...], offset: tuple[int, ...], *, num_deformable_group: int) -> int:
+    return (data[1] // num_deformable_group + 8) * math.prod(offset)
+
+
+def _shapes(
+    data: Shape, *, num_filter: int, num_group: int, num_deformable_group: int, **kwargs: Any
+) -> dict[str, Shape]:
+    window = Window.of_convolution(data, **kwargs)
+    exact_quotient(num_filter, num_group, "num_filter")
+    exact_quotient(data[1], num_deformable_group, "data's number of channels")
+    channels = exact_quotient(data[1], num_group, "data's number of channels")
+    taps = num_deformable_group * math.prod(window.kernel)
+    return {
+        "offset": (data[0], 2 * taps, *window.positions),
+        "mask": (data[0], taps, *window.positions),
+        "weight": (num_filter, channels, *window.kernel),
+        "bias": (num_filter,),
+        "output": (data[0], num_filter, *window.positions),
+    }
+
+
 @builtin(
     "_contrib_DeformableConvolution",
     arguments=lambda no_bias: ["data", "offset", "weight"] + ["bias"] * (not no_bias),
-    scratch=lambda data, offset, *, num_deformable_group: (
-        (data[1] // num_deformable_group + 8) * math.prod(offset)
-    ),
+    scratch=_scratch,
 )
 def deformable_convolution(
     data: Array,
@@ -97,75 +169,79 @@ def deformable_convolution(
 
     `offset` has a (dy, dx) for each deformable group of channels and each tap, at each output position.
     """
-    window = Window.of_convolution(data.shape, kernel=kernel, stride=stride, dilate=dilate, pad=pad)
-    patches = _patches(data, offset, window, num_group, num_deformable_group)
-    rows = (patches @ _filters(weight, num_group).swapaxes(1, 2)).swapaxes(0, 1)
-    output = rows.reshape(len(data), *window.positions, num_filter)
-    return channels_first(output if no_bias else output + bias)
-
-
-@deformable_convolution.register_shape
-def _(
-    data: Shape, *, num_filter: int, num_group: int, num_deformable_group: int, **kwargs: Any
-) -> dict[str, Shape]:
-    window = Window.of_convolution(data, **kwargs)
-    exact_quotient(num_filter, num_group, "num_filter")
-    exact_quotient(data[1], num_deformable_group, "data's number of channels")
-    return {
-        "offset": (data[0], num_deformable_group * 2 * math.prod(window.kernel), *window.positions),
-        "weight": (
-            num_filter,
-            exact_quotient(data[1], num_group, "data's number of channels"),
-            *window.kernel,
-        ),
-        "bias": (num_filter,),
-        "output": (data[0], num_filter, *window.positions),
-    }
+    window = {"kernel": kernel, "stride": stride, "dilate": dilate, "pad": pad}
+    groups = {"num_group": num_group, "num_deformable_group": num_deformable_group}
+    return _convolve(data, offset, None, weight, bias, **window, **groups)
 
 
 @deformable_convolution.gradient("data")
-def _(
-    grad: Array,
-    offset: Array,
-    weight: Array,
-    data_shape: Shape,
-    *,
-    num_group: int,
-    num_deformable_group: int,
-    **kwargs: Any,
-) -> Array:
-    points = _points(offset, Window.of_convolution(data_shape, **kwargs))
-    samples = _samples_grad(grad, weight, num_group, num_deformable_group)
-    return channels_first(points.images_grad(samples, len(grad) * num_deformable_group)).reshape(data_shape)
+def _(grad: Array, offset: Array, weight: Array, data_shape: Shape, **kwargs: Any) -> Array:
+    return _data_grad(grad, offset, None, weight, data_shape, kwargs)
 
 
 @deformable_convolution.gradient("offset")
-def _(
-    grad: Array,
-    data: Array,
-    offset: Array,
-    weight: Array,
-    *,
-    num_group: int,
-    num_deformable_group: int,
-    **kwargs: Any,
-) -> Array:
-    points = _points(offset, Window.of_convolution(data.shape, **kwargs))
-    samples = _samples_grad(grad, weight, num_group, num_deformable_group)
-    moves = namespace(grad).stack(points.places_grad(samples, _stack(data, num_deformable_group)))
-    return moves.transpose(1, 6, 4, 5, 0, 2, 3).reshape(offset.shape)
+def _(grad: Array, data: Array, offset: Array, weight: Array, **kwargs: Any) -> Array:
+    return _offset_grad(grad, data, offset, None, weight, kwargs)
 
 
 @deformable_convolution.gradient("weight")
-def _(
-    grad: Array, data: Array, offset: Array, *, num_group: int, num_deformable_group: int, **kwargs: Any
+def _(grad: Array, data: Array, offset: Array, **kwargs: Any) -> Array:
+    return _weight_grad(grad, data, offset, None, kwargs)
+
+
+@builtin(
+    "_contrib_ModulatedDeformableConvolution",
+    arguments=lambda no_bias: ["data", "offset", "mask", "weight"] + ["bias"] * (not no_bias),
+    scratch=_scratch,
+)
+def modulated_convolution(
+    data: Array,
+    offset: Array,
+    mask: Array,
+    weight: Array,
+    bias: Array,
+    *,
+    kernel: tuple[Positive, Positive],
+    stride: Steps = (),
+    dilate: Steps = (),
+    pad: Margins = (),
+    num_filter: Positive,
+    num_group: Positive = 1,
+    num_deformable_group: Positive = 1,
+    no_bias: bool = False,
+    layout: Literal["NCHW"] | None = None,
+    im2col_step: Count = 64,
 ) -> Array:
-    window = Window.of_convolution(data.shape, **kwargs)
-    patches = _patches(data, offset, window, num_group, num_deformable_group)
-    filters = _grad_rows(grad, num_group).swapaxes(1, 2) @ patches
-    return channels_first(filters.reshape(grad.shape[1], *window.kernel, data.shape[1] // num_group))
+    """`_contrib_DeformableConvolution` with each tap also multiplied by its entry in `mask` (DCNv2).
+
+    The image fades to zero over the pixel beyond its edge. `im2col_step` has no effect.
+    """
+    window = {"kernel": kernel, "stride": stride, "dilate": dilate, "pad": pad}
+    groups = {"num_group": num_group, "num_deformable_group": num_deformable_group}
+    return _convolve(data, offset, mask, weight, bias, **window, **groups)
 
 
-@deformable_convolution.gradient("bias")
-def _(grad: Array) -> Array:
-    return widened(grad).sum(axis=(0, 2, 3))
+@modulated_convolution.gradient("data")
+def _(grad: Array, offset: Array, mask: Array, weight: Array, data_shape: Shape, **kwargs: Any) -> Array:
+    return _data_grad(grad, offset, mask, weight, data_shape, kwargs)
+
+
+@modulated_convolution.gradient("offset")
+def _(grad: Array, data: Array, offset: Array, mask: Array, weight: Array, **kwargs: Any) -> Array:
+    return _offset_grad(grad, data, offset, mask, weight, kwargs)
+
+
+@modulated_convolution.gradient("mask")
+def _(grad: Array, data: Array, offset: Array, weight: Array, mask_shape: Shape, **kwargs: Any) -> Array:
+    products = _samples_grad(grad, weight, kwargs) * _samples(data, offset, True, kwargs)
+    return products.sum(axis=-1).transpose(0, 5, 3, 4, 1, 2).reshape(mask_shape)
+
+
+@modulated_convolution.gradient("weight")
+def _(grad: Array, data: Array, offset: Array, mask: Array, **kwargs: Any) -> Array:
+    return _weight_grad(grad, data, offset, mask, kwargs)
+
+
+for _operator in deformable_convolution, modulated_convolution:
+    _operator.register_shape(_shapes)
+    _operator.gradient("bias")(lambda grad: widened(grad).sum(axis=(0, 2, 3)))
