@@ -96,6 +96,7 @@ def test_empty_and_zero_dimensional_tensors(op, shapes, kwargs):
         ("add_n", [None, (2, 3), None], [(2, 3)] * 3),
         ("where", [(2, 3), None, None], [(2, 3)] * 3),
         ("where", [(2,), None, (2, 3)], [(2,), (2, 3), (2, 3)]),
+        ("where", [None, None, (2, 3)], [None, (2, 3), (2, 3)]),
         ("linalg_gemm", [(2, 3), (3, 4), None], [(2, 3), (3, 4), (2, 4)]),
     ],
 )

@@ -83,7 +83,9 @@ def _(
     condition: Shape | None = None, x: Shape | None = None, y: Shape | None = None
 ) -> dict[str, Shape | None]:
     shape = y if x is None else x
-    if condition is not None and len(condition) == 1:
+    if condition is None:  # it may turn out to be a vector, so nothing follows for it
+        return dict.fromkeys(["x", "y", "output"], shape)
+    if len(condition) == 1:
         return {"condition": shape and shape[:1], **dict.fromkeys(["x", "y", "output"], shape)}
     return dict.fromkeys(["condition", "x", "y", "output"], condition if shape is None else shape)
 
