@@ -20,7 +20,8 @@ class RemoteGraph(HasMode[Mode]):
         self.name = name
         self.digest: str | None = stored and stored.digest  # as this client stored it
         self.reports: list[dict[str, Any]] = (stored and stored.reports) or []  # of the passes that made it
-        self._transport, self._mode = transport, mode
+        self._transport: Transport = transport
+        self._mode = mode
 
     def __repr__(self) -> str:
         return f"<RemoteGraph {self.name}>"
@@ -32,7 +33,7 @@ class RemoteGraph(HasMode[Mode]):
 
     async def _execute(self, inputs: Mapping[str, Array], **fields: Any) -> Outcome:
         action, request = ("backward", m.GraphBackward) if "wrt" in fields else ("forward", m.GraphForward)
-        reply = await self._post(action, request(inputs=dict(inputs), **fields), m.GraphOutputs)
+        reply: Any = await self._post(action, request(inputs=dict(inputs), **fields), m.GraphOutputs)
         tensors = (received_by_name(reply.aux), received_by_name(reply.grads))
         return Outcome(
             [*map(received, reply.outputs)],
@@ -100,7 +101,9 @@ class RemoteGraph(HasMode[Mode]):
         self, shapes: Mapping[str, Any], *, outputs: Sequence[str] | None = None
     ) -> GraphShapes:
         """Shapes throughout, from those of some inputs. A dimension may be a name, or None."""
-        reply = await self._post("infer_shape", {"shapes": dict(shapes), "outputs": outputs}, m.GraphShapes)
+        reply: Any = await self._post(
+            "infer_shape", {"shapes": dict(shapes), "outputs": outputs}, m.GraphShapes
+        )
         arguments, aux = (
             {k: received_shape(v) for k, v in named.items()} for named in (reply.arguments, reply.aux)
         )

@@ -30,7 +30,8 @@ class Saved:
 class RemoteOp(HasMode[Mode]):
     def __init__(self, transport: Transport, mode: Mode, name: str, kwargs: dict[str, Any]) -> None:
         self.name, self.kwargs = name, kwargs
-        self._transport, self._mode = transport, mode
+        self._transport: Transport = transport
+        self._mode = mode
         self._descriptions: dict[tuple[bool, int | None], m.Description] = {}
 
     def __repr__(self) -> str:
@@ -49,7 +50,7 @@ class RemoteOp(HasMode[Mode]):
         return self._descriptions[key]
 
     async def _forward(self, inputs: Sequence[Array], is_train: bool, seed: int | None) -> Forward:
-        reply = await self._post(
+        reply: Any = await self._post(
             "forward", m.OpForward, m.OpOutputs, inputs=inputs, is_train=is_train or None, seed=seed
         )
         return Forward([*map(received, reply.outputs)], reply.aux and [*map(received, reply.aux)], reply.seed)
@@ -81,7 +82,7 @@ class RemoteOp(HasMode[Mode]):
             "inputs": saved.inputs,
             "outputs": saved.outputs,
         }
-        reply = await self._post(
+        reply: Any = await self._post(
             "backward", m.OpBackward, m.OpGrads, **tensors, wrt=wrt, is_train=saved.is_train, seed=saved.seed
         )
         return [*map(received, reply.in_grads)]
@@ -130,7 +131,7 @@ class RemoteOp(HasMode[Mode]):
     ) -> Inferred:
         """The `inputs`, `outputs`, `output_dtypes` and `constraints`. A dimension may be a name, or None."""
         names = dtypes and [None if dtype is None else dtype_name(np.dtype(dtype)) for dtype in dtypes]
-        reply = await self._post(
+        reply: Any = await self._post(
             "infer_shape", m.OpInfer, m.OpShapes, shapes=shapes, dtypes=names, is_train=is_train
         )
         found = [name and np.dtype(name) for name in reply.output_dtypes]

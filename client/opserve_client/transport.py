@@ -97,12 +97,11 @@ class Transport:
             shown = report or (report is None and sys.stderr is not None and sys.stderr.isatty())
             report = _show_progress if shown and total >= _LARGE_UPLOAD else None
         sent = 0
-        for piece in map(memoryview, pieces):
-            for start in range(0, len(piece), _PIECE):
-                yield (chunk := piece[start : start + _PIECE])
-                sent += len(chunk)
-                if report:
-                    report(sent, total)
+        for chunk in wire.chunks(pieces, _PIECE):
+            yield chunk
+            sent += len(chunk)
+            if report:
+                report(sent, total)
 
 
 def _error_of(response: httpx.Response, body: Any) -> OpserveError:
@@ -125,12 +124,12 @@ class _Body:
 
     def __init__(self, response: httpx.Response) -> None:
         length = int(response.headers.get("content-length", 0))
-        self._block, self._end = memoryview(np.empty(length, "uint8")), 0
+        self._block, self._end = np.empty(length, "uint8").data, 0
 
     def add(self, chunk: bytes) -> None:
         start, self._end = self._end, self._end + len(chunk)
         if self._end > len(self._block):  # a proxy has dropped the length, or compressed the body
-            self._block = memoryview(np.resize(self._block, 2 * self._end))
+            self._block = np.resize(self._block, 2 * self._end).data
         self._block[start : self._end] = chunk
 
     @property

@@ -8,6 +8,7 @@ from typing import Any
 from starlette.types import Receive, Send
 
 from opserve.errors import Overloaded, TooLarge
+from opserve.formats.wire import chunks
 from opserve_service.jobs import Answer, Job
 from opserve_service.settings import Settings
 from opserve_service.workers.queue import ClientGone
@@ -109,14 +110,12 @@ class Bodies:
         if answer.pieces is None and transfer.slot:
             pieces = [transfer.slot.reserve(answer.length)[: answer.length]]
         sent = 0
-        for piece in map(memoryview, pieces):
-            for start in range(0, len(piece), _PIECE):
-                # A copy: the transport may hold what it is given long after the slot has a new owner.
-                chunk = bytes(piece[start : start + _PIECE])
-                sent += len(chunk)
-                transfer.waiting_since = time.monotonic()
-                await transfer.send(
-                    {"type": "http.response.body", "body": chunk, "more_body": sent < answer.length}
-                )
-                transfer.waiting_since = 0
+        for chunk in chunks(pieces, _PIECE):
+            sent += len(chunk)
+            transfer.waiting_since = time.monotonic()
+            # A copy: the transport may hold what it is given long after the slot has a new owner.
+            await transfer.send(
+                {"type": "http.response.body", "body": bytes(chunk), "more_body": sent < answer.length}
+            )
+            transfer.waiting_since = 0
         return None

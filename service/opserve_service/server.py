@@ -17,10 +17,10 @@ from opserve_service.settings import Settings
 
 class _Server(uvicorn.Server):
     def __init__(self, gateway: Gateway, **options: Any) -> None:
-        quiet = {"log_config": None, "access_log": False, "server_header": False}
-        plain = {"lifespan": "off", "ws": "none", "proxy_headers": False, "interface": "asgi3"}
+        options |= {"log_config": None, "access_log": False, "server_header": False}
+        options |= {"lifespan": "off", "ws": "none", "proxy_headers": False, "interface": "asgi3"}
         # Longer than proxies keep an idle connection, so that they are the ones to close it.
-        super().__init__(uvicorn.Config(gateway, timeout_keep_alive=75, **quiet, **plain, **options))  # type: ignore[arg-type]
+        super().__init__(uvicorn.Config(gateway, timeout_keep_alive=75, **options))
         self.gateway = gateway
         self.failure: Unavailable | None = None
 

@@ -15,7 +15,7 @@ from opserve.operators.kwargs import to_text
 
 MXNET_VERSION = 10901
 UNSUPPORTED = {
-    "int8 (quantized) and oneDNN-fused graphs": r"_contrib_(de|re)?quantize|_contrib_intgemm|_sg_|_contrib_calibrate",
+    "int8 (quantized) and oneDNN-fused graphs": r"_contrib_((de|re)?quantize|intgemm|calibrate)|_sg_",
     "sparse arrays": r"cast_storage$|_?sparse_|_contrib_SparseEmbedding$|_square_sum$",
     "control flow and subgraphs": r"_(foreach|while_loop|cond|CachedOp\w*)$",
     "the NumPy-style operators (_np*)": r"_np[ix]?_",

@@ -80,7 +80,7 @@ def from_bytes(data: memoryview, dtype: DType, shape: tuple[int, ...], may_shift
         return array
     if not may_shift or data.readonly:
         return array.copy()
-    address, whole = array.ctypes.data, np.frombuffer(data.obj, "uint8")
+    address, whole = array.ctypes.data, np.frombuffer(memoryview(data.obj), "uint8")
     start = address - address % dtype.alignment
     ctypes.memmove(start, address, size)
     return np.ndarray(shape, dtype, whole, start - whole.ctypes.data)
@@ -130,7 +130,7 @@ def to_numbers(array: Array) -> list[Any]:
 
 def to_bytes(array: Array) -> memoryview:
     """The elements in C order, without a copy where they already are."""
-    return memoryview(np.ascontiguousarray(array).reshape(-1).view("uint8"))
+    return np.ascontiguousarray(array).reshape(-1).view("uint8").data
 
 
 def dtype_name(dtype: DType) -> str:

@@ -1,6 +1,7 @@
 """Messages to bytes and back, in the wire's two media types."""
 
 import secrets
+from collections.abc import Iterable, Iterator
 from functools import cache
 from typing import Any, TypeAlias
 
@@ -44,6 +45,12 @@ def decode(body: Any, message: Any, media_type: str) -> Any:
         raise BadBody(f"the body is not {media_type}: {error}") from None
     except RecursionError:
         raise TooLarge("the body is nested too deeply") from None
+
+
+def chunks(pieces: Iterable[Any], size: int) -> Iterator[memoryview]:
+    """The pieces as views of at most `size` bytes."""
+    for piece in pieces:
+        yield from (memoryview(piece)[start : start + size] for start in range(0, len(piece), size))
 
 
 def _plain(value: Any) -> Any:

@@ -71,9 +71,7 @@ def _steps_that_matter(program: Program, sources: set[Value]) -> list[tuple[Forw
         reached = [
             name for name, value in zip(step.call.arguments, step.inputs, strict=False) if value in varying
         ]
-        if names := step.call.differentiable(
-            [value and program.specs[value] for value in step.inputs], reached
-        ):
+        if names := step.call.differentiable(program.specs_of(step.inputs), reached):
             found.append((step, names))
             varying.update(step.node.outputs)
     return found
@@ -100,7 +98,7 @@ def _add_backward(program: Program, step: Forward, wrt: list[str], shares: dict[
     ]
     targets = [value for name, value in zip(call.arguments, inputs, strict=False) if value and name in wrt]
     results = [program.new_value(value) for value in targets]
-    specs = [value and program.specs[value] for value in inputs]
+    specs = program.specs_of(inputs)
     program.steps.append(Backward(step.node, call, grads + kept, results, step, wrt, needed, specs))
     for value, result in zip(targets, results, strict=True):
         shares[value].append(result)

@@ -34,10 +34,10 @@ def declared_spec(variable: Node) -> Spec:
     return Spec(dims, dtypes.get(variable.attrs.get("__dtype__", "")))
 
 
-def infer(nodes: Sequence[Node], given: Mapping[str, Any], *, labels: bool = True) -> Inference:
+def infer(nodes: Sequence[Node], given: Mapping[str, Any]) -> Inference:
     """Specs for every value, from tensors or specs of some variables. `nodes` are in topological order."""
     with Solver() as solver:
-        sweep = _Sweep(solver, labels)
+        sweep = _Sweep(solver)
         for node in nodes:
             if node.is_variable:
                 known = given.get(node.name)
@@ -60,7 +60,7 @@ def annotate(nodes: Sequence[Node], given: Mapping[str, Any]) -> None:
 def infer_node(node: Node) -> None:
     """Annotate a new node's outputs from what its inputs are annotated with."""
     with Solver() as solver:
-        sweep = _Sweep(solver, labels=True)
+        sweep = _Sweep(solver)
         for value in node.inputs:
             sweep.shapes[value], sweep.dtypes[value] = solver.take(value.shape), value.dtype
         sweep.run([node] if node.missing_op is None else [])
@@ -78,8 +78,8 @@ def blame(node: Node) -> Iterator[None]:
 
 
 class _Sweep:
-    def __init__(self, solver: Solver, labels: bool) -> None:
-        self.solver, self.labels = solver, labels
+    def __init__(self, solver: Solver) -> None:
+        self.solver = solver
         self.shapes: dict[Value, Shape | None] = defaultdict(lambda: None)
         self.dtypes: dict[Value, DType | None] = defaultdict(lambda: None)
         self.learned = 0
@@ -102,12 +102,12 @@ class _Sweep:
     def visit(self, node: Node, first: bool) -> None:
         call = node._bind()
         inputs: list[Value | None] = [*node.inputs, *[None] * (len(call.inputs) - len(node.inputs))]
-        if call.labels and not self.labels:
-            inputs = [None if n in call.labels else v for n, v in zip(call.inputs, inputs, strict=True)]
-        shapes = [value and self.solver.take(self.shapes[value]) for value in inputs]
+        shapes = [None if value is None else self.solver.take(self.shapes[value]) for value in inputs]
         try:
             if first:
-                dtypes = call.infer_dtypes([value and self.dtypes[value] for value in inputs])
+                dtypes = call.infer_dtypes(
+                    [None if value is None else self.dtypes[value] for value in inputs]
+                )
                 self.dtypes.update(zip(node.outputs, dtypes, strict=True))
             elif shapes[:1] == [None]:
                 shapes[0] = self.input_from_output(node, shapes)

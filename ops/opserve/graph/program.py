@@ -37,6 +37,9 @@ class Program:
         self.specs[value] = self.specs[like]
         return value
 
+    def specs_of(self, values: Sequence[Value | None]) -> list[Spec | None]:
+        return [None if value is None else self.specs[value] for value in values]
+
     def is_static(self, value: Value | None) -> bool:
         return value is None or (is_fixed(self.specs[value].shape) and self.specs[value].dtype is not None)
 
@@ -48,9 +51,7 @@ class Program:
             with blame(step.node):
                 scratch = 0
                 if isinstance(step, Forward) and step.specs and all(map(self.is_static, step.outputs)):
-                    scratch = step.call.scratch(
-                        [value and self.specs[value] for value in step.inputs], step.specs
-                    )
+                    scratch = step.call.scratch(self.specs_of(step.inputs), step.specs)
                 if live + scratch > peak:
                     limits.check_memory(peak := live + scratch)
             live -= byte_count([self.specs[value] for value in dead if not value.node.is_variable])
@@ -79,26 +80,41 @@ def forward_program(
         if name not in names and name not in graph.args and name not in graph.aux:
             raise InvalidInput(unknown_name("input", name, names))
     values = graph.outputs if outputs is None else graph.find(outputs)
-    nodes = upstream(values) if with_labels else upstream(values, Node._forward_inputs)
+    given = {**graph._parameters(), **inputs}
+    supplied: set[Node] = set()
+    for node in everything:
+        if node.name in given if node.is_variable else all(value.node in supplied for value in node.inputs):
+            supplied.add(node)
+
+    def read_by(node: Node) -> Sequence[Value]:
+        # Our own loss heads don't read a label in forward. A plugin's may, so it gets one that is there.
+        return (
+            node.inputs
+            if with_labels or (node.op == "Custom" and node in supplied)
+            else node._forward_inputs()
+        )
+
+    nodes = upstream(values, read_by)
     if missing := sorted({node.missing_op for node in nodes if node.missing_op is not None}):
         raise MissingOp(f"the outputs need operators that aren't registered: {listed(missing, 100)}")
-    given = {**graph._parameters(), **inputs}
     variables = {node.name: node.outputs[0] for node in nodes if node.is_variable}
     if absent := [name for name in variables if name not in given]:
         raise InvalidInput(f"missing input(s): {listed(absent)}")
 
-    program = Program(variables, infer(nodes, given, labels=with_labels).specs, list(values))
+    program = Program(variables, infer(nodes, given).specs, list(values))
     # By position in the whole graph, so that a node draws the same numbers whatever is asked for.
     streams = {node: position for position, node in enumerate(everything, 1)}
     for node in nodes:
         if not node.is_variable:
-            program.steps.append(_forward_step(program, node, is_train, with_labels, streams[node]))
+            program.steps.append(_forward_step(program, node, is_train, read_by(node), streams[node]))
     return program
 
 
-def _forward_step(program: Program, node: Node, is_train: bool, with_labels: bool, stream: int) -> Forward:
+def _forward_step(
+    program: Program, node: Node, is_train: bool, read: Sequence[Value], stream: int
+) -> Forward:
     call = node._bind(is_train)
-    inputs = [None if role in call.labels and not with_labels else value for role, value in node._roles()]
+    inputs = [None if role in call.labels and value not in read else value for role, value in node._roles()]
     inputs += [None] * (len(call.inputs) - len(inputs))
     outputs = list(node.outputs)
     if is_train or not call.operator._trusted:

@@ -67,7 +67,9 @@ class Backward(Step):
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
         call, xp = self.call, context.xp
         count = len(call.outputs)
-        tensors = [s if x is None else x for x, s in zip(inputs[count:-count], self.input_specs, strict=True)]
+        tensors: list[Array] = [
+            s if x is None else x for x, s in zip(inputs[count:-count], self.input_specs, strict=True)
+        ]
         outputs = inputs[-count:]
         likes = [s if x is None else x for x, s in zip(outputs, self.forward.specs or outputs, strict=True)]
         out_grads = [

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from opserve.graph.graph import Graph
@@ -26,8 +27,8 @@ _PRODUCTS: dict[str, Callable[[list[Any], Any, dict[str, Any]], int]] = {
     "FullyConnected": lambda shapes, output, _: _size(output) * shapes[1][1],
     "RNN": lambda shapes, output, _: _size(shapes[0][:2]) * _size(shapes[1]),
     "dot": _inner_product,
-    "batch_dot": lambda *given: _inner_product(*given, first=-2),
-    "_linalg_gemm2": lambda *given: _inner_product(*given, first=-2),
+    "batch_dot": partial(_inner_product, first=-2),
+    "_linalg_gemm2": partial(_inner_product, first=-2),
     "_contrib_interleaved_matmul_selfatt_qk": lambda shapes, output, _: _size(shapes[0]) // 3 * output[2],
     "_contrib_interleaved_matmul_selfatt_valatt": lambda shapes, output, _: _size(output) * shapes[1][2],
 }

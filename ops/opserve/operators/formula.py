@@ -6,7 +6,7 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 
-from opserve.arrays import Array, sum_to_shape
+from opserve.arrays import FLOAT32, Array, sum_to_shape
 from opserve.errors import InvalidInput, TooLarge, excerpt
 from opserve.expr.algebra import substitute
 from opserve.expr.calculus import evaluate, gradients
@@ -78,7 +78,7 @@ class FormulaOperator(Operator):
 
     def _compute(self, env: EnvArguments, formulas: list[PrimExpr], tensors: Mapping[str, Array]) -> Array:
         dtype = next(iter(tensors.values())).dtype
-        wide = "float32" if dtype.itemsize < 4 else dtype  # intermediate results would overflow float16
+        wide = FLOAT32 if dtype.itemsize < 4 else dtype  # intermediate results would overflow float16
         return evaluate(formulas, {**env.kwargs, **tensors}, env.xp, wide)
 
     def forward(self, env: EnvArguments, inputs: Sequence[Array], aux: Sequence[Array]) -> Sequence[Array]:

@@ -113,10 +113,10 @@ def _restore_output_names(graph: Graph, heads: list[tuple[Value, str]]) -> None:
     wanted: list[str | None] = [name for _, name in heads]
     if len(heads) != len(graph.outputs):
         successors = {}
-        for value, name in heads:
+        for value, former in heads:
             while value not in graph.outputs and value in graph._replaced:
                 value = graph._replaced.pop(value)
-            successors[value] = name
+            successors[value] = former
         wanted = [successors.get(value) for value in graph.outputs]
     settled = {value for value, name in zip(graph.outputs, wanted, strict=True) if name in (None, value.name)}
     holders = {

@@ -1,5 +1,7 @@
 """BatchNorm in inference is a scale and a shift per channel, which the layer before it can absorb."""
 
+from typing import Any
+
 import numpy as np
 
 from opserve.arrays import Array
@@ -28,7 +30,8 @@ def fold_batchnorm(graph: Graph) -> None:
         inputs = [
             graph.alloc_arg(f"{norm.name}_{role}", x.astype(weight.dtype)) for role, x in folded.items()
         ]
-        match.replace(graph.add(layer.op, layer.inputs[0], *inputs, **layer.kwargs | {"no_bias": False}))
+        kwargs: dict[str, Any] = {**layer.kwargs, "no_bias": False}
+        match.replace(graph.add(layer.op, layer.inputs[0], *inputs, **kwargs))
 
 
 def _obstacle(match: Match) -> str | None:

@@ -64,6 +64,5 @@ def _pad_in_convolution(graph: Graph) -> None:
         else:
             own = kwargs["pad"] or [0] * len(before[2:])
             total = [outer + inner for outer, inner in zip(before[2:], own, strict=True)]
-            match.replace(
-                graph.add("Convolution", match["x"], *match.node.inputs[1:], **kwargs | {"pad": total})
-            )
+            kwargs = {**kwargs, "pad": total}
+            match.replace(graph.add("Convolution", match["x"], *match.node.inputs[1:], **kwargs))

@@ -8,9 +8,10 @@ from opserve.arrays import FLOAT32, Array
 from opserve.errors import InvalidInput, excerpt
 from opserve.expr.nodes import size
 from opserve.graph.program import Program
-from opserve.kernels.cpu.elementwise import MAX_PARTS, apply_formula
+from opserve.kernels.cpu.elementwise import apply_formula
 from opserve.kernels.cpu.launch import Batch
 from opserve.kernels.cpu.views import View, aligned_empty
+from opserve.kernels.formulas import MAX_PARTS
 from opserve.operators.call import Call, Forward
 from opserve.operators.formula import FormulaOperator, as_formula
 from opserve.runtime.arena import Arena
@@ -44,7 +45,7 @@ class Device(Protocol):
 
 
 class Cpu:
-    # Arenas that no run is using. All graphs share them, so memory follows the largest plan, not their number.
+    # Arenas that no run is using. All graphs share them, so memory follows the largest plan.
     _idle: list[Arena] = []  # noqa: RUF012
 
     def __init__(self, threads: int) -> None:

@@ -1,20 +1,21 @@
 """Turning a program into instructions: kernels where a rule applies, and reference operators elsewhere."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from opserve.arrays import FLOAT32, Array
+from opserve.expr.nodes import Var
 from opserve.graph.nodes import Node, Value
 from opserve.graph.program import Program
 from opserve.graph.steps import Forward, Step
 from opserve.kernels.cpu import elementwise
 from opserve.kernels.cpu.launch import Launch
 from opserve.kernels.cpu.views import Buffer, View
-from opserve.operators.call import Spec
+from opserve.passes.fuse_elementwise import Chain
 from opserve.runtime.constants import Constants
+from opserve.runtime.planner import Planner
 
 CHANNELS_LAST = (0, 2, 3, 1)
 _DEEPEST_CONCAT = 64
@@ -38,28 +39,19 @@ Instruction: TypeAlias = Launch | Import | Reference
 Rule: TypeAlias = Callable[["Lowering", Step], bool]
 
 
-class Lowering:
-    """A plan in the making. A value is a constant, an array that exists at run time, or a view in the arena."""
+class Lowering(Planner):
+    """A CPU plan in the making. A value is a constant, an array at run time, or a view in the arena."""
 
     def __init__(self, program: Program, constants: Constants, threads: int) -> None:
-        self.program, self.constants, self.threads = program, constants, threads
-        self.steps = constants.fold(program)
+        super().__init__(program, constants, np)
+        self.threads = threads
         self.instructions: list[tuple[Node, Instruction]] = []
         self.buffers: set[Buffer] = set()
         self.views: dict[Value, View] = {}
-        self.deferred: dict[
-            Value, Callable[[], None]
-        ] = {}  # computed only if their consumer doesn't fuse them
-        self.absorbed: set[Step] = set()  # fused into an earlier step's kernel
-        self._results = set(program.results)
         self._arrays = {*program.variables.values(), *program.out_grads} - constants.keys()
         self._likely_orders: dict[Value, Sequence[int]] = {}
         self._reserved: dict[Value, View] = {}
         self._rearranged: dict[tuple[View, tuple[int, ...]], View] = {}
-        self._consumers: dict[Value, list[Step]] = defaultdict(list)
-        for step in self.steps:
-            for value in step.reads:
-                self._consumers[value].append(step)
 
     def run(self, rule: Rule) -> dict[Value, View]:
         """Lower every step, and give the views of those results that end up in the arena."""
@@ -74,59 +66,37 @@ class Lowering:
         self._note_use(view.address.owner for view in results.values())
         return results
 
-    def shape(self, value: Value | None) -> tuple[int, ...]:
-        assert value is not None
-        return self.program.specs[value].shape  # type: ignore[no-any-return]
-
-    def suits_kernels(self, step: Step) -> bool:
-        """Kernels are for our own operators, on float32 tensors of known sizes that aren't empty."""
-        call = step.call
-        indices = {
-            value
-            for name, value in zip(call.inputs, step.inputs, strict=False)
-            if name in call.without_gradient
-        }
-        return call.operator._trusted and all(
-            self.program.is_static(value)
-            and (
-                self.program.specs[value].dtype == FLOAT32 or (value in indices and isinstance(step, Forward))
-            )
-            and 0 not in self.shape(value)
-            for value in (*step.reads, *step.outputs)
-        )
-
-    def only_consumer(self, value: Value) -> Forward | None:
-        """The forward step that alone reads a value, if it could be fused with the value's own."""
-        steps = set(self._consumers[value])
-        step = steps.pop() if len(steps) == 1 and value not in self._results else None
-        return (
-            step
-            if isinstance(step, Forward) and step not in self.absorbed and self.suits_kernels(step)
-            else None
-        )
-
     def is_array(self, value: Value | None) -> bool:
         return value in self._arrays or value in self.constants
 
     def is_ready(self, value: Value | None) -> bool:
         return self.is_array(value) or value in self.views or value in self.deferred
 
-    def constant(self, array: Array) -> Value:
-        value = Value(self.node, 0)
-        self.constants[value], self.program.specs[value] = array.astype(FLOAT32), Spec(array.shape, FLOAT32)
-        return value
-
     def view(self, value: Value | None) -> View:
         """Where kernels find a value, in whatever layout it has."""
         assert value is not None
         if value in self.deferred:
-            self.deferred.pop(value)()
+            self._compute(value, self.deferred.pop(value))
         if value not in self.views and value in self.constants:
             self.views[value] = View.of(np.asarray(self.constants[value], FLOAT32))
         elif value not in self.views:
             self.views[value] = View.empty(self.shape(value), self._likely_orders.get(value))
             self._add(Import(value, self.views[value]), [self.views[value].address.owner])
         return self.views[value]
+
+    def _compute(self, value: Value, chain: Chain) -> None:
+        sources, shape = [self.view(source) for source in chain.inputs], self.shape(value)
+        if (
+            isinstance(chain.formula, Var)
+            and len(sources) == 1
+            and isinstance(sources[0].address.owner, Buffer)
+        ):
+            self.views[value] = sources[0]
+            return
+        largest = max(sources, key=lambda view: view.size)
+        target = self.output(value, largest.order if largest.shape == shape else None)
+        operands = {f"arg{index}": view for index, view in enumerate(sources)}
+        self.emit(elementwise.apply_formula(chain.formula, operands, target, self.threads))
 
     def dense(self, view: View, order: Sequence[int] | None = None) -> View:
         """The view, or a copy, without gaps and with its axes in this order; by default, C's."""

@@ -1,5 +1,7 @@
 """Compiling the common kernels ahead of the first request."""
 
+from typing import Any
+
 import numpy as np
 
 from opserve.graph.graph import Graph
@@ -25,7 +27,11 @@ def warm_up(device: str = "cpu") -> None:
         (3, 2, _CHANNELS),
         (1, 1, 1),
     ):
-        window = {"kernel": (size, size), "stride": (stride, stride), "pad": (size // 2, size // 2)}
+        window: dict[str, Any] = {
+            "kernel": (size, size),
+            "stride": (stride, stride),
+            "pad": (size // 2, size // 2),
+        }
         weight = weights(_CHANNELS, channels // groups, size, size)
         value = graph.add(
             "Convolution", value, weight, num_filter=_CHANNELS, num_group=groups, no_bias=True, **window

@@ -12,7 +12,7 @@ from opserve.errors import InvalidInput
 
 def read_inputs(items: Sequence[str], names: Sequence[str]) -> dict[str, Array]:
     """`names` are the model's inputs, for a file that doesn't name its own."""
-    arrays = {}
+    arrays: dict[str, Array] = {}
     for item in items:
         name, _, path = ("", "", item) if "=" not in item or Path(item).exists() else item.partition("=")
         try:

@@ -74,7 +74,7 @@ def serve(
 
     cores, devices = available_cores(), tuple(name.strip() for name in device.split(","))
     workers = workers or (max(1, cores // max(threads or 4, 4)) if device == "cpu" else len(devices))
-    chosen = {
+    chosen: dict[str, Any] = {
         "store": str((store or platformdirs.user_data_path("opserve") / "store").resolve()),
         "plugins": tuple(plugin or ()),
         "devices": devices,

@@ -57,7 +57,7 @@ class Context:
         return open_device(self.device_name, self.settings.threads)
 
     def call(self, name: str, env: Env, input_count: int | None = None) -> Call:
-        kwargs = as_map(env.kwargs)
+        kwargs: Mapping[str, Any] = as_map(env.kwargs)
         if env.scalar is not None:
             if "scalar" in kwargs:
                 raise InvalidInput("scalar is given twice, as a field and as a kwarg")

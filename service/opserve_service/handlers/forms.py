@@ -1,7 +1,8 @@
 """A graph as a multipart form, which is how curl and browsers send files."""
 
+import io
 import sys
-from typing import Any
+from typing import Any, cast
 
 import python_multipart
 from python_multipart.exceptions import FormParserError
@@ -26,7 +27,7 @@ def read_upload(body: Any, content_type: str) -> GraphUpload[Any]:
         parser = python_multipart.create_form_parser(
             {"Content-Type": content_type.encode("latin-1")},
             lambda field: add(field.field_name, field.value or b""),
-            lambda file: add(file.field_name, file.file_object.getvalue()),
+            lambda file: add(file.field_name, cast(io.BytesIO, file.file_object).getvalue()),
             config={"MAX_MEMORY_FILE_SIZE": sys.maxsize},
         )
         for start in range(0, len(body), _CHUNK):

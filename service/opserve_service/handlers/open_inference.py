@@ -93,10 +93,10 @@ def model_ready(context: Context, job: Job, body: None) -> dict[str, Any]:
 
 @route("GET", "/v2/models/{name}", reply=dict[str, Any])
 def model_metadata(context: Context, job: Job, body: None) -> dict[str, Any]:
-    """Describe a graph's inputs and outputs. A dimension that may vary is -1, and an unknown shape is [-1]."""
+    """Describe a graph's inputs and outputs. A dimension that may vary is -1; an unknown shape, [-1]."""
     graph = context.graph(job.name).graph
     inputs = required_inputs(graph)
-    specs = infer(graph.nodes, {**inputs, **graph._parameters()}, labels=False).specs
+    specs = infer(graph.nodes, {**inputs, **graph._parameters()}).specs
 
     def described(name: str, shape: Any, dtype: DType | None) -> dict[str, Any]:
         dims = [-1] if shape is None else [dim if isinstance(dim, int) else -1 for dim in shape]
@@ -157,7 +157,7 @@ def _read_request(job: Job, limit: int) -> tuple[InferRequest, dict[str, Array]]
     request: InferRequest = wire.decode(body[: int(stated)], InferRequest, wire.JSON)
     rest, inputs = body[int(stated) :], {}
     for tensor in request.inputs:
-        size = tensor.parameters and tensor.parameters.binary_data_size
+        size = tensor.parameters.binary_data_size if tensor.parameters else None
         try:
             if tensor.datatype not in _DATATYPES:
                 raise InvalidInput(

@@ -90,7 +90,7 @@ class WorkerProcess(asyncio.Protocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._hung_up.set()
-        self._loop.call_later(_EXIT_SECONDS, lambda: self.ended.done() or self.kill())
+        self._loop.call_later(_EXIT_SECONDS, lambda: None if self.ended.done() else self.kill())
 
     @property
     def is_reachable(self) -> bool:

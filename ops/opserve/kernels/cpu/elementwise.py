@@ -3,20 +3,18 @@
 import math
 import operator
 from collections.abc import Iterator, Mapping, Sequence
-from functools import lru_cache
 from typing import NamedTuple
 
-from opserve.expr.nodes import FLOAT, Apply, FloatImm, PrimExpr, Var, fold, size
+from opserve.expr.nodes import FLOAT, PrimExpr, Var, fold, size
 from opserve.kernels.cpu.elementary import VECTOR_FUNCTIONS, integer_power
 from opserve.kernels.cpu.launch import Launch, Static, task_count
 from opserve.kernels.cpu.staging import Cell, Staged, Vector, at_most, cases, either, loop, share, vector_loop
 from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import View
+from opserve.kernels.formulas import generalized
 
-MAX_PARTS = 400  # a longer formula would take too long to compile
 _RANK = 4  # loops in the kernel; further axes are looped over by launching it again
 _ROW_PIECE = 1 << 14
-_MAX_UNROLLED_POWER = 8
 
 
 class _Operand(NamedTuple):
@@ -82,7 +80,7 @@ def _store(row: Staged, offset: Staged, step: Staged, count: Staged, result: Vec
 
 def _evaluate(formula: PrimExpr, values: Sequence[Vector]) -> Staged:
     def leaf(part: PrimExpr) -> Staged:
-        return values[int(part.name[1:])] if isinstance(part, Var) else int(float(part))  # type: ignore[arg-type]
+        return values[int(part.name[1:])] if isinstance(part, Var) else int(float(part))
 
     def combine(function: str, *operands: Staged) -> Staged:
         return (
@@ -94,34 +92,8 @@ def _evaluate(formula: PrimExpr, values: Sequence[Vector]) -> Staged:
     return fold(formula, leaf, combine)
 
 
-@lru_cache(maxsize=1024)
-def generalized(formula: PrimExpr, names: tuple[str, ...]) -> tuple[PrimExpr, tuple[float, ...]]:
-    """The formula over v0, v1 and so on: its names, then its constants, which come with it.
-
-    So formulas that differ only in numbers share their code, and no name of a user's reaches a compiler.
-    """
-    constants: list[float] = []
-
-    def named(part: PrimExpr) -> PrimExpr:
-        if isinstance(part, FloatImm):
-            constants.append(part.value)
-            return Var(f"v{len(names) + len(constants) - 1}", FLOAT)
-        return part
-
-    def combine(function: str, *operands: PrimExpr) -> PrimExpr:
-        match function, operands[-1]:
-            case "**", FloatImm(value=power) if power.is_integer() and 0 < abs(power) <= _MAX_UNROLLED_POWER:
-                return Apply(function, (named(operands[0]), operands[1]), FLOAT)
-        return Apply(function, tuple(map(named, operands)), FLOAT)
-
-    def leaf(part: PrimExpr) -> PrimExpr:
-        return Var(f"v{names.index(part.name)}", FLOAT) if isinstance(part, Var) else part
-
-    return named(fold(formula, leaf, combine)), tuple(constants)
-
-
 def _loop_nest(target: View, sources: Sequence[View]) -> list[tuple[int, ...]]:
-    """Loops from the outermost, each as its length and every operand's stride. Neighbours merge if they can."""
+    """Loops from the outermost, each as its length and every operand's stride. Neighbours may merge."""
     nest: list[tuple[int, ...]] = []
     for axis in target.order:
         length, strides = target.shape[axis], [view.strides[axis] for view in (*sources, target)]

@@ -93,7 +93,8 @@ def _launch(
     assert source.has_adjacent(1) and target.has_adjacent(1)
     work = source.size * _WORK_PER_ELEMENT
     tasks = task_count(work, threads, source.shape[0])
-    rows = _Rows(source.address, source.strides[0], target.address, target.strides[0], *source.shape, tasks)
+    count, length = source.shape
+    rows = _Rows(source.address, source.strides[0], target.address, target.strides[0], count, length, tasks)
     return Launch(kernel, tasks, work, rows, *arguments)
 
 

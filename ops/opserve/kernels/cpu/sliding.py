@@ -138,7 +138,9 @@ def _launch(
     across = window.across
     work = target.size * window.down.count * across.count * _WORK_PER_TAP
     if unroll and across.count <= _MAX_UNROLLED:
-        window = window._replace(across=Taps(*map(Static, across[:3]), across.pad))
+        window = window._replace(
+            across=Taps(Static(across.count), Static(across.stride), Static(across.dilation), across.pad)
+        )
     rows = target.shape[0] * target.shape[2]
     tasks = task_count(work, threads, rows)
     return Launch(

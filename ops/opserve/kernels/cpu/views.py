@@ -118,7 +118,9 @@ class View:
     def image(self) -> Image:
         """For a view of shape (batch, channels, height, width) whose channels are adjacent."""
         assert self.has_adjacent(1)
-        return Image(self.address, *self.shape[2:], self.strides[0], *self.strides[2:])
+        return Image(
+            self.address, self.shape[2], self.shape[3], self.strides[0], self.strides[2], self.strides[3]
+        )
 
 
 _ORIGIN = np.zeros(1, "float32")

@@ -59,7 +59,7 @@ def _spread(tile: int, row: Sequence[Staged]) -> list[Staged]:
 
 
 def _collect(tile: int, row: Sequence[Staged]) -> list[Staged]:
-    """The output transform of one row. Even powers see the sum for p and -p, odd ones the difference."""
+    """The output transform of one row. Even powers see the sum for ±p, odd ones the difference."""
     pairs = list(zip(row[1:-1:2], row[2:-1:2], strict=True))
     folded = ([row[0], *(a + b for a, b in pairs), row[-1]], [row[0], *(a - b for a, b in pairs), row[-1]])
     matrix = _matrices(tile)[2]

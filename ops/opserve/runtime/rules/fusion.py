@@ -11,21 +11,8 @@ from opserve.graph.nodes import Value
 from opserve.graph.steps import Forward
 from opserve.kernels.cpu.epilogue import Epilogue
 from opserve.kernels.cpu.views import View
-from opserve.library.batch_norm import batchnorm_affine
 from opserve.operators.formula import as_formula
 from opserve.runtime.lowering import Lowering
-
-
-def constant_affine(plan: Lowering, step: Forward) -> tuple[int, Array, Array] | None:
-    """For a BatchNorm on its moving statistics: its axis, scale and shift."""
-    if step.op not in ("BatchNorm", "_contrib_SyncBatchNorm") or len(step.outputs) > 1:
-        return None
-    parameters, kwargs = step.reads[1:], step.call.kwargs
-    if not all(value in plan.constants for value in parameters):
-        return None
-    arrays = [plan.constants[value] for value in parameters]
-    affine = plan.constants.derive(step.node, parameters, lambda: batchnorm_affine(kwargs, *arrays))
-    return kwargs.get("axis", 1) % len(plan.shape(step.inputs[0])), *affine
 
 
 @dataclass
@@ -58,7 +45,7 @@ class Fused:
         return fused
 
     def _batchnorm(self, plan: Lowering, step: Forward, axis: int) -> bool:
-        affine = constant_affine(plan, step)
+        affine = plan.affine(step)
         if affine is None or affine[0] != axis:
             return False
         self.scale, self.bias = affine[1].astype("float32"), self.bias * affine[1] + affine[2]

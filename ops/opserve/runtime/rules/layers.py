@@ -159,7 +159,7 @@ def deconvolve_with(
 
 
 def _phases(slide: Slide) -> list[tuple[int, list[int], Taps]]:
-    """For each remainder: the taps of the kernel that it meets, and the window that they make on the input."""
+    """For each remainder: the kernel's taps that it meets, and the window that they make on the input."""
     phases = []
     for start in range(min(slide.stride, slide.size)):
         shifts = {tap: start + slide.before - tap * slide.dilation for tap in reversed(range(slide.kernel))}

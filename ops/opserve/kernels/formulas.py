@@ -1,0 +1,35 @@
+"""Preparing a formula for a compiler."""
+
+from functools import lru_cache
+
+from opserve.expr.nodes import FLOAT, Apply, FloatImm, PrimExpr, Var, fold
+
+MAX_PARTS = 400  # a longer formula would take too long to compile
+_MAX_UNROLLED_POWER = 8
+
+
+@lru_cache(maxsize=1024)
+def generalized(formula: PrimExpr, names: tuple[str, ...]) -> tuple[PrimExpr, tuple[float, ...]]:
+    """The formula over v0, v1 and so on: its names, then its constants, which come with it.
+
+    So formulas that differ only in numbers share their code, and no name of a user's reaches a compiler.
+    Only small whole exponents stay as they are.
+    """
+    constants: list[float] = []
+
+    def named(part: PrimExpr) -> PrimExpr:
+        if isinstance(part, FloatImm):
+            constants.append(part.value)
+            return Var(f"v{len(names) + len(constants) - 1}", FLOAT)
+        return part
+
+    def combine(function: str, *operands: PrimExpr) -> PrimExpr:
+        match function, operands[-1]:
+            case "**", FloatImm(value=power) if power.is_integer() and 0 < abs(power) <= _MAX_UNROLLED_POWER:
+                return Apply(function, (named(operands[0]), operands[1]), FLOAT)
+        return Apply(function, tuple(map(named, operands)), FLOAT)
+
+    def leaf(part: PrimExpr) -> PrimExpr:
+        return Var(f"v{names.index(part.name)}", FLOAT) if isinstance(part, Var) else part
+
+    return named(fold(formula, leaf, combine)), tuple(constants)

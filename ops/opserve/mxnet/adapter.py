@@ -1,0 +1,197 @@
+"""An MXNet custom operator as an `Operator`."""
+
+import inspect
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property, lru_cache
+from typing import Any
+
+import numpy as np
+
+from opserve.arrays import FLOAT32, Array
+from opserve.errors import InvalidInput, ShapeMismatch
+from opserve.mxnet.array import Context, NDArray
+from opserve.operators.base import DTypes, EnvArguments, Operator, Shapes
+from opserve.operators.call import is_fixed
+from opserve.operators.kwargs import to_text
+from opserve.operators.resources import Random
+
+_INSTANCES_KEPT = 64
+
+
+@dataclass
+class _Instance:
+    operator: Any
+    last_call: Any = None  # of forward: its seed, mode and inputs
+
+
+def _attributes(method: Any) -> set[str]:
+    return set(re.findall(r"self\.(\w+)", inspect.getsource(method))) - {"assign"}
+
+
+def _passes_state(kind: type) -> bool:
+    """Whether a class's backward might read what its forward left on the instance."""
+    try:
+        methods = dict(inspect.getmembers(kind, inspect.isfunction))
+        read = _attributes(methods.pop("backward"))
+        written = set().union(
+            *(_attributes(method) for name, method in methods.items() if name != "__init__")
+        )
+    except OSError:  # it has no source file
+        return True
+    return not read.isdisjoint(written | methods.keys())
+
+
+class LegacyOperator(Operator):
+    """In MXNet, backward runs on the instance that ran forward, and may read what that left there.
+
+    Here backward may reach another process, or follow other calls. Where it might read such state, it
+    depends on all the inputs, and forward is run again first unless it was the instance's last call.
+    """
+
+    def __init__(self, name: str, description: Any) -> None:
+        self.name, self._description = name, description
+        self.__doc__ = description.__doc__ or f"The MXNet custom operator {description.__name__}."
+        self._described = lru_cache(_INSTANCES_KEPT)(lambda kwargs: description(**dict(kwargs)))
+        self._instance = lru_cache(_INSTANCES_KEPT)(self._create)
+
+    @cached_property
+    def _keeps_state(self) -> bool:
+        create = self._description.create_operator
+        named = [create.__globals__.get(name) for name in create.__code__.co_names]
+        kinds = [x for x in [self._description, *named] if isinstance(x, type) and hasattr(x, "backward")]
+        return not kinds or any(map(_passes_state, kinds[:1] if kinds[0] is self._description else kinds))
+
+    @cached_property
+    def _may_draw(self) -> bool:
+        """Such code draws from NumPy's global stream, which is then seeded for each call."""
+        try:
+            return "random" in inspect.getsource(inspect.getmodule(self._description) or self._description)
+        except (OSError, TypeError):
+            return True
+
+    def _parse(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        try:
+            inspect.signature(self._description).bind(**kwargs)
+        except TypeError as error:
+            raise InvalidInput(f"kwargs: {error}") from None
+        return {key: to_text(value) for key, value in kwargs.items()}
+
+    def _prop(self, env: EnvArguments) -> Any:
+        try:
+            return self._described(tuple(env.kwargs.items()))
+        except (ValueError, AssertionError) as error:
+            raise InvalidInput(f"its kwargs {env.kwargs} are refused: {error!r}") from error
+
+    def list_arguments(self, env: EnvArguments) -> Sequence[str]:
+        return list(self._prop(env).list_arguments())
+
+    def list_outputs(self, env: EnvArguments) -> Sequence[str]:
+        return list(self._prop(env).list_outputs())
+
+    def list_auxiliary_states(self, env: EnvArguments) -> Sequence[str]:
+        return list(self._prop(env).list_auxiliary_states())
+
+    def list_resources(self, env: EnvArguments) -> Sequence[type]:
+        return [Random] if self._may_draw else []
+
+    def list_labels(self, env: EnvArguments) -> Sequence[str]:
+        is_head = not self._prop(env).need_top_grad_
+        return [name for name in self.list_arguments(env)[1:] if is_head and name.endswith("label")]
+
+    def infer_shape(self, env: EnvArguments, shapes: Shapes) -> tuple[Shapes, Shapes]:
+        """The rule is given plain integers, and an empty list for an unknown shape."""
+        arguments = shapes[: len(self.list_arguments(env))]
+        unknown = shapes, [None] * len(self.list_outputs(env))
+        if arguments[:1] == [None] or not all(shape is None or is_fixed(shape) for shape in arguments):
+            return unknown
+        try:
+            found = self._prop(env).infer_shape([list(shape or ()) for shape in arguments])
+        except (AssertionError, ValueError, IndexError) as error:
+            if None in arguments:
+                return unknown
+            raise ShapeMismatch(f"its infer_shape refuses {list(arguments)}: {error!r}") from error
+        inputs, outputs, *aux = ([tuple(map(int, shape)) or None for shape in group] for group in found)
+        states = (aux and aux[0]) or shapes[len(arguments) :]
+        return [*inputs, *states], outputs
+
+    def infer_type(self, env: EnvArguments, dtypes: DTypes) -> DTypes:
+        arguments = dtypes[: len(self.list_arguments(env))]
+        first = arguments[0] if arguments else FLOAT32
+        if first is None:
+            return [None] * len(self.list_outputs(env))
+        given = [(first if dtype is None else dtype).type for dtype in arguments or [first]]
+        return list(self._prop(env).infer_type(given)[1])
+
+    def declare_backward_dependency(
+        self, env: EnvArguments, out_grads: list[str], inputs: list[str], outputs: list[str]
+    ) -> Sequence[str]:
+        count = len(self.list_arguments(env))
+        declared = self._prop(env).declare_backward_dependency(out_grads, inputs[:count], outputs)
+        return [*declared, *(inputs if self._keeps_state else inputs[count:])]
+
+    def _create(self, kwargs: Any, shapes: Any, dtypes: Any) -> _Instance:
+        prop = self._description(**dict(kwargs))  # its own, since the older kind computes on it
+        prop.infer_shape([list(shape) for shape in shapes])  # some rely on what this leaves on it
+        return _Instance(prop.create_operator(Context(), [list(shape) for shape in shapes], list(dtypes)))
+
+    def _prepare(
+        self, env: EnvArguments, inputs: Sequence[Array], aux: Sequence[Array]
+    ) -> tuple[_Instance, Any, Any]:
+        """The instance for these shapes, the inputs with zeros for an absent label, and the call's identity."""
+        shapes, _ = self.infer_shape(env, [x if x is None else x.shape for x in [*inputs, *aux]])
+        arrays = [
+            np.zeros(s, inputs[0].dtype) if x is None else x for x, s in zip(inputs, shapes, strict=False)
+        ]  # type: ignore[arg-type]
+        signature = tuple(x.shape for x in arrays), tuple(x.dtype.type for x in arrays)
+        seed = int(env.resource[0].integers(2**32)) if env.resource else None
+        contents = [x.tobytes() for x in arrays] if self._keeps_state else None
+        return self._instance(tuple(env.kwargs.items()), *signature), arrays, (seed, env.is_train, contents)
+
+    def _forward(
+        self, env: EnvArguments, instance: _Instance, inputs: Any, aux: Any, call: Any
+    ) -> list[Array]:
+        _, shapes = self.infer_shape(env, [x.shape for x in [*inputs, *aux]])
+        dtypes = self.infer_type(env, [x.dtype for x in inputs])
+        outputs = [np.zeros(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]  # type: ignore[arg-type]
+        if call[0] is not None:
+            np.random.seed(call[0])  # noqa: NPY002
+        instance.last_call = None
+        tensors = {
+            "in_data": _copies(inputs),
+            "out_data": [*map(NDArray, outputs)],
+            "aux": [*map(NDArray, aux)],
+        }
+        instance.operator.forward(is_train=env.is_train, req=["write"] * len(outputs), **tensors)
+        instance.last_call = call
+        return outputs
+
+    def forward(self, env: EnvArguments, inputs: Sequence[Array], aux: Sequence[Array]) -> Sequence[Array]:
+        instance, arrays, call = self._prepare(env, inputs, aux)
+        return self._forward(env, instance, arrays, aux, call)
+
+    def backward(
+        self,
+        env: EnvArguments,
+        out_grads: Sequence[Array],
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        aux: Sequence[Array],
+    ) -> Sequence[Array | None]:
+        instance, arrays, call = self._prepare(env, inputs, aux)
+        if self._keeps_state and instance.last_call != call:
+            self._forward(env, instance, arrays, [state.copy() for state in aux], call)
+        instance.last_call = None  # backward may use its state up
+        grads = [np.zeros(x.shape, x.dtype) for x in arrays]
+        requests = ["write" if name in env.wrt else "null" for name in self.list_arguments(env)]
+        tensors = {"out_grad": _copies(out_grads), "in_data": _copies(arrays), "out_data": _copies(outputs)}
+        instance.operator.backward(
+            req=requests, in_grad=[*map(NDArray, grads)], aux=[*map(NDArray, aux)], **tensors
+        )
+        return grads
+
+
+def _copies(arrays: Sequence[Array]) -> list[NDArray]:
+    """MXNet let an operator write to its inputs, and some use them as scratch."""
+    return [NDArray(np.array(array, order="C")) for array in arrays]

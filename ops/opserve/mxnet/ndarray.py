@@ -1,0 +1,73 @@
+"""`mx.nd`: ways to make arrays, and every built-in operator under its name."""
+
+from collections.abc import Sequence
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from opserve.mxnet.array import NDArray, arithmetic, invoke
+from opserve.operators.registry import registry
+
+add, subtract, multiply, divide, modulo, power, maximum, minimum = map(
+    arithmetic, (np.add, np.subtract, np.multiply, np.divide, np.mod, np.power, np.maximum, np.minimum)
+)
+equal, not_equal, greater, greater_equal, lesser, lesser_equal, logical_and, logical_or = map(
+    arithmetic,
+    (
+        np.equal,
+        np.not_equal,
+        np.greater,
+        np.greater_equal,
+        np.less,
+        np.less_equal,
+        np.logical_and,
+        np.logical_or,
+    ),
+)
+
+
+def array(source_array: Any, ctx: Any = None, dtype: Any = None) -> NDArray:
+    """A copy; float32 unless `dtype` or an NDArray says otherwise."""
+    usual = source_array.dtype if isinstance(source_array, NDArray) else "float32"
+    return NDArray(np.array(source_array, dtype or usual))
+
+
+def full(shape: Any, val: float, ctx: Any = None, dtype: Any = None) -> NDArray:
+    return NDArray(np.full(shape, val, dtype or "float32"))
+
+
+def zeros(shape: Any, ctx: Any = None, dtype: Any = None) -> NDArray:
+    return full(shape, 0, ctx, dtype)
+
+
+def ones(shape: Any, ctx: Any = None, dtype: Any = None) -> NDArray:
+    return full(shape, 1, ctx, dtype)
+
+
+empty = zeros
+
+
+def concatenate(arrays: Sequence[NDArray], axis: int = 0) -> Any:
+    return invoke("Concat", *arrays, dim=axis)
+
+
+def waitall() -> None:
+    pass
+
+
+class _Family:
+    """The operators whose names start with one of the prefixes."""
+
+    def __init__(self, *prefixes: str) -> None:
+        self._prefixes = prefixes
+
+    def __getattr__(self, name: str) -> Any:
+        for prefix in self._prefixes:
+            if prefix + name in registry.builtins:
+                return partial(invoke, prefix + name)
+        raise AttributeError(f"opserve.mxnet has no operator {self._prefixes[0] + name!r}")
+
+
+contrib, linalg, random = _Family("_contrib_"), _Family("_linalg_"), _Family("_random_")
+__getattr__ = _Family("", "_").__getattr__

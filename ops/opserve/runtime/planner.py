@@ -1,0 +1,123 @@
+"""What planning needs to know on any device: which steps remain, and which of them may be fused."""
+
+from collections import defaultdict
+from collections.abc import Mapping
+from functools import lru_cache
+
+from opserve.arrays import FLOAT32, Array, Namespace
+from opserve.expr.nodes import PrimExpr, size
+from opserve.expr.parser import parse_formula
+from opserve.graph.nodes import Node, Value
+from opserve.graph.program import Program
+from opserve.graph.steps import Forward, Step
+from opserve.kernels.formulas import MAX_PARTS
+from opserve.library.batch_norm import batchnorm_affine
+from opserve.library.normalization import along
+from opserve.operators.call import Spec
+from opserve.operators.formula import MAX_NAMES, as_formula
+from opserve.passes.fuse_elementwise import Chain
+from opserve.runtime.constants import Constants
+
+parse = lru_cache(maxsize=256)(parse_formula)
+
+
+class Planner:
+    node: Node  # the one being planned
+
+    def __init__(self, program: Program, constants: Constants, xp: Namespace) -> None:
+        self.program, self.constants = program, constants
+        self.steps = constants.fold(program, xp)
+        self.absorbed: set[Step] = set()  # fused into an earlier step's kernel
+        # Elementwise values that are computed only if their consumer doesn't fuse them.
+        self.deferred: dict[Value, Chain] = {}
+        self._results = set(program.results)
+        self._consumers: dict[Value, list[Step]] = defaultdict(list)
+        for step in self.steps:
+            for value in step.reads:
+                self._consumers[value].append(step)
+
+    def shape(self, value: Value | None) -> tuple[int, ...]:
+        assert value is not None
+        return self.program.specs[value].shape  # type: ignore[no-any-return]
+
+    def suits_kernels(self, step: Step) -> bool:
+        """Kernels are for our own operators, on float32 tensors of known sizes that aren't empty."""
+        call = step.call
+        indices = {
+            value
+            for name, value in zip(call.inputs, step.inputs, strict=False)
+            if name in call.without_gradient
+        }
+        return call.operator._trusted and all(
+            self.program.is_static(value)
+            and (
+                self.program.specs[value].dtype == FLOAT32 or (value in indices and isinstance(step, Forward))
+            )
+            and 0 not in self.shape(value)
+            for value in (*step.reads, *step.outputs)
+        )
+
+    def only_consumer(self, value: Value) -> Forward | None:
+        """The forward step that alone reads a value, if it could be fused with the value's own."""
+        steps = set(self._consumers[value])
+        step = steps.pop() if len(steps) == 1 and value not in self._results else None
+        return (
+            step
+            if isinstance(step, Forward) and step not in self.absorbed and self.suits_kernels(step)
+            else None
+        )
+
+    def constant(self, array: Array) -> Value:
+        value = Value(self.node, 0)
+        self.constants[value], self.program.specs[value] = array.astype(FLOAT32), Spec(array.shape, FLOAT32)
+        return value
+
+    def affine(self, step: Forward) -> tuple[int, Array, Array] | None:
+        """For a BatchNorm on its moving statistics: its axis, scale and shift."""
+        if step.op not in ("BatchNorm", "_contrib_SyncBatchNorm") or len(step.outputs) > 1:
+            return None
+        parameters, kwargs = step.reads[1:], step.call.kwargs
+        if not all(value in self.constants for value in parameters):
+            return None
+        arrays = [self.constants[value] for value in parameters]
+        affine = self.constants.derive(step.node, parameters, lambda: batchnorm_affine(kwargs, *arrays))
+        return kwargs.get("axis", 1) % len(self.shape(step.inputs[0])), *affine
+
+    def _formula(self, step: Forward) -> tuple[PrimExpr | None, Mapping[str, Value]]:
+        """With shapes and constants known, more steps are formulas than say so themselves."""
+        data, rank = step.reads[0], len(self.shape(step.reads[0]))
+        if affine := self.affine(step):
+            scale, shift = (self.constant(along(vector, affine[0], rank)) for vector in affine[1:])
+            return parse("x * scale + shift", ("x", "scale", "shift")), {
+                "x": data,
+                "scale": scale,
+                "shift": shift,
+            }
+        if step.op == "LeakyReLU" and len(step.reads) == 2:
+            gamma = self.constants.get(step.reads[1])
+            if gamma is not None and gamma.ndim == 1 and rank > 1:
+                slope = self.constant(along(gamma, 1, rank))
+                return parse("where(x > 0, x, x * slope)", ("x", "slope")), {"x": data, "slope": slope}
+        operands = dict(zip(step.call.inputs, step.reads, strict=False))
+        if step.op == "where" and self.shape(data) == self.shape(step.outputs[0]):
+            return parse("where({}, {}, {})".format(*operands), tuple(operands)), operands
+        return as_formula(step.call), operands
+
+    def chain(self, step: Forward) -> Chain | None:
+        """An elementwise step as a formula, which takes in the deferred values that it reads."""
+        if not 0 < len(step.reads) <= MAX_NAMES or len(step.outputs) > 1:
+            return None
+        formula, operands = self._formula(step)
+        if formula is None or size(formula) > MAX_PARTS:
+            return None
+        # An operand that is broadcast is computed on its own, lest that be repeated for every element.
+        shape = self.shape(step.outputs[0])
+        inner = {
+            n: self.deferred[v] for n, v in operands.items() if v in self.deferred and self.shape(v) == shape
+        }
+        chain = Chain.link(formula, {**operands, **inner})
+        if inner and chain.is_too_long:
+            return Chain.link(formula, {**operands})
+        for name in inner:
+            self.deferred.pop(operands[name], None)
+        return chain
