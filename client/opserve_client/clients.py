@@ -15,7 +15,7 @@ from opserve_client.graphs import RemoteGraph
 from opserve_client.modes import Awaiting, Blocking, HasMode, Mode, remote
 from opserve_client.operators import RemoteOp
 from opserve_client.transport import AwaitingTransport, BlockingTransport, Progress, Transport, path_of
-from opserve_client.values import received_graph
+from opserve_client.values import natives, received_graph
 
 
 def _graph_body(graph: Graph) -> dict[str, Any]:
@@ -95,7 +95,12 @@ class _Client(HasMode[Mode]):
         **options: Any,
     ) -> Graph:
         """The graph as the server's pass leaves it, with the pass's `report`."""
-        message = {"graph": _graph_body(graph), "options": options, "shapes": shapes, "verify": verify}
+        message = {
+            "graph": _graph_body(graph),
+            "options": natives(options),
+            "shapes": natives(shapes),
+            "verify": verify,
+        }
         reply = await self._transport.call("POST", path_of("passes", name), message, m.PassResult)
         result = received_graph(reply.graph)
         result.report = reply.report

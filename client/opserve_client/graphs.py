@@ -10,7 +10,7 @@ from opserve.graph.graph import Graph
 from opserve.graph.interface import GraphShapes
 from opserve_client.modes import HasMode, Mode, remote
 from opserve_client.transport import Transport, path_of
-from opserve_client.values import received, received_by_name, received_graph, received_shape
+from opserve_client.values import natives, received, received_by_name, received_graph, received_shape
 
 
 class RemoteGraph(HasMode[Mode]):
@@ -102,7 +102,7 @@ class RemoteGraph(HasMode[Mode]):
     ) -> GraphShapes:
         """Shapes throughout, from those of some inputs. A dimension may be a name, or None."""
         reply: Any = await self._post(
-            "infer_shape", {"shapes": dict(shapes), "outputs": outputs}, m.GraphShapes
+            "infer_shape", {"shapes": natives(shapes), "outputs": outputs}, m.GraphShapes
         )
         arguments, aux = (
             {k: received_shape(v) for k, v in named.items()} for named in (reply.arguments, reply.aux)
@@ -129,8 +129,8 @@ class RemoteGraph(HasMode[Mode]):
     ) -> "RemoteGraph[Any]":
         """Apply passes, each a name or a name with options, and store the result. It has their `reports`."""
         choices = [
-            {"name": x} if isinstance(x, str) else {"name": x[0], "options": dict(x[1])} for x in passes
+            {"name": x} if isinstance(x, str) else {"name": x[0], "options": natives(x[1])} for x in passes
         ]
-        message = {"passes": choices, "save_as": save_as, "shapes": shapes, "verify": verify}
+        message = {"passes": choices, "save_as": save_as, "shapes": natives(shapes), "verify": verify}
         stored = await self._post("passes", message, m.GraphInfo, repeatable=save_as != self.name)
         return RemoteGraph(self._transport, self._mode, save_as, stored)

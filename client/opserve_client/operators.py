@@ -11,9 +11,10 @@ from opserve.formats import messages as m
 from opserve.formats.tensors import dtype_name
 from opserve.graph.calling import one_or_tuple, spread_grads
 from opserve.operators.call import Forward, Inferred
+from opserve.operators.kwargs import to_native
 from opserve_client.modes import HasMode, Mode, remote
 from opserve_client.transport import Transport, path_of
-from opserve_client.values import received, received_shape, sent
+from opserve_client.values import natives, received, received_shape, sent
 
 
 @dataclass
@@ -29,7 +30,7 @@ class Saved:
 
 class RemoteOp(HasMode[Mode]):
     def __init__(self, transport: Transport, mode: Mode, name: str, kwargs: dict[str, Any]) -> None:
-        self.name, self.kwargs = name, kwargs
+        self.name, self.kwargs = name, natives(kwargs)
         self._transport: Transport = transport
         self._mode = mode
         self._descriptions: dict[tuple[bool, int | None], m.Description] = {}
@@ -132,7 +133,7 @@ class RemoteOp(HasMode[Mode]):
         """The `inputs`, `outputs`, `output_dtypes` and `constraints`. A dimension may be a name, or None."""
         names = dtypes and [None if dtype is None else dtype_name(np.dtype(dtype)) for dtype in dtypes]
         reply: Any = await self._post(
-            "infer_shape", m.OpInfer, m.OpShapes, shapes=shapes, dtypes=names, is_train=is_train
+            "infer_shape", m.OpInfer, m.OpShapes, shapes=to_native(shapes), dtypes=names, is_train=is_train
         )
         found = [name and np.dtype(name) for name in reply.output_dtypes]
         return Inferred(

@@ -8,11 +8,17 @@ from opserve.expr.parser import parse_dimension
 from opserve.formats.model import read_model
 from opserve.formats.tensors import to_array
 from opserve.graph.graph import Graph
+from opserve.operators.kwargs import to_native
 from opserve.operators.solver import PartialShape
 
 
 def sent(values: Sequence[Any]) -> list[Array]:
     return [None if value is None else as_host_array(value) for value in values]
+
+
+def natives(named: Mapping[str, Any] | None) -> dict[str, Any]:
+    """Kwargs, options or shapes, in which an array is a list and not a tensor."""
+    return {name: to_native(value) for name, value in (named or {}).items()}
 
 
 def received(tensor: Any) -> Array:

@@ -47,6 +47,12 @@ class MethodNotAllowed(OpserveError):
     code, status = "method_not_allowed", 405
 
 
+class Stalled(OpserveError):
+    """The client stopped sending its request."""
+
+    code, status = "stalled", 408
+
+
 class Conflict(OpserveError):
     """The change would break something that is in use."""
 

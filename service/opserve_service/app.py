@@ -55,12 +55,14 @@ def build_app(metrics: Metrics, trouble: Callable[[], str | None]) -> FastAPI:
             b"".join(answer.pieces), answer.status, named | ({"allow": "GET"} if answer.status == 405 else {})
         )
 
+    @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz")
     @app.get("/v2/health/live")
     async def alive() -> dict[str, bool]:
         """Succeed while the HTTP process answers, whatever its workers do."""
         return {"live": True}
 
+    @app.head("/readyz", include_in_schema=False)
     @app.get("/readyz", responses={503: {"description": "Starting, draining, or no worker can start."}})
     @app.get("/v2/health/ready", responses={503: {"description": "Not ready."}})
     async def ready() -> dict[str, bool]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from starlette.types import Receive, Send
 
-from opserve.errors import Overloaded, TooLarge
+from opserve.errors import Overloaded, Stalled, TooLarge
 from opserve.formats.wire import chunks
 from opserve_service.jobs import Answer, Job
 from opserve_service.settings import Settings
@@ -69,26 +69,31 @@ class Bodies:
         if size > limit:
             raise TooLarge(f"the body has at least {size:,} bytes; the limit is {limit:,}")
         others = self.held - transfer.held
-        # A body that is within its own limit is admitted if it is alone, or nearly so.
-        if size > transfer.held and others + size > self._settings.max_queue_bytes and others > size // 16:
+        # Small bodies are bounded by their count. One larger than the whole budget is admitted if alone.
+        is_charged = size > max(transfer.held, THRESHOLD)
+        if is_charged and others + size > self._settings.max_queue_bytes and others > size // 16:
             raise Overloaded(f"the queue is full, with {others:,} bytes held")
         transfer.held = max(size, transfer.held)
         self.held = others + transfer.held
 
     async def read(self, transfer: Transfer, job: Job, declared: int, limit: int) -> None:
         """Give the job its body: as bytes or, if it is large, in shared memory."""
-        self._hold(transfer, declared, limit)
+        if declared > limit:
+            raise TooLarge(f"the body has {declared:,} bytes; the limit is {limit:,}")
         small, length, more = b"", 0, True
         while more:
             transfer.waiting_since = time.monotonic()
-            message = await transfer.receive()
-            transfer.waiting_since = 0
+            try:
+                message = await transfer.receive()
+            except asyncio.CancelledError:
+                raise Stalled(f"nothing came for {self._settings.client_timeout:g} seconds") from None
+            finally:
+                transfer.waiting_since = 0
             if message["type"] != "http.request":
                 raise ClientGone
             chunk, more = message.get("body", b""), message.get("more_body", False)
             start, length = length, length + len(chunk)
-            if length > declared:
-                self._hold(transfer, length, limit)
+            self._hold(transfer, length, limit)  # what has arrived, so that a promise alone costs nothing
             if transfer.slot is None and max(length, declared) <= THRESHOLD:
                 small += chunk
                 continue

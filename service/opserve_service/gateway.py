@@ -10,11 +10,13 @@ import logging
 import re
 import secrets
 import time
+from collections.abc import Callable
+from typing import Any
 from urllib.parse import parse_qsl
 
 from starlette.types import Message, Receive, Scope, Send
 
-from opserve.errors import BadMediaType, MethodNotAllowed, OpserveError, Unavailable, excerpt
+from opserve.errors import BadMediaType, MethodNotAllowed, OpserveError, Stalled, Unavailable, excerpt
 from opserve.formats.wire import JSON, MSGPACK
 from opserve.operators.builtin import Builtin
 from opserve.operators.registry import registry
@@ -54,6 +56,7 @@ class Gateway:
         self.queue = Queue(settings, self.metrics)
         self.supervisor = Supervisor(self.queue, self._adopt)
         self.draining = False
+        self.hang_up: Callable[[Any], None] = lambda client: None  # the server knows how
         self._app = build_app(self.metrics, lambda: self.trouble)
         self._in_place: frozenset[str] = frozenset()
         self._ids = map(f"{secrets.token_hex(4)}-{{:x}}".format, itertools.count())
@@ -89,6 +92,8 @@ class Gateway:
                 answer = await self._answer(route, job, scope, headers, transfer)
             except OpserveError as error:
                 answer = failure(error, accept, path.startswith("/v2"))
+                if isinstance(error, Stalled):
+                    answer.headers.append((b"connection", b"close"))
                 if isinstance(error, MethodNotAllowed):
                     answer.headers.append((b"allow", (allowed_methods(path) or "GET").encode()))
             answer.headers.append((b"x-request-id", request_id.encode()))
@@ -100,6 +105,7 @@ class Gateway:
             if not transfer.waiting_since:
                 raise
             log("client stalled", logging.WARNING, request_id=request_id)
+            self.hang_up(scope["client"])
         finally:
             self.bodies.close(transfer)
             seconds = time.perf_counter() - start

@@ -1,6 +1,7 @@
 """Running the gateway under uvicorn, from its first worker's start to its last one's end."""
 
 import asyncio
+import math
 import socket
 from types import FrameType
 from typing import Any
@@ -19,10 +20,21 @@ class _Server(uvicorn.Server):
     def __init__(self, gateway: Gateway, **options: Any) -> None:
         options |= {"log_config": None, "access_log": False, "server_header": False}
         options |= {"lifespan": "off", "ws": "none", "proxy_headers": False, "interface": "asgi3"}
+        drain = math.ceil(gateway.settings.timeout + gateway.settings.client_timeout)
         # Longer than proxies keep an idle connection, so that they are the ones to close it.
-        super().__init__(uvicorn.Config(gateway, timeout_keep_alive=75, **options))
+        super().__init__(
+            uvicorn.Config(gateway, timeout_keep_alive=75, timeout_graceful_shutdown=drain, **options)
+        )
         self.gateway = gateway
         self.failure: Unavailable | None = None
+        gateway.hang_up = self._hang_up
+
+    def _hang_up(self, client: Any) -> None:
+        """Closing would wait for a stalled reader to take what is buffered, perhaps for ever."""
+        connections: list[Any] = list(self.server_state.connections)
+        for connection in connections:
+            if connection.client == client:
+                connection.transport.abort()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)

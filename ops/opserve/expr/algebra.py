@@ -69,6 +69,8 @@ def _floating(function: str, operands: tuple[PrimExpr, ...]) -> PrimExpr:
             return _floating("neg", (negated,))
         case "neg", Apply(function="neg", operands=(kept,)):
             return as_expr(kept)
+        case "where", FloatImm(value=condition), yes, no:
+            return as_expr(yes if condition else no)
         case "**", _, FloatImm(value=0):
             return FloatImm(1)
     return Apply(function, operands, FLOAT)

@@ -47,6 +47,12 @@ def gradients(formula: PrimExpr, wrt: Sequence[Var], grad: PrimExpr, output: Pri
     return [shares.get(variable, FloatImm(0)) for variable in wrt]
 
 
+def _is_masked(share: PrimExpr) -> bool:
+    if not isinstance(share, Apply):
+        return False
+    return any(map(_is_masked, share.operands)) if share.function == "+" else share.function == "where"
+
+
 def _keeping_masks(rule: PrimExpr, names: dict[str, PrimExpr]) -> PrimExpr:
     """Apply a rule inside any `where` that masks its gradient.
 
@@ -54,6 +60,10 @@ def _keeping_masks(rule: PrimExpr, names: dict[str, PrimExpr]) -> PrimExpr:
     """
     operands: tuple[PrimExpr, ...]
     match names["grad"]:
+        case Apply(function="+", operands=(left, right)) if _is_masked(left) or _is_masked(right):
+            return _keeping_masks(rule, names | {"grad": left}) + _keeping_masks(
+                rule, names | {"grad": right}
+            )
         case Apply(function="where", operands=(mask, FloatImm(value=0) as zero, taken)):
             operands = (mask, zero, _keeping_masks(rule, names | {"grad": taken}))
         case Apply(function="where", operands=(mask, taken, FloatImm(value=0) as zero)):

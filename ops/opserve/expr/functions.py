@@ -28,7 +28,9 @@ FUNCTIONS = {
     "-": _row(np.subtract, "grad", "-grad"),
     "*": _row(np.multiply, "grad * y", "grad * x"),
     "/": _row(np.divide, "grad / y", "-grad * out / y"),
-    "**": _row(np.power, "grad * y * x ** (y - 1)", "where(out == 0, 0, grad * out * log(x))"),
+    "**": _row(
+        np.power, "where(y == 0, 0, grad * y * x ** (y - 1))", "where(x == 0, 0, grad * out * log(x))"
+    ),
     "neg": _row(np.negative, "-grad"),
     "==": _flag(np.equal),
     "!=": _flag(np.not_equal),
@@ -37,6 +39,7 @@ FUNCTIONS = {
     ">": _flag(np.greater),
     ">=": _flag(np.greater_equal),
     "where": _row(lambda x, y, z: np.where(x != 0, y, z), None, "where(x, grad, 0)", "where(x, 0, grad)"),
+    # A tie goes to the first operand.
     "min": _row(np.minimum, "where(x <= y, grad, 0)", "where(x <= y, 0, grad)"),
     "max": _row(np.maximum, "where(x >= y, grad, 0)", "where(x >= y, 0, grad)"),
     "abs": _row(np.abs, "grad * ((x > 0) - (x < 0))"),

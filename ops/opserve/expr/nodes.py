@@ -170,6 +170,10 @@ def size(expr: PrimExpr) -> int:
     return expr._size
 
 
+def depth(expr: PrimExpr) -> int:
+    return expr._depth
+
+
 def fold(
     expr: PrimExpr,
     leaf: Callable[[PrimExpr], T],

@@ -84,7 +84,10 @@ def encode(message: Any, media_type: str) -> Pieces:
         header = b"\xc6" + value.nbytes.to_bytes(4)  # bin 32
         return {"dtype": dtype, "shape": value.shape, "data": msgspec.Raw(header + _MARK)}
 
-    encoded = msgspec.msgpack.encode(message, enc_hook=packed)
+    try:
+        encoded = msgspec.msgpack.encode(message, enc_hook=packed)
+    except (OverflowError, UnicodeEncodeError) as error:
+        raise InvalidInput(f"a value can't be sent: {error}") from None
     if not large:
         return [encoded]
     first, *rest = encoded.split(_MARK)

@@ -22,7 +22,7 @@ def gradient_program(
     outputs: Sequence[str] | None = None,
     is_train: bool = False,
 ) -> Program:
-    """`out_grads` are tensors or specs, one per output; None stands for zeros, or for a loss head's."""
+    """`out_grads` are tensors or specs, one per output; a loss head's may be None."""
     program = forward_program(graph, inputs, outputs, is_train, with_labels=True)
     if len(out_grads) != len(program.outputs):
         raise InvalidInput(
@@ -41,7 +41,9 @@ def gradient_program(
     for output, grad in zip(program.outputs, out_grads, strict=True):
         program.out_grads.append(program.new_value(output))
         share = shares[output]  # even if it stays empty, the output has been reached
-        if grad is not None:
+        if grad is None:
+            _require_loss_head(output, is_train)
+        else:
             _check_out_grad(output, program.specs[output], grad)
             program.specs[program.out_grads[-1]] = Spec(grad.shape, grad.dtype)
             share.append(program.out_grads[-1])
@@ -53,6 +55,14 @@ def gradient_program(
         variable = variables[name]
         program.grads[name] = _total(program, shares[variable]) or _apply(program, "zeros_like", [variable])
     return program
+
+
+def _require_loss_head(output: Value, is_train: bool) -> None:
+    needed = None if output.node.is_variable else output.node._bind(is_train).dependency()
+    if output.node.is_variable or (needed and output._role in needed.out_grads):
+        raise InvalidInput(
+            f"out_grads lacks the gradient of {excerpt(output.name)}; only a loss head needs none"
+        )
 
 
 def _check_out_grad(output: Value, spec: Spec, grad: Any) -> None:
@@ -89,11 +99,13 @@ def _add_backward(program: Program, step: Forward, wrt: list[str], shares: dict[
         for name, value in zip(call.outputs, outputs, strict=True)
     ]
     inputs = [*step.inputs[:count], *(step.outputs[len(outputs) :] or step.inputs[count:])]
-    declared = {*needed.inputs, *call.aux}
     # What isn't declared is dropped early, unless only the tensor itself can tell its shape.
     kept = [
         value if name in names or not program.is_static(value) or step.specs is None else None
-        for names, roles, values in ((declared, call.inputs, inputs), (needed.outputs, call.outputs, outputs))
+        for names, roles, values in (
+            (needed.inputs, call.inputs, inputs),
+            (needed.outputs, call.outputs, outputs),
+        )
         for name, value in zip(roles, values, strict=True)
     ]
     targets = [value for name, value in zip(call.arguments, inputs, strict=False) if value and name in wrt]

@@ -57,8 +57,8 @@ class Program:
             live -= byte_count([self.specs[value] for value in dead if not value.node.is_variable])
 
 
-def last_uses(steps: Sequence[Step], results: Sequence[Value]) -> list[list[Value]]:
-    """For each step, the values that nothing after it needs."""
+def last_uses(steps: Sequence[Any], results: Sequence[Value]) -> list[list[Value]]:
+    """For each step, or anything with `reads` and `outputs`, the values that nothing after it needs."""
     needed, dead = set(results), []
     for step in reversed(steps):
         dead.append([value for value in dict.fromkeys(step.reads + step.outputs) if value not in needed])

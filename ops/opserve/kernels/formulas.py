@@ -1,11 +1,23 @@
 """Preparing a formula for a compiler."""
 
+from collections.abc import Sequence
 from functools import lru_cache
 
-from opserve.expr.nodes import FLOAT, Apply, FloatImm, PrimExpr, Var, fold
+from opserve.arrays import FLOAT32, Array
+from opserve.expr.nodes import FLOAT, Apply, FloatImm, PrimExpr, Var, fold, size
+from opserve.operators.call import Call
+from opserve.operators.formula import FormulaOperator, as_formula
 
 MAX_PARTS = 400  # a longer formula would take too long to compile
 _MAX_UNROLLED_POWER = 8
+
+
+def compilable_formula(call: Call, inputs: Sequence[Array]) -> PrimExpr | None:
+    """The formula of a formula operator's call, if it is one that kernels take."""
+    if not isinstance(call.operator, FormulaOperator) or call.expect(inputs)[0].dtype != FLOAT32:
+        return None
+    formula = as_formula(call)
+    return formula if formula is not None and size(formula) <= MAX_PARTS else None
 
 
 @lru_cache(maxsize=1024)

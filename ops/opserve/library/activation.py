@@ -23,14 +23,14 @@ class _Activation(NamedTuple):
 # fmt: off
 _ACTIVATIONS = {
     "relu": _Activation(lambda x: np.maximum(x, 0),
-                        lambda grad, output: grad * (output > 0), "max(data, 0)"),
+                        lambda grad, output: grad * (output > 0), "max(0, data)"),
     "sigmoid": _Activation(lambda x: special(x).expit(x),
                            lambda grad, output: grad * output * (1 - output), "sigmoid(data)"),
     "tanh": _Activation(np.tanh,
                         lambda grad, output: grad * (1 - output * output), "tanh(data)"),
     "softrelu": _Activation(lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
                             lambda grad, output: -grad * np.expm1(-output),
-                            "max(data, 0) + log1p(exp(-abs(data)))"),
+                            "max(0, data) + log1p(exp(min(data, -data)))"),
     "softsign": _Activation(lambda x: x / (1 + abs(x)),
                             lambda grad, data: grad / np.square(1 + abs(data)), "data / (1 + abs(data))"),
 }

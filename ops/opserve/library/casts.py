@@ -48,19 +48,15 @@ def _multicast_outputs(num_outputs: int) -> list[str]:
 @builtin(
     "amp_multicast",
     arguments=lambda num_outputs: [f"data_{index}" for index in range(num_outputs)],
+    counter="num_outputs",
     active_outputs=_multicast_outputs,
     accepts="numbers",
     mixed=["data"],
     dtypes=_multicast_dtypes,
     differs="A float64 input has no bearing on the others. In MXNet, it can widen float16 to float64.",
 )
-def amp_multicast(
-    *data: Array, num_outputs: Positive, cast_narrow: bool = False, num_args: int | None = None
-) -> Sequence[Array]:
-    """Convert a mix of float16 and float32 to the wider, or with `cast_narrow` to the narrower.
-
-    `num_outputs` counts the inputs too, so `num_args` is ignored.
-    """
+def amp_multicast(*data: Array, num_outputs: Positive, cast_narrow: bool = False) -> Sequence[Array]:
+    """Convert a mix of float16 and float32 to the wider, or with `cast_narrow` to the narrower."""
     dtypes = _multicast_dtypes(*(x.dtype for x in data), cast_narrow=cast_narrow)
     return [x.astype(dtype, copy=False) for x, dtype in zip(data, dtypes, strict=True)]
 

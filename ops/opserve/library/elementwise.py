@@ -33,7 +33,7 @@ def _(grad: Array, data: Array, *, a_min: float, a_max: float) -> Array:
     return grad * ((data >= a_min) & (data <= a_max))
 
 
-@builtin("hard_sigmoid", shape="(...)->(...)", formula=lambda: "min(max(alpha * data + beta, 0), 1)")
+@builtin("hard_sigmoid", shape="(...)->(...)", formula=lambda: "min(1, max(0, alpha * data + beta))")
 def hard_sigmoid(data: Array, *, alpha: float = 0.2, beta: float = 0.5) -> Array:
     """`alpha * data + beta`, limited to the range from 0 to 1."""
     return (alpha * data + beta).clip(0, 1)

@@ -119,7 +119,7 @@ unary("arctanh", "The inverse hyperbolic tangent.", np.arctanh,
       lambda grad, data: grad / (1 - data * data))
 
 unary("relu", "max(x, 0).", _relu,
-      lambda grad, output: grad * (output > 0), "max(data, 0)", _relu)
+      lambda grad, output: grad * (output > 0), "max(0, data)", _relu)
 unary("sigmoid", "The logistic function, 1 / (1 + exp(-x)).", lambda x: 1 / (1 + np.exp(-x)),
       lambda grad, output: grad * output * (1 - output), "sigmoid(data)")
 unary("softsign", "x / (1 + |x|).", lambda x: x / (1 + abs(x)),

@@ -129,7 +129,7 @@ class LegacyOperator(Operator):
     ) -> Sequence[str]:
         count = len(self.list_arguments(env))
         declared = self._prop(env).declare_backward_dependency(out_grads, inputs[:count], outputs)
-        return [*declared, *(inputs if self._keeps_state else inputs[count:])]
+        return [*declared, *inputs * self._keeps_state]
 
     def _create(self, kwargs: Any, shapes: Any, dtypes: Any) -> _Instance:
         prop = self._description(**dict(kwargs))  # its own, since the older kind computes on it
@@ -139,11 +139,11 @@ class LegacyOperator(Operator):
     def _prepare(
         self, env: EnvArguments, inputs: Sequence[Array], aux: Sequence[Array]
     ) -> tuple[_Instance, Any, Any]:
-        """The instance for these shapes, the inputs with zeros for an absent label, and the call's identity."""
-        shapes, _ = self.infer_shape(env, [x if x is None else x.shape for x in [*inputs, *aux]])
+        """The instance for these shapes, the inputs (zeros for an absent label) and the call's identity."""
+        shapes: Any = self.infer_shape(env, [x if x is None else x.shape for x in [*inputs, *aux]])[0]
         arrays = [
             np.zeros(s, inputs[0].dtype) if x is None else x for x, s in zip(inputs, shapes, strict=False)
-        ]  # type: ignore[arg-type]
+        ]
         signature = tuple(x.shape for x in arrays), tuple(x.dtype.type for x in arrays)
         seed = int(env.resource[0].integers(2**32)) if env.resource else None
         contents = [x.tobytes() for x in arrays] if self._keeps_state else None
@@ -152,9 +152,9 @@ class LegacyOperator(Operator):
     def _forward(
         self, env: EnvArguments, instance: _Instance, inputs: Any, aux: Any, call: Any
     ) -> list[Array]:
-        _, shapes = self.infer_shape(env, [x.shape for x in [*inputs, *aux]])
+        shapes: Any = self.infer_shape(env, [x.shape for x in [*inputs, *aux]])[1]
         dtypes = self.infer_type(env, [x.dtype for x in inputs])
-        outputs = [np.zeros(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]  # type: ignore[arg-type]
+        outputs = [np.zeros(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
         if call[0] is not None:
             np.random.seed(call[0])  # noqa: NPY002
         instance.last_call = None

@@ -25,6 +25,7 @@ class Options(TypedDict, total=False):
     shape: str
     # The arguments' names where kwargs decide them: a subset of the parameters, or one per variadic input.
     arguments: Callable[..., Sequence[str]]
+    counter: str  # in place of num_args
     # Every output that backward may name, and those that there are under given kwargs.
     outputs: Sequence[str]
     active_outputs: Callable[..., Sequence[str]]
@@ -52,6 +53,7 @@ class Builtin(FunctionOperator):
     _env_fields = (*ENV_FIELDS, "xp", "output_shape")
 
     def __init__(self, function: Callable[..., Any], name: str, **options: Unpack[Options]) -> None:
+        self._counter = options.get("counter", self._counter)
         super().__init__(function, name, options.get("shape"), options.get("outputs", "output"))
         self.options = options
         offered = [*self._schema.tensors, *self._settings]

@@ -262,6 +262,7 @@ class Call:
         if spec.dtype is None:
             if result.dtype.name not in DTYPES:
                 raise PluginFailed(f"{name} has the unsupported dtype {result.dtype}")
+            result = result.astype(DTYPES[result.dtype.name], copy=False)  # in our byte order
         elif result.dtype != spec.dtype:
             kinds = result.dtype.kind + spec.dtype.kind
             if not self.operator._trusted and kinds not in ("ff", "fc", "cc", "ii"):
@@ -269,7 +270,7 @@ class Call:
                     f"{name} must be {spec.dtype}, got {result.dtype}; dtypes= declares another"
                 )
             result = result.astype(spec.dtype)
-        if spec.shape != result.shape and not _fits(result.shape, spec.shape):
+        if spec.shape != result.shape and not fits(result.shape, spec.shape):
             raise PluginFailed(f"{name} must have shape {show(spec.shape)}, got {show(result.shape)}")
         return result
 
@@ -285,6 +286,8 @@ class Call:
             declared = set(names)
             if unknown := declared - {*grads, *self.inputs, *self.outputs}:
                 raise PluginFailed(f"declare_backward_dependency names {unknown}, which it wasn't offered")
+            if not self.operator._names_its_aux:
+                declared.update(self.aux)
             return Dependency(
                 [name for name in self.outputs if f"{name}_grad" in declared],
                 [name for name in self.inputs if name in declared],
@@ -348,8 +351,7 @@ class Call:
             )
         out_grads = self._declared("the gradient of", self.outputs, out_grads, specs, needed.out_grads, xp)
         outputs = self._declared("output", self.outputs, outputs or [], specs, needed.outputs, xp)
-        sent_aux = [n for n, x in zip(self.aux, inputs[count:], strict=True) if not isinstance(x, Spec)]
-        kept = self._declared("input", self.inputs, inputs, inputs, needed.inputs + sent_aux, xp)
+        kept = self._declared("input", self.inputs, inputs, inputs, needed.inputs, xp)
         if not wrt:
             return [None] * count
         aux = [state.copy() for state in kept[count:]]
@@ -379,7 +381,7 @@ class Call:
         for name, tensor, spec in zip(names, self._padded(given, names, "tensor"), specs, strict=True):
             if tensor is not None and spec.dtype is not None and tensor.dtype != spec.dtype:
                 raise InvalidInput(f"{what} {name!r} must be {spec.dtype}, got {tensor.dtype}")
-            if tensor is not None and not _fits(tensor.shape, spec.shape):
+            if tensor is not None and not fits(tensor.shape, spec.shape):
                 raise ShapeMismatch(f"{what} {name!r} must have shape {show(spec.shape)}, got {tensor.shape}")
             if name not in wanted:
                 like = spec if tensor is None else tensor
@@ -391,7 +393,7 @@ class Call:
         return kept
 
 
-def _fits(shape: tuple[int, ...], promised: PartialShape | None) -> bool:
+def fits(shape: tuple[int, ...], promised: PartialShape | None) -> bool:
     if promised is None:
         return True
     return len(shape) == len(promised) and all(b in (a, None) for a, b in zip(shape, promised, strict=True))

@@ -35,6 +35,8 @@ class FunctionOperator(Operator):
     """What `@op` returns. Calling it runs the operator in this process."""
 
     _env_fields: tuple[str, ...] = ENV_FIELDS
+    _counter = "num_args"  # the kwarg that counts variadic inputs
+    _names_its_aux = True
 
     def __init__(
         self,
@@ -49,7 +51,7 @@ class FunctionOperator(Operator):
         self._gradients: list[Gradient] = []
         self._shape_rule: Hook | None = None
         with self._defining():
-            self._schema = Schema(function, self._env_fields)
+            self._schema = Schema(function, self._env_fields, self._counter)
             self._forward = Hook(function)
             self._settings = [*(kwarg.name for kwarg in self._schema.kwargs), *self._env_fields]
             self._signature = None if shape is None else Signature(shape, self._settings)
@@ -109,13 +111,13 @@ class FunctionOperator(Operator):
     def _count_inputs(self, kwargs: Mapping[str, Any], count: int) -> Mapping[str, Any]:
         if self._schema.variadic is None:
             return kwargs
-        return {"num_args": count - len(self._schema.tensors) + 1, **kwargs}
+        return {self._counter: count - len(self._schema.tensors) + 1, **kwargs}
 
     def _slots(self, env: EnvArguments) -> list[tuple[str, str]]:
         """Each argument's name, with the parameter that receives it."""
         slots = [(name, name) for name in self._schema.arguments]
         if variadic := self._schema.variadic:
-            slots += [(f"arg{index}", variadic) for index in range(env.kwargs["num_args"])]
+            slots += [(f"arg{index}", variadic) for index in range(env.kwargs[self._counter])]
         return slots
 
     def _input_slots(self, env: EnvArguments) -> list[tuple[str, str]]:

@@ -17,6 +17,8 @@ OperatorClass = TypeVar("OperatorClass", bound=type[Operator])
 class Origins:
     """Where each plugin's name was defined, so that no two definitions share one."""
 
+    strict = False
+
     def __init__(self, kind: str) -> None:
         self._kind = kind
         self._places: dict[str, str] = {}
@@ -27,9 +29,11 @@ class Origins:
         code = getattr(inspect.unwrap(source), "__code__", None)
         module = getattr(source, "__module__", "")
         place = f"{code.co_filename}:{code.co_firstlineno}" if code else f"{module}.{source.__qualname__}"
-        # Running the same definition again is no clash, and neither is editing it in a notebook.
-        if self._places.setdefault(name, place) != place and module != "__main__":
+        # Outside a server, running a definition again is no clash, and neither is editing it in a notebook.
+        again = not self.strict and (self._places.get(name) == place or module == "__main__")
+        if name in self._places and not again:
             raise ValueError(f"two plugins define {self._kind} {name!r}: {self._places[name]} and {place}")
+        self._places[name] = place
 
 
 class Registry:

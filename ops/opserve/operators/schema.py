@@ -28,7 +28,7 @@ def annotations(function: Callable[..., Any]) -> dict[str, Any]:
 class Schema:
     """Positional parameters are tensors; keyword-only ones are kwargs, resources or fields of `env`."""
 
-    def __init__(self, function: Callable[..., Any], env_fields: tuple[str, ...]) -> None:
+    def __init__(self, function: Callable[..., Any], env_fields: tuple[str, ...], counter: str) -> None:
         """Raises TypeError if the signature can't be an operator's."""
         self.arguments: list[str] = []
         self.variadic: str | None = None
@@ -52,8 +52,8 @@ class Schema:
             elif name not in env_fields:
                 hint = float if name == "scalar" and hint is REQUIRED else hint
                 self.kwargs.append(Kwarg.of(name, hint, parameter.default))
-        if self.variadic and all(kwarg.name != "num_args" for kwarg in self.kwargs):
-            self.kwargs.append(Kwarg.of("num_args", _InputCount))
+        if self.variadic and all(kwarg.name != counter for kwarg in self.kwargs):
+            self.kwargs.append(Kwarg.of(counter, _InputCount))
 
     def _add_tensor(self, parameter: inspect.Parameter, hint: Any) -> None:
         name = parameter.name

@@ -70,7 +70,15 @@ def _isolate(excess: PrimExpr) -> tuple[PrimExpr, int]:
     match subject:
         case Apply(function="//", operands=(dividend, IntImm(value=divisor))):
             return _isolate(dividend - minimum * divisor)
+        case Apply(
+            function="neg", operands=(Apply(function="//", operands=(dividend, IntImm(value=divisor))),)
+        ):
+            return _isolate((1 - minimum) * divisor - 1 - dividend)
     return subject, minimum
+
+
+def _is_negated(subject: PrimExpr) -> bool:
+    return all(coefficient < 0 for coefficient in terms(subject).values())
 
 
 class Solver:
@@ -91,8 +99,14 @@ class Solver:
 
     @property
     def constraints(self) -> list[str]:
-        minima = (f"{subject} >= {minimum}" for subject, minimum in self._minima.items())
-        return [*map(str, self._equalities), *minima]
+        bounds = [
+            -part <= -least if _is_negated(part) else part >= least for part, least in self._minima.items()
+        ]
+        pins = [f"{name} == {value}" for name, value in self._pinned.items()]
+        open_ones = (
+            c for c in [*self._equalities, *bounds] if not isinstance(substitute(c, self._pinned), IntImm)
+        )
+        return [*pins, *map(str, open_ones)]
 
     def resolve(self, dim: Dim) -> Dim:
         while not isinstance(dim, int) and any(name.name in self.filled for name in variables(dim)):

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opserve.arrays import read_only
-from opserve.errors import InvalidGraph, InvalidInput, OpserveError, PluginFailed
+from opserve.arrays import as_host_array, read_only
+from opserve.errors import InvalidGraph, InvalidInput, NotFound, OpserveError, PluginFailed
 from opserve.graph.graph import Graph
 from opserve.graph.inference import annotate
 from opserve.graph.interface import attach_parameters, known_specs, listed
@@ -58,6 +58,8 @@ def run_pass(
     heads = [(value, value.name) for value in working.outputs]
     try:
         working = chosen._edit(working, options)
+    except NotFound as error:  # an operator that the body named, not anything that the caller did
+        raise PluginFailed(f"pass {chosen.name}: {error}") from error
     except OpserveError as error:
         raise error.at(f"pass {chosen.name}") from error.__cause__
     except Exception as error:
@@ -66,7 +68,7 @@ def run_pass(
         raise PluginFailed(f"pass {chosen.name}: {type(error).__name__}: {error}") from error
     try:
         result = _finished(working, heads if chosen._keeps_outputs else [], graph, shapes)
-    except (InvalidInput, TypeError) as error:
+    except (InvalidInput, NotFound, TypeError, ValueError, AttributeError) as error:
         raise PluginFailed(f"pass {chosen.name} left a broken graph: {error}") from error
 
     skipped = list(dict.fromkeys(working._skipped))[:_MOST_SKIPS_REPORTED]
@@ -98,7 +100,7 @@ def _finished(
     variables = Counter(node.name for node in nodes if node.is_variable)
     if twice := [name for name, count in variables.items() if count > 1]:
         raise InvalidGraph(f"several variables are named {listed(twice)}")
-    kept = {name: array for name, array in result._parameters().items() if name in variables}
+    kept = {name: as_host_array(array) for name, array in result._parameters().items() if name in variables}
     had = original._parameters()
     if lost := [name for name in variables if name in had and name not in kept]:
         raise InvalidGraph(f"the parameters {listed(lost)} are used but gone")

@@ -1,9 +1,11 @@
 """A chain of elementwise operators is one formula, which runs as one loop."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
+from opserve.errors import TooLarge
 from opserve.expr.algebra import substitute
-from opserve.expr.nodes import FLOAT, PrimExpr, Var, size
+from opserve.expr.nodes import FLOAT, PrimExpr, Var, depth, size
 from opserve.graph.graph import Graph
 from opserve.graph.inference import annotate
 from opserve.graph.interface import required_inputs
@@ -13,6 +15,7 @@ from opserve.passes.custom import builtin_pass
 from opserve.passes.pattern import replace_node
 
 MAX_PARTS = 100
+MAX_DEPTH = 20  # its derivative is several times as deep
 MAX_INPUTS = 12
 
 
@@ -38,9 +41,18 @@ class Chain(NamedTuple):
         linked = substitute(formula, {name: spelled(operand) for name, operand in operands.items()})
         return cls(linked, inputs, 1 + sum(chain.length for chain in chains))
 
-    @property
-    def is_too_long(self) -> bool:
-        return size(self.formula) > MAX_PARTS or len(self.inputs) > MAX_INPUTS
+    @classmethod
+    def extend(cls, formula: PrimExpr, operands: dict[str, Value], inner: dict[str, "Chain"]) -> "Chain":
+        """The formula with the inner chains in it or, if that would be too large, without them."""
+        with suppress(TooLarge):
+            chain = cls.link(formula, {**operands, **inner})
+            if (
+                size(chain.formula) <= MAX_PARTS
+                and depth(chain.formula) <= MAX_DEPTH
+                and len(chain.inputs) <= MAX_INPUTS
+            ):
+                return chain
+        return cls.link(formula, {**operands})
 
 
 @builtin_pass
@@ -55,10 +67,10 @@ def fuse_elementwise(graph: Graph) -> None:
             continue
         roles = dict(node._roles())
         inner = {role: chains[v] for role, v in roles.items() if v in chains and _may_absorb(graph, node, v)}
-        chain = Chain.link(formula, {**roles, **inner})
-        if inner and chain.is_too_long:
+        chain = Chain.extend(formula, roles, inner)
+        if inner and chain.length == 1:
             graph._skipped.append((node.name, "the formula would grow too long, so a new one starts here"))
-            chain, inner = Chain.link(formula, {**roles}), {}
+            inner = {}
         for role in inner:
             chains.pop(roles[role], None)
         chains[node.outputs[0]] = chain

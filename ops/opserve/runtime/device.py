@@ -1,21 +1,22 @@
 """Where plans run, and with how many threads."""
 
 import math
+import re
 from collections.abc import Hashable, Mapping, Sequence
 from typing import Any, Protocol
 
-from opserve.arrays import FLOAT32, Array
+from opserve.arrays import Array
 from opserve.errors import InvalidInput, excerpt
-from opserve.expr.nodes import size
 from opserve.graph.program import Program
 from opserve.kernels.cpu.elementwise import apply_formula
 from opserve.kernels.cpu.launch import Batch
 from opserve.kernels.cpu.views import View, aligned_empty
-from opserve.kernels.formulas import MAX_PARTS
+from opserve.kernels.formulas import compilable_formula
 from opserve.operators.call import Call, Forward
-from opserve.operators.formula import FormulaOperator, as_formula
 from opserve.runtime.arena import Arena
 from opserve.runtime.constants import Constants
+from opserve.runtime.cuda import driver
+from opserve.runtime.cuda.device import Gpu
 from opserve.runtime.plan import Plan
 from opserve.system import available_cores
 
@@ -77,17 +78,12 @@ class Cpu:
 
     def forward(self, call: Call, inputs: Sequence[Array], seed: int | None) -> Forward:
         """One operator alone. A formula on large float32 tensors runs as its fused loop."""
-        if isinstance(call.operator, FormulaOperator):
-            (shape, dtype), formula = call.expect(inputs)[0], as_formula(call)
-            assert formula is not None
-            if dtype == FLOAT32 and math.prod(shape) >= _WORTH_A_KERNEL and size(formula) <= MAX_PARTS:
-                output = aligned_empty(shape)
-                operands = dict(zip(call.inputs, map(View.of, inputs), strict=True))
-                Batch(
-                    [*apply_formula(formula, operands, View.of(output), self._threads)], self._threads
-                ).run()
-                return Forward([output], None, None)
-        return call.forward(inputs, seed)
+        formula = compilable_formula(call, inputs)
+        if formula is None or math.prod(shape := call.expect(inputs)[0].shape) < _WORTH_A_KERNEL:
+            return call.forward(inputs, seed)
+        output, operands = aligned_empty(shape), dict(zip(call.inputs, map(View.of, inputs), strict=True))
+        Batch([*apply_formula(formula, operands, View.of(output), self._threads)], self._threads).run()
+        return Forward([output], None, None)
 
     def backward(self, call: Call, *request: Any) -> list[Array | None]:
         return call.backward(*request)
@@ -101,4 +97,6 @@ def open_device(name: str, threads: int | None = None) -> Device:
         raise InvalidInput(f"threads must be at least 1, got {threads}")
     if name == "cpu":
         return Cpu(threads or available_cores())
+    if found := re.fullmatch(r"cuda(?::(\d{1,3}))?", name):
+        return Gpu(driver.open_driver(int(found[1] or 0)))
     raise InvalidInput(f"device must be cpu, cuda or cuda:N, got {excerpt(name)}")

@@ -13,12 +13,24 @@ from opserve.graph.steps import Forward, Step
 from opserve.kernels.formulas import MAX_PARTS
 from opserve.library.batch_norm import batchnorm_affine
 from opserve.library.normalization import along
+from opserve.library.windows import Slide, Window
 from opserve.operators.call import Spec
 from opserve.operators.formula import MAX_NAMES, as_formula
 from opserve.passes.fuse_elementwise import Chain
 from opserve.runtime.constants import Constants
 
+RESHAPES = ("Reshape", "Flatten", "expand_dims", "squeeze", "reshape_like")
+# Their references slice or transpose, and never read their input.
+VIEWS = ("transpose", "SwapAxis", "slice", "slice_axis", "slice_like", "SliceChannel", "Crop", "BlockGrad")
+
 parse = lru_cache(maxsize=256)(parse_formula)
+
+
+def plane_of(window: Window) -> tuple[Slide, Slide] | None:
+    """A window as kernels take it: channels first, with two axes, of which the first may be one row."""
+    if window.channels_last or len(window.slides) > 2:
+        return None
+    return (Slide(1, 1, 0, 1), *window.slides)[-2], window.slides[-1]
 
 
 class Planner:
@@ -30,6 +42,7 @@ class Planner:
         self.absorbed: set[Step] = set()  # fused into an earlier step's kernel
         # Elementwise values that are computed only if their consumer doesn't fuse them.
         self.deferred: dict[Value, Chain] = {}
+        self._suitable = set(filter(self._is_suitable, self.steps))
         self._results = set(program.results)
         self._consumers: dict[Value, list[Step]] = defaultdict(list)
         for step in self.steps:
@@ -41,6 +54,9 @@ class Planner:
         return self.program.specs[value].shape  # type: ignore[no-any-return]
 
     def suits_kernels(self, step: Step) -> bool:
+        return step in self._suitable
+
+    def _is_suitable(self, step: Step) -> bool:
         """Kernels are for our own operators, on float32 tensors of known sizes that aren't empty."""
         call = step.call
         indices = {
@@ -115,9 +131,7 @@ class Planner:
         inner = {
             n: self.deferred[v] for n, v in operands.items() if v in self.deferred and self.shape(v) == shape
         }
-        chain = Chain.link(formula, {**operands, **inner})
-        if inner and chain.is_too_long:
-            return Chain.link(formula, {**operands})
-        for name in inner:
+        chain = Chain.extend(formula, dict(operands), inner)
+        for name in inner if chain.length > 1 else ():
             self.deferred.pop(operands[name], None)
         return chain

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,8 +11,9 @@ import numpy as np
 from opserve.arrays import Array
 from opserve.errors import OpserveError
 from opserve.formats.messages import GraphOutputs, OpOutputs
+from opserve.operators.call import fits
 from opserve_service.handlers import graphs
-from opserve_service.handlers.context import Context
+from opserve_service.handlers.context import Context, Loaded
 from opserve_service.handlers.execute import decode, execute
 from opserve_service.jobs import Answer, Job, answer_with
 
@@ -19,25 +21,30 @@ from opserve_service.jobs import Answer, Job, answer_with
 class _Member(NamedTuple):
     key: Hashable  # equal for calls that may be joined
     inputs: list[Array]
-    # Runs joined inputs. It gives the outputs and a way to make one caller's reply, or None if it mustn't.
-    run: Callable[[list[Array]], tuple[list[Array], Callable[[list[Array]], Any]] | None]
+    shapes: list[Any]  # of the outputs that it would have alone
+    run: Callable[[list[Array]], list[Array]]
+    reply: Callable[[list[Array]], Any]
     policy: tuple[int, float]
 
 
 def _op_member(context: Context, job: Job) -> _Member | None:
     body = decode(job)
     call, inputs = context.call(job.name, body, len(body.inputs)), context.arrays(body.inputs, "inputs")
-    context.check_result(job, call.expect(inputs))
+    specs = call.expect(inputs)
+    context.check_result(job, specs)
     if call.is_random or call.aux or call.is_train or any(x is None for x in inputs):
         return None
+    return _Member(
+        call,
+        inputs,
+        [spec.shape for spec in specs],
+        lambda joined: context.device.forward(call, joined, None).outputs,
+        lambda own: OpOutputs(outputs=own),
+        (call.operator.batch_size, call.operator.batch_wait),
+    )
 
-    def run(joined: list[Array]) -> Any:
-        return context.device.forward(call, joined, None).outputs, lambda own: OpOutputs(outputs=own)
 
-    return _Member(call, inputs, run, (call.operator.batch_size, call.operator.batch_wait))
-
-
-def _graph_member(context: Context, job: Job, loaded: Any) -> _Member | None:
+def _graph_member(context: Context, job: Job, loaded: Loaded) -> _Member | None:
     body, record = decode(job), loaded.record
     record.require_digest(job.name, body.digest)
     named = dict(sorted(context.named_arrays(body.inputs, "inputs").items()))
@@ -47,22 +54,28 @@ def _graph_member(context: Context, job: Job, loaded: Any) -> _Member | None:
         or any(name in loaded.graph.args or name in loaded.graph.aux for name in named)
     ):
         return None
+    plan, names, is_random = loaded.compiled._plan(
+        named, body.outputs, False, None, partial(context.check_result, job)
+    )
+    if is_random or plan.program.states:
+        return None
+    return _Member(
+        (tuple(named), body.outputs and tuple(body.outputs)),
+        list(named.values()),
+        [plan.program.specs[value].shape for value in plan.program.outputs],
+        lambda joined: (
+            graphs.run(
+                context, job, loaded, dict(zip(named, joined, strict=True)), outputs=body.outputs
+            ).outputs
+        ),
+        lambda own: GraphOutputs(outputs=own, output_names=names, digest=record.digest),
+        (record.batch_size, record.batch_wait),
+    )
 
-    def run(joined: list[Array]) -> Any:
-        outcome = graphs.run(
-            context, job, loaded, dict(zip(named, joined, strict=True)), outputs=body.outputs
-        )
-        names, pure = outcome.output_names, outcome.seed is None and not outcome.aux
-        return pure and (
-            outcome.outputs,
-            lambda own: GraphOutputs(outputs=own, output_names=names, digest=record.digest),
-        )
 
-    key = (tuple(named), body.outputs and tuple(body.outputs))
-    return _Member(key, list(named.values()), run, (record.batch_size, record.batch_wait))
-
-
-def execute_together(context: Context, jobs: Sequence[Job]) -> tuple[list[Answer], list[int]]:
+def execute_together(
+    context: Context, jobs: Sequence[Job], next_run: Callable[[], None]
+) -> tuple[list[Answer], list[int]]:
     """The answers to calls of one operator or graph, and the sizes of the batches that were run."""
     groups: dict[Hashable, dict[int, _Member]] = defaultdict(dict)
     loaded = None
@@ -71,34 +84,44 @@ def execute_together(context: Context, jobs: Sequence[Job]) -> tuple[list[Answer
             if job.route == "forward_graph":
                 loaded = loaded or context.graph(job.name)
             member = _graph_member(context, job, loaded) if loaded else _op_member(context, job)
-            if (
-                member
-                and member.policy[0] > 1
-                and len({x.shape[:1] for x in member.inputs}) == 1
-                and member.inputs[0].ndim
-            ):
+            if member and member.policy[0] > 1 and _has_rows(member.inputs):
                 groups[member.key, *((x.shape[1:], x.dtype) for x in member.inputs)][index] = member
     answers: dict[int, Answer] = {}
     sizes = []
     for members in groups.values():
         with suppress(OpserveError):
-            if len(members) > 1 and (replies := _run_joined(list(members.values()))):
-                for (index, member), reply in zip(members.items(), replies, strict=True):
-                    answers[index] = answer_with(reply, jobs[index].accept)
+            if len(members) > 1 and (parts := _run_joined(list(members.values()))):
+                for (index, member), own in zip(members.items(), parts, strict=True):
+                    answers[index] = _detached(answer_with(member.reply(own), jobs[index].accept))
                     answers[index].batching = member.policy
                 sizes.append(len(members))
-    alone = [1] * (len(jobs) - len(answers))
-    return [answers.get(index) or execute(context, job) for index, job in enumerate(jobs)], sizes + alone
+    for index in range(len(jobs)):
+        if index not in answers:
+            next_run()
+            answers[index] = _detached(execute(context, jobs[index]))
+            sizes.append(1)
+    return [answers[index] for index in range(len(jobs))], sizes
 
 
-def _run_joined(members: list[_Member]) -> list[Any]:
+def _has_rows(inputs: list[Array]) -> bool:
+    """Whether all have the same number of rows. A lone vector is more likely one sample than a batch."""
+    return len({x.shape[:1] for x in inputs}) == 1 and max(x.ndim for x in inputs) > 1
+
+
+def _run_joined(members: list[_Member]) -> list[list[Array]]:
+    """Each member's rows of the outputs; nothing if they aren't shaped as they would be alone."""
     ends = np.cumsum([len(member.inputs[0]) for member in members]).tolist()
-    result = members[0].run(
+    outputs = members[0].run(
         [np.concatenate(parts) for parts in zip(*(m.inputs for m in members), strict=True)]
     )
-    if not result or any(output.shape[:1] != (ends[-1],) for output in result[0]):
+    if any(output.shape[:1] != (ends[-1],) for output in outputs):
         return []
-    outputs, reply = result
-    return [
-        reply([output[start:end] for output in outputs]) for start, end in zip([0, *ends], ends, strict=False)
-    ]
+    parts = [[output[start:end] for output in outputs] for start, end in zip([0, *ends], ends, strict=False)]
+    alone = (shape for member in members for shape in member.shapes)
+    return parts if all(map(fits, (x.shape for own in parts for x in own), alone)) else []
+
+
+def _detached(answer: Answer) -> Answer:
+    """With bytes of its own, since a plugin may reuse what it returned in its next call."""
+    answer.pieces = list(map(bytes, answer.pieces))
+    return answer

@@ -4,7 +4,7 @@ import logging
 from collections.abc import Callable
 from typing import Any
 
-from opserve.errors import OpserveError, TooLarge
+from opserve.errors import BadBody, OpserveError, TooLarge
 from opserve.formats import wire
 from opserve.formats.messages import Describe
 from opserve_service.handlers.context import Context
@@ -24,7 +24,9 @@ def decode(job: Job) -> Any:
         return None
     if job.media_type == MULTIPART:
         return read_upload(job.body, job.extras["content-type"])
-    if route.body is Describe and not len(job.body):
+    if not len(job.body):
+        if route.body is not Describe:
+            raise BadBody("the body is empty")
         return Describe()
     return wire.decode(job.body, route.body, job.media_type)
 

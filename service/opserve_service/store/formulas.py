@@ -1,14 +1,15 @@
 """Stored formula operators."""
 
+from collections import ChainMap
 from collections.abc import Iterator, Mapping
-from contextlib import suppress
 from functools import lru_cache
 
 import msgspec
 
-from opserve.errors import Conflict, NotFound, StoreFailed, unknown_name
+from opserve.errors import Conflict, InvalidInput, NotFound, StoreFailed, unknown_name
 from opserve.graph.interface import listed
 from opserve.operators.formula import DefinedOperator
+from opserve.operators.registry import registry
 from opserve_service.store.folder import Folder, check_name
 from opserve_service.store.graphs import Graphs
 
@@ -48,9 +49,11 @@ class Formulas(Mapping[str, DefinedOperator]):
         check_name(name)
         operator = _operator(name, definition)
         with self._folder.writing():
-            with suppress(KeyError, StoreFailed):
+            try:
                 if self[name].version != operator.version:
                     self._require_unused(name)
+            except (KeyError, StoreFailed):
+                self._require_fit(name, operator)
             self._folder.write(_KIND, name, definition)
         return operator
 
@@ -60,6 +63,20 @@ class Formulas(Mapping[str, DefinedOperator]):
                 raise NotFound(unknown_name("formula operator", name, self))
             self._require_unused(name)
             self._folder.delete(_KIND, name)
+
+    def _require_fit(self, name: str, operator: DefinedOperator) -> None:
+        """Stored graphs that lack this operator must load with it, since it can't change while they exist."""
+        stored, registry.formulas = registry.formulas, ChainMap({name: operator}, self)  # type: ignore[arg-type]
+        try:
+            for user in self._graphs.users(name):
+                try:
+                    self._graphs.load(user)
+                except InvalidInput as error:
+                    raise Conflict(
+                        f"the stored graph {user!r} uses {name!r} in another way: {error}"
+                    ) from None
+        finally:
+            registry.formulas = stored
 
     def _require_unused(self, name: str) -> None:
         if users := self._graphs.users(name):

@@ -1,6 +1,6 @@
 """What a worker and the HTTP process say to each other over their socket: length, then msgpack."""
 
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import msgspec
 
@@ -21,9 +21,9 @@ class Failed(msgspec.Struct, array_like=True, tag=1):
 
 
 class Clock(msgspec.Struct, array_like=True, tag=2):
-    """Stops or restarts the current call's time limit."""
+    """Stops the current call's time limit, lets it run on, or starts it anew for a bundle's next call."""
 
-    running: bool
+    action: Literal["stop", "resume", "reset"]
 
 
 class Answers(msgspec.Struct, array_like=True, tag=3):

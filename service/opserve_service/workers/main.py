@@ -1,6 +1,7 @@
 """A worker process: load the plugins, then answer one bundle of jobs after another."""
 
 import logging
+import os
 import signal
 import socket
 import subprocess
@@ -8,14 +9,13 @@ import sys
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import msgspec
 
 from opserve.kernels.cpu import compiler
 from opserve.limits import limits
 from opserve.operators.plugins import load_plugins
-from opserve.operators.registry import registry
+from opserve.operators.registry import Origins, registry
 from opserve.runtime.compiled import plan_cache_counts
 from opserve.runtime.warm import warm_up
 from opserve_service import host
@@ -35,6 +35,7 @@ class Worker:
     def __init__(self, connection: socket.socket) -> None:
         self.connection, self.incoming = connection, connection.makefile("rb", 1 << 17)
         self.attachments = Attachments()
+        self.pauses = 0
 
     def receive(self) -> bytes:
         """The next frame, or nothing once the server has hung up."""
@@ -43,13 +44,18 @@ class Worker:
     def send(self, message: frames.FromWorker) -> None:
         self.connection.sendall(frames.frame(message))
 
+    def reset_clock(self) -> None:
+        self.send(frames.Clock("reset"))
+
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
-        self.send(frames.Clock(running=False))
+        self.pauses += 1
+        self.send(frames.Clock("stop"))
         try:
             yield
         finally:
-            self.send(frames.Clock(running=True))
+            self.pauses -= 1
+            self.send(frames.Clock("stop" if self.pauses else "resume"))
 
     def start(self) -> Context:
         settings, device = msgspec.msgpack.decode(self.receive(), type=tuple[Settings, str])
@@ -59,6 +65,7 @@ class Worker:
         context.device.check_health()
         # Bytecode is matched to its source by whole seconds, so a quick edit could go unseen.
         sys.dont_write_bytecode |= settings.reload
+        Origins.strict = True
         load_plugins(settings.plugins)
         if settings.warm:
             warm_up(device)
@@ -74,7 +81,9 @@ class Worker:
             # The jobs of a batch may be decoded again, here or after a crash, so their bodies must last.
             context.may_shift = len(jobs) == 1
             answers, sizes = (
-                execute_together(context, jobs) if len(jobs) > 1 else ([execute(context, jobs[0])], [1])
+                execute_together(context, jobs, self.reset_clock)
+                if len(jobs) > 1
+                else ([execute(context, jobs[0])], [1])
             )
             for job, answer in zip(jobs, answers, strict=True):
                 self.place(job, answer)
@@ -101,10 +110,10 @@ def _is_healthy(context: Context) -> bool:
     return not context.ran_out_of_memory
 
 
-def main(connection: int, lifeline: int) -> Any:
+def main(connection: int, lifeline: int) -> None:
     # The lifeline closes when the server ends, however it ends. This then kills our whole process group,
     # even if a plugin is stuck in native code or has forked.
-    watchdog = subprocess.Popen(["/bin/sh", "-c", "trap '' TERM INT; read _; kill -s KILL 0"], stdin=lifeline)
+    subprocess.Popen(["/bin/sh", "-c", "trap '' TERM INT; read _; kill -s KILL 0"], stdin=lifeline)
     for stop in (
         signal.SIGTERM,
         signal.SIGINT,
@@ -116,19 +125,25 @@ def main(connection: int, lifeline: int) -> Any:
     worker = Worker(socket.socket(fileno=connection))
     worker.connection.setblocking(True)
     worker.connection.set_inheritable(False)
+    code = 0
     try:
         try:
             context = worker.start()
             worker.send(frames.Ready(Catalog.of_this_process()))
         except Exception as error:
             log("worker can't start", logging.ERROR, error)
-            return worker.send(frames.Failed(f"{type(error).__name__}: {error}"))
-        worker.serve(context)
+            worker.send(frames.Failed(f"{type(error).__name__}: {error}"))
+        else:
+            worker.serve(context)
     except ConnectionError:
         pass  # the server is gone
+    except BaseException as error:
+        log("worker is exiting", logging.ERROR, error)
+        code = error.code if isinstance(error, SystemExit) and isinstance(error.code, int) else 1
     finally:
-        watchdog.kill()
-        watchdog.wait()
+        # Not Python's own exit, which would wait for any thread that a plugin has started.
+        sys.stdout.flush()
+        os._exit(code)
 
 
 if __name__ == "__main__":

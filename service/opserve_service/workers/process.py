@@ -134,8 +134,8 @@ class WorkerProcess(asyncio.Protocol):
             if self.retired:
                 self.retire()
         elif type(message) is frames.Clock:
-            self.started = time.monotonic() - self.elapsed
-            self._stopped_at = None if message.running else time.monotonic()
+            self.started = time.monotonic() - (0 if message.action == "reset" else self.elapsed)
+            self._stopped_at = time.monotonic() if message.action == "stop" else None
         elif self._ready.done():
             return  # its start was given up
         elif isinstance(message, frames.Ready):

@@ -16,6 +16,7 @@ from opserve_service.workers.process import WorkerProcess
 from opserve_service.workers.queue import Queue
 
 _TICK_SECONDS = 0.02
+_LEAST_PATIENCE = 15
 _FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.25, 30
 
 
@@ -45,10 +46,11 @@ class Supervisor:
             *self._tasks, *(worker.ended for worker in self.queue.workers), return_exceptions=True
         )
 
-    def _spawn(self, work: Coroutine[Any, Any, None]) -> None:
+    def _spawn(self, work: Coroutine[Any, Any, None]) -> asyncio.Task[None]:
         task = asyncio.create_task(work)
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
+        return task
 
     async def _tick(self) -> None:
         while True:
@@ -64,15 +66,14 @@ class Supervisor:
 
     async def _start_all(self) -> None:
         """Seat a whole new set of workers or, if one of them fails, none."""
-        results = await asyncio.gather(
-            *map(self._launch, range(self.settings.workers)), return_exceptions=True
-        )
-        started = [result for result in results if not isinstance(result, BaseException)]
-        for result in results:
-            if isinstance(result, BaseException):
-                for worker, _ in started:
-                    worker.retire()
-                raise result
+        launches = [asyncio.create_task(self._launch(seat)) for seat in range(self.settings.workers)]
+        try:
+            started = await asyncio.gather(*launches)
+        except BaseException:
+            for launch in launches:
+                if not launch.cancel() and not launch.cancelled() and not launch.exception():
+                    launch.result()[0].retire()
+            raise
         for seat, (worker, catalog) in enumerate(started):
             self._seat(seat, worker, catalog)
 
@@ -95,25 +96,41 @@ class Supervisor:
         self.queue.metrics.restarts.labels("timeout" if worker.overdue else "crash").inc()
         delay = _FIRST_BACK_OFF
         while self._current[seat] is worker:  # a reload may fill the seat meanwhile
+            # An import may hang. It isn't cut short, but calls wait no longer for it than they might run.
+            slow = asyncio.get_running_loop().call_later(
+                max(self.settings.timeout, _LEAST_PATIENCE), self._give_up, "a new worker is still starting"
+            )
             try:
                 self._seat(seat, *await self._launch(seat))
             except Unavailable as error:
                 log("worker restart failed", logging.ERROR, reason=str(error), retry_in=delay)
                 self.queue.metrics.restarts.labels("failed_start").inc()
-                if not self.queue.workers:
-                    self.trouble = f"no worker can start: {error}"
-                    self.queue.fail_all(Unavailable(self.trouble))
+                slow.cancel()
+                self._give_up(f"no worker can start: {error}")
                 await asyncio.sleep(delay)
                 delay = min(2 * delay, _LONGEST_BACK_OFF)
+            finally:
+                slow.cancel()
+
+    def _give_up(self, trouble: str) -> None:
+        if not self.queue.workers:
+            self.trouble = trouble
+            self.queue.fail_all(Unavailable(trouble))
 
     async def _reload_on_change(self) -> None:
         folders = {_folder_of(plugin) for plugin in self.settings.plugins} or {Path.cwd()}
+        attempt = None
         async for _ in watchfiles.awatch(*folders, watch_filter=watchfiles.PythonFilter()):
-            try:
-                await self._start_all()
-                log("reloaded")
-            except Unavailable as error:
-                log("reload failed; the old workers go on", logging.ERROR, reason=str(error))
+            if attempt:
+                attempt.cancel()  # it may hang on the very line that was just mended
+            attempt = self._spawn(self._reload())
+
+    async def _reload(self) -> None:
+        try:
+            await self._start_all()
+            log("reloaded")
+        except Unavailable as error:
+            log("reload failed; the old workers go on", logging.ERROR, reason=str(error))
 
 
 def _folder_of(plugin: str) -> Path:

@@ -2,6 +2,7 @@
 
 from opserve.graph.steps import Forward, Step
 from opserve.runtime.lowering import Lowering
+from opserve.runtime.planner import RESHAPES, VIEWS
 from opserve.runtime.rules import layers, layout, pointwise, sequences
 
 _FORWARD = {
@@ -13,8 +14,8 @@ _FORWARD = {
     "Concat": layout.concat,
     "Pad": layout.pad,
     "UpSampling": layout.upsampling,
-    **dict.fromkeys(layout.RESHAPES, layout.reshape),
-    **dict.fromkeys(layout.VIEWS, layout.view_of_input),
+    **dict.fromkeys(RESHAPES, layout.reshape),
+    **dict.fromkeys(VIEWS, layout.view_of_input),
     "sum": pointwise.short_sum,
     "softmax": sequences.softmax,
     "LayerNorm": sequences.layer_norm,

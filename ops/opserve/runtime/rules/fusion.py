@@ -79,7 +79,9 @@ class Fused:
             changes = {"low": step.call.kwargs["a_min"], "high": step.call.kwargs["a_max"]}
         elif len(step.reads) == 1:
             match as_formula(step.call):
-                case Apply(function="max", operands=(Var(), FloatImm(value=low))) if low == low:
+                case Apply(
+                    function="max", operands=(FloatImm(value=low), Var()) | (Var(), FloatImm(value=low))
+                ) if low == low:
                     changes = {"low": low}
         self.epilogue = replace(self.epilogue, **changes)
         return bool(changes)

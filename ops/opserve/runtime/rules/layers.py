@@ -17,6 +17,7 @@ from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import View
 from opserve.library.windows import Slide, Window
 from opserve.runtime.lowering import CHANNELS_LAST, Lowering
+from opserve.runtime.planner import plane_of
 from opserve.runtime.rules.fusion import Fused
 from opserve.runtime.rules.layout import pad_into
 
@@ -32,9 +33,7 @@ def planar(view: View) -> View:
 
 
 def planar_slides(window: Window) -> tuple[Slide, Slide] | None:
-    if window.channels_last or len(window.slides) > 2 or math.prod(window.kernel) > MAX_TAPS:
-        return None
-    return (Slide(1, 1, 0, 1), *window.slides)[-2:]  # type: ignore[return-value]
+    return plane_of(window) if math.prod(window.kernel) <= MAX_TAPS else None
 
 
 def _taps(slides: Sequence[Slide]) -> tuple[Taps, Taps]:
@@ -55,7 +54,7 @@ def _pack(weight: Array, scale: Array, bias: Array) -> Filters:
     groups, filters, taps, channels = weight.shape
     joined = math.gcd(groups, max(LANES // filters, 1))
     if joined > 1:
-        blocks = weight.reshape(-1, joined, filters, taps, 1, channels)
+        blocks = weight.reshape(groups // joined, joined, filters, taps, 1, channels)
         diagonal = np.where(np.eye(joined, dtype=bool)[:, None, None, :, None], blocks, 0)
         weight = diagonal.reshape(groups // joined, joined * filters, taps, joined * channels)
     return Filters.pack(weight, scale.reshape(weight.shape[:2]), bias.reshape(weight.shape[:2]))
@@ -194,10 +193,9 @@ def fully_connected(plan: Lowering, step: Forward) -> bool:
 
 def pooling(plan: Lowering, step: Forward) -> bool:
     kwargs = step.call.kwargs
-    window = Window.of_pooling(plan.shape(step.inputs[0]), **kwargs)
-    if kwargs["pool_type"] == "lp" or window.channels_last or len(window.slides) > 2:
+    slides = plane_of(Window.of_pooling(plan.shape(step.inputs[0]), **kwargs))
+    if slides is None or kwargs["pool_type"] == "lp":
         return False
-    slides = (Slide(1, 1, 0, 1), *window.slides)[-2:]
     if any(max(slide.before, slide.after) >= slide.kernel for slide in slides):
         return False  # a window that lies wholly in the padding
     source, target = plan.image(planar(plan.view(step.inputs[0]))), image_output(plan, step.outputs[0])

@@ -8,10 +8,6 @@ from opserve.graph.steps import Context, Forward
 from opserve.kernels.cpu.views import View
 from opserve.runtime.lowering import CHANNELS_LAST, Lowering
 
-RESHAPES = ("Reshape", "Flatten", "expand_dims", "squeeze", "reshape_like")
-# Their references slice or transpose, and never read their input. They are run on a stand-in for it.
-VIEWS = ("transpose", "SwapAxis", "slice", "slice_axis", "slice_like", "SliceChannel", "Crop", "BlockGrad")
-
 
 def reshape(plan: Lowering, step: Forward) -> bool:
     if plan.is_array(step.inputs[0]):
@@ -24,6 +20,7 @@ def reshape(plan: Lowering, step: Forward) -> bool:
 
 
 def view_of_input(plan: Lowering, step: Forward) -> bool:
+    """Run the reference on a stand-in for the input, and see where its results lie."""
     if plan.is_array(step.inputs[0]):
         return False
     source = plan.view(step.inputs[0])

@@ -1,6 +1,5 @@
 """Elementwise operators, fused into chains that each run as one loop."""
 
-
 from opserve.expr.nodes import variables
 from opserve.graph.steps import Forward
 from opserve.kernels.cpu.elementwise import apply_formula

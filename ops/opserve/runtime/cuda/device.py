@@ -1,0 +1,155 @@
+"""A graph or an operator on a GPU. Weights stay there; only a call's inputs and results cross."""
+
+import math
+import threading
+import time
+import weakref
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from opserve.arrays import Array
+from opserve.errors import TooLarge
+from opserve.graph.inference import blame
+from opserve.graph.nodes import Value
+from opserve.graph.program import Program, last_uses
+from opserve.graph.steps import Context
+from opserve.kernels.formulas import compilable_formula
+from opserve.operators.call import Call, Forward
+from opserve.runtime.constants import Constants
+from opserve.runtime.cuda import kernels
+from opserve.runtime.cuda.driver import Driver
+from opserve.runtime.cuda.planner import GpuPlanner
+
+_MOST_CAPTURED = 4  # each holds its working memory
+
+
+class GpuPlan:
+    def __init__(self, program: Program, constants: Constants, driver: Driver) -> None:
+        program.check_memory()
+        self.program, self._driver = program, driver
+        self._calls = GpuPlanner(program, constants, driver).calls
+        self._dead = last_uses(self._calls, program.results)
+        needed = {*program.results, *(value for call in self._calls for value in call.reads)}
+        self._constants = {value: array for value, array in constants.items() if value in needed}
+        self.inputs = {name: value for name, value in program.variables.items() if value not in constants}
+        self.is_capturable = all(call.kind in ("kernel", "view") for call in self._calls)
+        self.runs = 0
+        self.captured: tuple[list[Array], Callable[[], list[Array]]] | None = None
+
+    def execute(self, inputs: Sequence[Array], seed: int | None = None, profile: Any = None) -> list[Array]:
+        """`inputs` are device arrays: the variables', then the outputs' gradients."""
+        supplied = zip([*self.inputs.values(), *self.program.out_grads], inputs, strict=True)
+        arrays: dict[Value, Array] = self._constants | dict(supplied)
+        context = Context(seed, self._driver.xp)
+        for call, dead in zip(self._calls, self._dead, strict=True):
+            start = time.perf_counter()
+            with blame(call.node):
+                arrays.update(
+                    zip(call.outputs, call.run([arrays[v] for v in call.reads], context), strict=True)
+                )
+            for value in dead:
+                del arrays[value]
+            if profile is not None:
+                self._driver.synchronize()
+                profile.append(call.node._timing(call.kind, time.perf_counter() - start))
+        return [arrays[value] for value in self.program.results]
+
+
+class Gpu:
+    _lock = threading.RLock()  # there is one stream, and a captured plan has one set of buffers
+    _captured: list["weakref.ref[GpuPlan]"] = []  # noqa: RUF012  (oldest first)
+
+    def __init__(self, driver: Driver) -> None:
+        self._driver = driver
+        self._weights: dict[str, Array] = {}
+        self._shared: dict[Hashable, Any] = {}
+
+    @contextmanager
+    def _working(self) -> Iterator[None]:
+        """Running out of memory fails this call alone, and frees what can be made again."""
+        with self._lock, self._driver.active():
+            try:
+                yield
+            except (MemoryError, TooLarge) as error:
+                self._release_captures(keep=0)
+                self._driver.free_unused()
+                if isinstance(error, TooLarge):
+                    raise
+                raise TooLarge(f"the GPU is out of memory: {error}") from None
+
+    def _release_captures(self, keep: int) -> None:
+        while len(self._captured) > keep:
+            if plan := self._captured.pop(0)():
+                plan.captured, plan.runs = None, 0
+
+    def _uploaded(self, tensors: Sequence[Any]) -> list[Any]:
+        return [self._driver.upload(x) if isinstance(x, np.ndarray) else x for x in tensors]
+
+    def _downloaded(self, arrays: Sequence[Array]) -> list[Array]:
+        return [None if array is None else self._driver.download(array) for array in arrays]
+
+    def plan(self, program: Program, parameters: Mapping[str, Array]) -> GpuPlan:
+        with self._working():
+            used = [name for name in program.variables if name in parameters]
+            self._weights |= {
+                name: self._driver.upload(parameters[name]) for name in used if name not in self._weights
+            }
+            constants = Constants(program, {name: self._weights[name] for name in used}, self._shared)
+            return GpuPlan(program, constants, self._driver)
+
+    def run(
+        self,
+        plan: GpuPlan,
+        inputs: Mapping[str, Array],
+        out_grads: Sequence[Array],
+        seed: int | None,
+        profile: Any,
+    ) -> list[Array]:
+        tensors = [*(inputs[name] for name in plan.inputs), *out_grads]
+        with self._working():
+            plan.runs += 1
+            if (
+                profile is not None or not plan.is_capturable or plan.runs == 1
+            ):  # a size seen once isn't worth it
+                return self._downloaded(plan.execute(self._uploaded(tensors), seed, profile))
+            if plan.captured is None:
+                self._release_captures(keep=_MOST_CAPTURED - 1)
+                fixed = self._uploaded(tensors)
+                plan.captured = (fixed, self._driver.capture(lambda: plan.execute(fixed)))
+                self._captured.append(weakref.ref(plan))
+            fixed, replay = plan.captured
+            for tensor, place in zip(tensors, fixed, strict=True):
+                if tensor is not None:
+                    self._driver.upload(tensor, place)
+            return self._downloaded(replay())
+
+    def forward(self, call: Call, inputs: Sequence[Array], seed: int | None) -> Forward:
+        if not call.operator.device_arrays:
+            return call.forward(inputs, seed)
+        shape, formula = call.expect(inputs)[0].shape, compilable_formula(call, inputs)
+        with self._working():
+            arrays = self._uploaded(inputs)
+            if formula is not None and 0 < math.prod(shape) < kernels.MAX_ELEMENTS:
+                result = Forward(
+                    [kernels.formula(self._driver, shape, formula, call.inputs, *arrays)], None, None
+                )
+            else:
+                result = call.forward(arrays, seed, self._driver.xp)
+            return Forward(
+                self._downloaded(result.outputs), result.aux and self._downloaded(result.aux), result.seed
+            )
+
+    def backward(self, call: Call, *request: Any) -> list[Array | None]:
+        if not call.operator.device_arrays:
+            return call.backward(*request)
+        *groups, wrt, seed = request
+        with self._working():
+            out_grads, inputs, outputs = (group and self._uploaded(group) for group in groups)
+            return self._downloaded(call.backward(out_grads, inputs, outputs, wrt, seed, xp=self._driver.xp))
+
+    def check_health(self) -> None:
+        with self._working():
+            self._driver.synchronize()
