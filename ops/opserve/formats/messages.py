@@ -205,6 +205,7 @@ class GraphInfo(Reply, Generic[T]):
 class GraphInfer(Request):
     shapes: dict[str, WireShape]
     outputs: list[str] | None = None
+    per_node: bool | None = None
 
 
 class GraphShapes(Reply):
@@ -212,6 +213,7 @@ class GraphShapes(Reply):
     aux: dict[str, WireShape]
     outputs: list[WireShape]
     constraints: list[str]
+    nodes: list[list[WireShape]] | None = None  # each node's outputs, in the order of the stored symbol
 
 
 class GraphForward(Request, Generic[T], kw_only=True):

@@ -87,8 +87,14 @@ class ndarray:
     def __init__(self, host: Any) -> None:
         self._host = host
 
-    def get(self) -> Any:
-        return self._host.copy()
+    @property
+    def data(self) -> Any:
+        return types.SimpleNamespace(ptr=self._host.ctypes.data)
+
+    def get(self, out: Any = None) -> Any:
+        out = np.empty(self.shape, self.dtype) if out is None else out
+        out[...] = self._host
+        return out
 
     def set(self, host: Any) -> None:
         self._host[...] = host

@@ -10,7 +10,8 @@ from opserve.formats.symbol import write_symbol
 from opserve.formats.tensors import dtype_name
 from opserve.graph.calling import Outcome
 from opserve.graph.graph import Graph
-from opserve.graph.interface import infer_shapes, required_inputs
+from opserve.graph.inference import infer
+from opserve.graph.interface import infer_shapes, known_specs, required_inputs
 from opserve_service.handlers.context import Context, Loaded
 from opserve_service.jobs import Answer, Job, answer_with
 from opserve_service.routes import route
@@ -98,7 +99,12 @@ def delete_graph(context: Context, job: Job, body: None) -> m.Done:
 @route("POST", "/v1/graphs/{name}/infer_shape", body=m.GraphInfer, reply=m.GraphShapes)
 def infer_graph_shape(context: Context, job: Job, body: m.GraphInfer) -> dict[str, Any]:
     """Infer shapes throughout a graph. Dimensions may be names."""
-    return vars(infer_shapes(context.graph(job.name).graph, body.shapes, body.outputs))
+    graph = context.graph(job.name).graph
+    reply = vars(infer_shapes(graph, body.shapes, body.outputs))
+    if body.per_node:
+        specs = infer(graph.nodes, known_specs(graph, body.shapes)).specs
+        reply["nodes"] = [[specs[value].shape for value in node.outputs] for node in graph.nodes]
+    return reply
 
 
 def run(context: Context, job: Job, loaded: Loaded, inputs: dict[str, Any], **options: Any) -> Outcome:

@@ -12,6 +12,7 @@ from contextlib import contextmanager
 
 import msgspec
 
+from opserve.errors import Unavailable
 from opserve.kernels.cpu import compiler
 from opserve.limits import limits
 from opserve.operators.plugins import load_plugins
@@ -131,8 +132,9 @@ def main(connection: int, lifeline: int) -> None:
             context = worker.start()
             worker.send(frames.Ready(Catalog.of_this_process()))
         except Exception as error:
-            log("worker can't start", logging.ERROR, error)
-            worker.send(frames.Failed(f"{type(error).__name__}: {error}"))
+            explained = isinstance(error, Unavailable)
+            log("worker can't start", logging.ERROR, None if explained else error)
+            worker.send(frames.Failed(str(error) if explained else f"{type(error).__name__}: {error}"))
         else:
             worker.serve(context)
     except ConnectionError:

@@ -5,6 +5,7 @@ each step broadcasts one input channel of each pixel, and multiplies it by one r
 1×1 window this is a plain matrix product, which FullyConnected, Winograd and attention use too.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -12,12 +13,13 @@ import numpy as np
 
 from opserve.arrays import Array
 from opserve.kernels.cpu.epilogue import Epilogue, Finish
-from opserve.kernels.cpu.launch import Launch, task_count
+from opserve.kernels.cpu.launch import Launch, Static, task_count
 from opserve.kernels.cpu.staging import (
     Cell,
     Int,
     PointerTable,
     Staged,
+    Vector,
     at_most,
     cases,
     either,
@@ -129,9 +131,16 @@ def _convolve(
                 for rows in cases(height, range(1, ROWS + 1)):
                     entries = [(pixel.value + row) * _entry_size(layer) for row in range(rows)]
                     tile_sums = _Tile(table, entries, vectors, panel * PANEL, bias)
+                    tile_sums.prefetch(0)
+                    with when(finish.has_residual > 0):
+                        tile_sums.prefetch(1)
                     tile_sums.accumulate(source, layer, weights, ahead)
                     tile_sums.write(finish, slope, filters)
             pixel.value += height
+
+
+def _each_tap(taps: Taps) -> Iterable[Staged]:
+    return range(taps.count) if isinstance(taps.count, int) else loop(0, taps.count)
 
 
 def _entry_size(layer: _Layer) -> Staged:
@@ -178,16 +187,21 @@ class _Tile:
     ):
         self.table, self.entries, self.vectors, self.column = table, entries, vectors, column
         self.sums = [Cell((bias + vector * LANES).load()) for _ in entries for vector in range(vectors)]
-        for entry in entries:
-            for slot in 0, 1:
-                for line in range(0, vectors * LANES, ALIGNMENT):
-                    (table[entry + slot] + (column + line)).prefetch()
+
+    def prefetch(self, slot: int) -> None:
+        """Have the outputs' or the residuals' lines at hand by the time that the sums are."""
+        for entry in self.entries:
+            for line in range(0, self.vectors * LANES, ALIGNMENT):
+                (self.table[entry + slot] + (self.column + line)).prefetch()
 
     def accumulate(self, source: Image, layer: _Layer, weights: Staged, ahead: Cell) -> None:
         """`ahead` walks over the next panel, to have it in cache when its turn comes."""
         panel_row, whole = Cell(weights), layer.channels // _UNROLL * _UNROLL
-        for i in loop(0, layer.down.count):
-            for j in loop(0, layer.across.count):
+        # In a low tile each sum would wait for its last addition, so steps take turns on several sets.
+        spares = min(ROWS // len(self.entries), _UNROLL) - 1
+        sets = [self.sums, *([Cell(Vector.of(0)) for _ in self.sums] for _ in range(spares))]
+        for i in _each_tap(layer.down):
+            for j in _each_tap(layer.across):
                 if layer.padded:
                     pixels = [self.table[entry + 2 + i * layer.across.count + j] for entry in self.entries]
                 else:
@@ -198,17 +212,20 @@ class _Tile:
                     pixels = [self.table[entry + 2] + shift for entry in self.entries]
                 for channel in loop(0, whole, _UNROLL):
                     for step in range(_UNROLL):
-                        self.multiply(pixels, channel + step, panel_row)
+                        self.multiply(pixels, channel + step, panel_row, sets[step % len(sets)])
                     for _ in range(-(-PANEL // ALIGNMENT)):
                         ahead.value.prefetch(near=False)
                         ahead.value += ALIGNMENT
                 for channel in loop(whole, layer.channels):
-                    self.multiply(pixels, channel, panel_row)
+                    self.multiply(pixels, channel, panel_row, self.sums)
+        for spare in sets[1:]:
+            for cell, other in zip(self.sums, spare, strict=True):
+                cell.value += other.value
 
-    def multiply(self, pixels: list[Staged], channel: Staged, panel_row: Cell) -> None:
+    def multiply(self, pixels: list[Staged], channel: Staged, panel_row: Cell, into: list[Cell]) -> None:
         weights = [(panel_row.value + vector * LANES).load() for vector in range(self.vectors)]
         panel_row.value += PANEL
-        sums = iter(self.sums)
+        sums = iter(into)
         for pixel in pixels:
             factor = (pixel + channel).broadcast()
             for weight, cell in zip(weights, sums, strict=False):
@@ -276,6 +293,10 @@ def convolve(
         blocks = max(blocks, min(wanted, tiles))
     runs = min(panels, -(-wanted // blocks))
     split = _Split(pixels, blocks, runs)
+    if window[0].count == window[1].count == 1 and not padded:  # with few channels, the loops would show
+        layer = layer._replace(
+            down=window[0]._replace(count=Static(1)), across=window[1]._replace(count=Static(1))
+        )
     tasks = filters.groups * blocks * runs
     return Launch(
         _convolve, tasks, work, source.image(), target.image(), layer, epilogue.finish(target), split

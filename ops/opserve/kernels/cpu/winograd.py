@@ -13,7 +13,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from opserve.arrays import Array
-from opserve.kernels.cpu.convolution import PANEL, ROWS, Filters, convolve
+from opserve.kernels.cpu.convolution import PANEL, ROWS, Filters, Taps, convolve
 from opserve.kernels.cpu.epilogue import Epilogue, Finish
 from opserve.kernels.cpu.launch import Launch, Static, task_count
 from opserve.kernels.cpu.staging import Cell, Staged, either, fma, loop, share, vector_loop, when, where
@@ -59,7 +59,7 @@ def _spread(tile: int, row: Sequence[Staged]) -> list[Staged]:
 
 
 def _collect(tile: int, row: Sequence[Staged]) -> list[Staged]:
-    """The output transform of one row. Even powers see the sum for ±p, odd ones the difference."""
+    """The output transform of one row. Even powers see the sum for ±p, and odd the difference."""
     pairs = list(zip(row[1:-1:2], row[2:-1:2], strict=True))
     folded = ([row[0], *(a + b for a, b in pairs), row[-1]], [row[0], *(a - b for a, b in pairs), row[-1]])
     matrix = _matrices(tile)[2]
@@ -191,7 +191,7 @@ def compile_all(padded: bool) -> None:
     for tile in _POINTS:
         filters = WinogradFilters.pack(tile, weight, ones, ones)
         list(convolve_3x3(source, filters, target, 1, (0, 0), Epilogue()))
-    convolve(source, filters.points, target, 1, padded=padded)
+    convolve(source, filters.points, target, 1, (Taps(3), Taps(3)), padded=padded)
 
 
 def convolve_3x3(

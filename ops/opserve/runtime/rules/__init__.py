@@ -1,12 +1,14 @@
 """Which kernel stands in for which operator. A rule returns False to leave a step to its reference."""
 
-from opserve.graph.steps import Forward, Step
+from collections.abc import Callable
+
+from opserve.graph.steps import Backward, Forward, Step
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.planner import RESHAPES, VIEWS
-from opserve.runtime.rules import layers, layout, pointwise, sequences
+from opserve.runtime.rules import layers, layout, pointwise, sequences, training
 
-_FORWARD = {
-    "Convolution": layers.convolution,
+_FORWARD: dict[str, Callable[[Lowering, Forward], bool]] = {
+    "Convolution": lambda plan, step: layers.convolution(plan, step) or training.convolution(plan, step),
     "Deconvolution": layers.deconvolution,
     "FullyConnected": layers.fully_connected,
     "Pooling": layers.pooling,
@@ -26,6 +28,8 @@ _FORWARD = {
 
 
 def lower(plan: Lowering, step: Step) -> bool:
+    if isinstance(step, Backward):
+        return step.op == "Convolution" and training.convolution_gradients(plan, step)
     if not isinstance(step, Forward) or step.changes_state:
         return False
     return _FORWARD.get(step.op, pointwise.elementwise)(plan, step)

@@ -3,6 +3,7 @@
 import itertools
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -36,7 +37,7 @@ def planar_slides(window: Window) -> tuple[Slide, Slide] | None:
     return plane_of(window) if math.prod(window.kernel) <= MAX_TAPS else None
 
 
-def _taps(slides: Sequence[Slide]) -> tuple[Taps, Taps]:
+def taps_of(slides: Sequence[Slide]) -> tuple[Taps, Taps]:
     down, across = (Taps(slide.kernel, slide.stride, slide.dilation, slide.before) for slide in slides)
     return down, across
 
@@ -66,7 +67,7 @@ def convolution(plan: Lowering, step: Forward) -> bool:
     if slides and fused:
         source = planar(plan.view(step.inputs[0]))
         convolve_with(
-            plan, fused, step.call.kwargs["num_group"], _taps(slides), source, *_images(plan, fused)
+            plan, fused, step.call.kwargs["num_group"], taps_of(slides), source, *_images(plan, fused)
         )
     return bool(fused)
 
@@ -100,17 +101,12 @@ def convolve_with(
             return
     by_tap = weight.reshape(groups, filters // groups, -1, down.count * across.count).swapaxes(2, 3)
     weights = packed(_pack, by_tap)
-    if (
-        groups == 1
-        and channels < _FEW_CHANNELS
-        and across.count > 1
-        and across.dilation == 1
-        and padded <= (0 <= down.pad <= down.count * down.dilation and 0 <= across.pad <= across.count)
-    ):
+    modest_padding = all(taps.pad <= taps.count for taps in window)
+    if groups == 1 and channels < _FEW_CHANNELS and across.count > across.dilation == 1 and modest_padding:
         sizes = (source.shape[2] + 2 * down.pad, source.shape[3] + 2 * across.pad)
         whole = View.empty((*source.shape[:2], *sizes), CHANNELS_LAST)
         pad_into(plan, source, whole, (0, 0, down.pad, across.pad))
-        runs = Filters(weights.weights, weights.bias, weights.zeros, 1, channels * across.count, filters)
+        runs = replace(weights, channels=channels * across.count)
         window = (down._replace(pad=0), Taps(1, across.stride))
         plan.emit(convolve(whole, runs, target, plan.threads, window, epilogue))
     else:
@@ -139,12 +135,8 @@ def deconvolve_with(
 ) -> None:
     """The outputs at one remainder of the stride all meet the same taps, so they are one convolution."""
     weight = fused.weight.reshape(groups, source.shape[1] // groups, -1, slides[0].kernel, slides[1].kernel)
-    for (y, rows, down), (x, columns, across) in itertools.product(*map(_phases, slides)):
-
-        def phase(view: View, y: int = y, x: int = x) -> View:
-            for axis, (start, slide) in enumerate(zip((y, x), slides, strict=True), 2):
-                view = view.sliced(axis, start, len(range(start, slide.size, slide.stride)), slide.stride)
-            return view
+    for (y, rows, down), (x, columns, across) in itertools.product(*map(phases, slides)):
+        phase = partial(phase_of, slides=slides, starts=(y, x))
 
         def pack(rows: list[int] = rows, columns: list[int] = columns) -> Filters:
             met = weight[:, :, :, rows][..., columns].reshape(*weight.shape[:3], len(rows) * len(columns))
@@ -157,7 +149,14 @@ def deconvolve_with(
         plan.emit(convolve(source, weights, phase(target), plan.threads, window, narrowed, padded=True))
 
 
-def _phases(slide: Slide) -> list[tuple[int, list[int], Taps]]:
+def phase_of(view: View, slides: Sequence[Slide], starts: Sequence[int]) -> View:
+    """The pixels at one remainder of each stride."""
+    for axis, (start, slide) in enumerate(zip(starts, slides, strict=True), 2):
+        view = view.sliced(axis, start, len(range(start, slide.size, slide.stride)), slide.stride)
+    return view
+
+
+def phases(slide: Slide) -> list[tuple[int, list[int], Taps]]:
     """For each remainder: the kernel's taps that it meets, and the window that they make on the input."""
     phases = []
     for start in range(min(slide.stride, slide.size)):
@@ -200,7 +199,7 @@ def pooling(plan: Lowering, step: Forward) -> bool:
         return False  # a window that lies wholly in the padding
     source, target = plan.image(planar(plan.view(step.inputs[0]))), image_output(plan, step.outputs[0])
     taps, count_padding = (
-        None if kwargs["global_pool"] else _taps(slides),
+        None if kwargs["global_pool"] else taps_of(slides),
         kwargs["count_include_pad"] is not False,
     )
     plan.emit(sliding.pool(kwargs["pool_type"], source, target, plan.threads, taps, count_padding))

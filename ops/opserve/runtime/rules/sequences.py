@@ -9,13 +9,14 @@ import numpy as np
 from opserve.arrays import Array
 from opserve.graph.steps import Forward
 from opserve.kernels.cpu import rows
-from opserve.kernels.cpu.convolution import PANEL, Filters, convolve
+from opserve.kernels.cpu.convolution import Filters, convolve
 from opserve.kernels.cpu.launch import Launch
 from opserve.kernels.cpu.views import View
 from opserve.library.normalization import along
 from opserve.library.rnn.weights import GATES, Layout, Weights
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.rules.layers import as_pixels
+from opserve.runtime.rules.packing import pack_at_run_time
 from opserve.runtime.rules.pointwise import compute
 
 _MOST_CELL_STEPS = 8192  # each is a few launches in the plan
@@ -77,19 +78,9 @@ def _heads(plan: Lowering, projection: View, heads: int, parts: int) -> list[Vie
     return [View(dense.address + part * size, shape, strides) for part in range(parts)]
 
 
-def _multiply_stacks(plan: Lowering, left: View, right: View, target: View, scale: float = 1) -> None:
-    """`target = left @ (right * scale)`, for stacks of matrices. `right` is packed on the way."""
-    groups, depth, columns = right.shape
-    packed = View.empty((groups, -(-columns // PANEL), depth, PANEL))
-    whole, rest = divmod(columns, PANEL)
-    factor = View.of(np.array(scale, "float32"))
-    for first, panels, width in (0, whole, PANEL), (whole, 1, rest):
-        if panels * width:
-            part = right.sliced(2, first * PANEL, panels * width).reshaped((groups, depth, panels, width))
-            assert part is not None
-            room = packed.sliced(1, first, panels).sliced(3, 0, width)
-            compute(plan, "x * factor", room, x=part.transposed(0, 2, 1, 3), factor=factor)
-    weights = Filters.around(packed.address, groups, depth, columns)
+def _multiply_stacks(plan: Lowering, left: View, right: View, target: View) -> None:
+    """`target = left @ right`, for stacks of matrices."""
+    weights = pack_at_run_time(plan, right)
     source, result = (as_pixels(View(x.address, x.shape[1:], x.strides[1:])) for x in (left, target))
     plan.emit(
         convolve(source, weights, result, plan.threads, group_strides=(left.strides[0], target.strides[0]))
@@ -99,7 +90,9 @@ def _multiply_stacks(plan: Lowering, left: View, right: View, target: View, scal
 def attention_scores(plan: Lowering, step: Forward) -> bool:
     queries, keys, _ = _heads(plan, plan.view(step.inputs[0]), step.call.kwargs["heads"], 3)
     scores = plan.output(step.outputs[0], in_place=False)
-    _multiply_stacks(plan, queries, keys.transposed(0, 2, 1), scores, 1 / math.sqrt(keys.shape[2]))
+    scaled, root = View.empty(queries.shape), View.of(np.array(math.sqrt(keys.shape[2]), "float32"))
+    compute(plan, "x / root", scaled, x=queries, root=root)
+    _multiply_stacks(plan, scaled, keys.transposed(0, 2, 1), scores)
     return True
 
 

@@ -1,0 +1,27 @@
+"""Every figure in docs/performance.md. Run it alone: `make bench`, or `make bench ARGS="wire"`."""
+
+import argparse
+
+from benchmarks import expressions, models, wire
+
+PARTS = {
+    "models": models.main,
+    "training": lambda options: models.beside_mxnet(),
+    "expressions": expressions.main,
+    "wire": wire.main,
+    "client": wire.client,
+    "batching": wire.batching,
+    "replicas": wire.replicas,
+}
+
+parser = argparse.ArgumentParser(description=__doc__)
+parser.add_argument("parts", nargs="*", help=f"some of {', '.join(PARTS)}; by default, all")
+parser.add_argument(
+    "--models", help="a folder of further models, each with symbol.json, model.params, inputs.npz"
+)
+parser.add_argument("--only", default="", help="a regular expression over the models' names")
+parser.add_argument("--batch", type=int, action="append", help="in place of 1 and 8")
+options = parser.parse_args()
+models.prepare(options.models)
+for part in options.parts or PARTS:
+    PARTS[part](options)

@@ -1,0 +1,199 @@
+"""The server as shipped, driven by wrk: beside other servers, with batching, and as two replicas."""
+
+import re
+import shutil
+import statistics
+import subprocess
+import sys
+import threading
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+
+import msgpack
+import numpy as np
+
+import opserve
+from benchmarks.common import WORK, heading, note, row
+from benchmarks.expressions import interleaved
+from benchmarks.models import MODELS
+from tests.servers import OPSERVE, Process, Server, free_port, nginx, wait_for
+
+HERE = Path(__file__).parent
+MSGPACK = {"content-type": "application/msgpack"}
+ROUNDS, SECONDS = 3, 3
+RAISED_THRESHOLDS = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
+SCRIPT = """wrk.method = "POST"
+wrk.headers["Content-Type"] = "application/msgpack"
+wrk.body = io.open("{}", "rb"):read("*a")
+"""
+
+
+def tensor(array):
+    return {"dtype": array.dtype.name, "shape": array.shape, "data": array.tobytes()}
+
+
+def floats(*shape):
+    return np.random.default_rng(0).standard_normal(shape, "float32")
+
+
+def scratch():
+    shutil.rmtree(WORK / "wire", ignore_errors=True)
+    (WORK / "wire").mkdir(parents=True)
+    return WORK / "wire"
+
+
+def rates(targets, message, expected, connections):
+    """The median requests a second of each (server, path), over interleaved rounds, answers checked first."""
+    body = msgpack.packb(message)
+    (WORK / "body").write_bytes(body)
+    (WORK / "post.lua").write_text(SCRIPT.format(WORK / "body"))
+    for server, path in targets:
+        (output,) = msgpack.unpackb(server.http.post(path, content=body, headers=MSGPACK).content)["outputs"]
+        np.testing.assert_allclose(
+            np.frombuffer(output["data"], "float32"), expected.ravel(), rtol=1e-4, atol=1e-4
+        )
+
+    def rate(server, path):
+        seconds = SECONDS * (2 if len(body) > 1 << 24 else 1)
+        command = [
+            "wrk",
+            "-t1",
+            f"-c{connections}",
+            f"-d{seconds}",
+            "--timeout=60",
+            "-s",
+            WORK / "post.lua",
+            server.url + path,
+        ]
+        report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+        assert "Non-2xx" not in report, report
+        server.http.post(path, content=body, headers=MSGPACK)  # its queue is empty once this is answered
+        return float(re.search(r"Requests/sec:\s*(\S+)", report)[1])
+
+    return [
+        statistics.median(own)
+        for own in zip(*([rate(*t) for t in targets] for _ in range(ROUNDS)), strict=True)
+    ]
+
+
+def mosec(folder, env=None):
+    port = free_port()
+    flags = [
+        "--address=127.0.0.1",
+        f"--port={port}",
+        f"--path={folder}/m{port}",
+        "--timeout=60000",
+        "--log-level=error",
+    ]
+    command = [sys.executable, HERE / "peers.py", *flags, f"--max-request-size={1 << 28}"]
+    return Process(command, port, folder / f"mosec-{port}.log", env, "/")
+
+
+def uvicorn(folder, *app):
+    port = free_port()
+    flags = ["--host=127.0.0.1", f"--port={port}", "--no-access-log", "--lifespan=off", f"--app-dir={HERE}"]
+    server = Process([sys.executable, "-m", "uvicorn", *app, *flags], port, folder / f"uvicorn-{port}.log")
+    wait_for(lambda: "running on" in server.log.read_text())
+    return server
+
+
+def main(options):
+    if not shutil.which("wrk"):
+        return note("the wire benchmarks need wrk")
+    columns = ("opserve", "mosec", "÷ mosec", "mosec, thresholds raised", "FastAPI", "bare uvicorn")
+    heading("The wire, in requests a second", "Work", *columns)
+    folder = scratch()
+    with ExitStack() as stack:
+        ours = stack.enter_context(Server(folder, "--plugin", HERE / "plugin.py", "--workers", 1))
+        peers = [mosec(folder), mosec(folder, RAISED_THRESHOLDS)]
+        peers += [uvicorn(folder, "peers:fastapi_app", "--factory"), uvicorn(folder, "peers:bare_app")]
+        peers = [(stack.enter_context(peer), "/inference") for peer in peers]
+        idle = ours.memory()
+        for work, op, shape, connections in [
+            ("16 floats, 16 connections, a plugin", "plugin_relu", (16,), 16),
+            ("the same, built in", "relu", (16,), 16),
+            ("1×3×224×224, 16 connections, a plugin", "plugin_relu", (1, 3, 224, 224), 16),
+            ("64 MiB, one connection, a plugin", "plugin_relu", (1, 16, 1024, 1024), 1),
+        ]:
+            x, path = floats(*shape), f"/v1/ops/{op}/forward"
+            own, theirs, *rest = rates(
+                [(ours, path), *peers], {"inputs": [tensor(x)]}, np.maximum(x, 0), connections
+            )
+            row(
+                work,
+                *(f"{r:,.{int(r < 100)}f}" for r in (own, theirs)),
+                f"{own / theirs:.2f}",
+                *(f"{r:,.{int(r < 100)}f}" for r in rest),
+            )
+        print(
+            f"\nPeak PSS above idle during 64 MiB calls: {(peak_memory(ours, x) - idle) / x.nbytes:.1f} times the tensor."
+        )
+    return None
+
+
+def peak_memory(server, x):
+    with server.client() as client:
+        calls = threading.Thread(target=lambda: [client.op("plugin_relu")(x).shape for _ in range(20)])
+        calls.start()
+        samples = [server.memory()]
+        while calls.is_alive():
+            samples.append(server.memory())
+    return max(samples)
+
+
+def client(options):
+    heading("The client", "Tensor", "Client, ms", "httpx with the same bytes", "Ratio")
+    with (
+        Server(scratch(), "--plugin", HERE / "plugin.py", "--workers", 1) as server,
+        server.client() as connection,
+    ):
+        for shape, rounds in ((16,), 2000), ((1, 3, 224, 224), 400), ((1, 16, 1024, 1024), 9):
+            x, relu = floats(*shape), connection.op("plugin_relu")
+            body = msgpack.packb({"inputs": [tensor(x)]})
+            np.testing.assert_array_equal(relu(x), np.maximum(x, 0))
+            ours, raw = interleaved(
+                partial(relu, x),
+                partial(server.http.post, "/v1/ops/plugin_relu/forward", content=body, headers=MSGPACK),
+                rounds=rounds,
+            )
+            row("×".join(map(str, shape)), f"{1e3 * ours:.2f}", f"{1e3 * raw:.2f}", f"{ours / raw:.2f}")
+
+
+def batching(options):
+    heading(
+        "Batching an MLP (784, 1024, 1024, 10) at 32 connections", "Alone, per second", "Batched", "Ratio"
+    )
+    graph = opserve.Graph()
+    value, features = graph.input("data"), 784
+    for units in 1024, 1024, 10:
+        weight = graph.alloc_arg("weight", floats(units, features) / 32)
+        value, features = (
+            graph.add("relu", graph.add("FullyConnected", value, weight, num_hidden=units, no_bias=True)),
+            units,
+        )
+    graph.outputs, x = [value], floats(1, 784)
+    with Server(scratch(), "--workers", 1, "--threads", 1) as server, server.client() as connection:
+        connection.put_graph("alone", graph)
+        connection.put_graph("batched", graph, batch_size=16)
+        targets = [(server, f"/v1/graphs/{name}/forward") for name in ("alone", "batched")]
+        alone, batched = rates(targets, {"inputs": {"data": tensor(x)}}, opserve.compile(graph)(data=x), 32)
+    row(f"{alone:,.0f}", f"{batched:,.0f}", f"{batched / alone:.1f}")
+
+
+def replicas(options):
+    heading("ResNet-18 behind nginx, at 8 connections", "One replica, per second", "Two", "Ratio")
+    model, folder = MODELS / "resnet18_v1", scratch()
+    graph, x = opserve.load(model / "symbol.json", model / "model.params"), floats(1, 3, 224, 224)
+    with ExitStack() as stack:
+        pinned = [["taskset", "-c", core, *OPSERVE] for core in (0, 1)]
+        servers = [stack.enter_context(Server(folder, command=command)) for command in pinned]
+        stack.enter_context(servers[0].client()).put_graph("resnet", graph)
+        (folder / "one").mkdir()
+        fronts = [
+            stack.enter_context(nginx(folder / "one", servers[0])),
+            stack.enter_context(nginx(folder, *servers)),
+        ]
+        targets = [(front, "/v1/graphs/resnet/forward") for front in fronts]
+        one, two = rates(targets, {"inputs": {"data": tensor(x)}}, opserve.compile(graph)(data=x), 8)
+    row(f"{one:.1f}", f"{two:.1f}", f"{two / one:.2f}")

@@ -1,0 +1,166 @@
+"""Plans and their kernels against the reference operators. OPSERVE_CPU chooses the target."""
+
+import os
+import subprocess
+import sys
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import psutil
+import pytest
+
+import opserve
+from opserve.graph.gradient import gradient_program
+from opserve.graph.interpreter import interpret, run_graph
+from opserve.kernels.cpu import compiler, launch, winograd
+from opserve.runtime.device import Cpu
+from opserve.runtime.warm import warm_up
+from tests.graphs import RandomGraph, assert_close, floats, network
+from tests.operators import table
+
+TARGET = os.environ.get("OPSERVE_CPU")
+TWINNED = {
+    "Convolution",
+    "Deconvolution",
+    "FullyConnected",
+    "Pooling",
+    "RNN",
+    "softmax",
+    "LayerNorm",
+    "Pad",
+    "UpSampling",
+}
+
+
+@pytest.fixture(autouse=True)
+def harsh(monkeypatch):
+    """Threads for the smallest work, and an arena full of NaN."""
+    monkeypatch.setattr(launch, "WORK_FOR_THREADS", 0)
+    monkeypatch.setattr(launch, "WORK_FOR_TASK", 500)
+    for arena in Cpu._idle:
+        arena.floats.fill(np.nan)
+
+
+def single(op, x, *weights, **kwargs):
+    graph = opserve.Graph()
+    results = graph.add(op, graph.input("data"), *(graph.alloc_arg("w", w) for w in weights), **kwargs)
+    graph.outputs = list(results) if isinstance(results, tuple) else [results]
+    compiled = opserve.compile(graph, threads=2).run({"data": x}, seed=0, profile=True)
+    assert_close(compiled.values(), run_graph(graph, {"data": x}))
+    return {row["kind"] for row in compiled.profile}
+
+
+@pytest.mark.parametrize("seed", range(25 if TARGET else 120))
+def test_kernels_on_random_graphs(seed):
+    drawn = RandomGraph(seed)
+    assert_close(
+        opserve.compile(drawn.graph, threads=1 + seed % 3)(**drawn.inputs),
+        run_graph(drawn.graph, drawn.inputs),
+    )
+
+
+@pytest.mark.parametrize("seed", range(8 if TARGET else 40))
+def test_kernels_for_gradients_and_changing_weights(seed):
+    drawn = RandomGraph(seed, layers=3)
+    used = {node.name for node in drawn.graph.nodes}
+    inputs = drawn.inputs | {name: -x for name, x in drawn.graph.args.items() if name in used}
+    outputs, backward = opserve.compile(drawn.graph, threads=2).vjp(inputs)
+    grads = [floats(*x.shape) for x in outputs]
+    program = gradient_program(drawn.graph, inputs, grads, list(inputs))
+    assert_close([*outputs, *backward(*grads).values()], interpret(program, inputs | drawn.graph.aux, grads))
+
+
+@pytest.mark.parametrize(
+    "row", [r for r in table.load_rows() if r.op in TWINNED or "selfatt" in r.op], ids=lambda r: r.key("")
+)
+def test_kernels_on_the_operators_samples(row):
+    for sample in map(row.draw, range(4 if TARGET else 20)):
+        if all(x.dtype == "float32" for x in sample.inputs):
+            assert single(row.op, *sample.inputs, **sample.kwargs)
+
+
+@pytest.mark.parametrize("tile", [None, 2, 4])
+@pytest.mark.parametrize(
+    ("shape", "filters", "pad"), [((2, 19, 9, 14), 37, 1), ((1, 16, 60, 47), 16, 0), ((3, 32, 1, 3), 24, 2)]
+)
+def test_kernels_for_3x3(monkeypatch, tile, shape, filters, pad):
+    monkeypatch.setattr(winograd, "best_tile", lambda *_: tile)
+    kwargs = {"kernel": (3, 3), "pad": (pad, pad), "num_filter": filters}
+    assert single(
+        "Convolution", floats(*shape), floats(filters, shape[1], 3, 3) / 9, floats(filters), **kwargs
+    ) == {"copy", "kernel"}
+
+
+@pytest.mark.skipif(TARGET is not None, reason="this is the run for one target")
+@pytest.mark.parametrize("target", ["avx512", "avx2", "neon", "generic"])
+def test_other_targets(target):
+    if target == "avx2" and compiler.TARGET.lanes == 8:
+        pytest.skip("the host's own target")
+    command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", __file__, "-k", "kernels"]
+    run = subprocess.run(command, env=os.environ | {"OPSERVE_CPU": target}, capture_output=True, text=True)
+    assert run.returncode == 0, run.stdout[-3000:]
+
+
+def test_threads_share_a_graph_and_results_are_their_own():
+    model, images = (
+        opserve.compile(network(), threads=2),
+        [floats(2, 3, 6 + i % 3, 9, seed=i) for i in range(60)],
+    )
+    with ThreadPoolExecutor(4) as pool:
+        results = list(pool.map(lambda image: model(data=image), images))
+    assert_close(results, [run_graph(network(), {"data": image})[0] for image in images])
+
+
+def test_a_new_size_compiles_nothing_and_memory_stays_flat():
+    graph = opserve.Graph()
+    x, channels = graph.input("data"), 3
+    for _ in range(2):
+        x = graph.add(
+            "relu",
+            graph.add(
+                "Convolution",
+                x,
+                graph.alloc_arg("w", floats(32, channels, 3, 3)),
+                kernel=(3, 3),
+                pad=(1, 1),
+                num_filter=32,
+                no_bias=True,
+            ),
+        )
+        channels = 32
+    graph.outputs = [x]
+    model, sizes = opserve.compile(graph), [(h, w) for h in range(41, 1, -1) for w in range(26, 1, -1)]
+    model(data=floats(1, 3, 2, 2))
+    compiled, memory = launch._code.cache_info().misses, []
+    for height, width in sizes:
+        model(data=np.zeros((1, 3, height, width), "float32"))
+        memory.append(psutil.Process().memory_info().rss)
+    assert launch._code.cache_info().misses == compiled
+    assert len(sizes) == 1000 and memory[-1] - memory[200] < 8 << 20
+
+
+def test_compiled_code_is_kept_on_disk_and_checked(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPSERVE_CACHE_DIR", str(tmp_path))
+    builds = []
+    for _ in range(2):
+        compiler.Code("empty", lambda *_: builds.append(1))
+    (stored,) = (tmp_path / "kernels").iterdir()
+    stored.write_bytes(stored.read_bytes()[:-5])
+    assert (
+        len(builds) == 1 and compiler.Code("empty", lambda *_: builds.append(1)).address and len(builds) == 2
+    )
+
+
+def test_warming_up_covers_an_ordinary_network():
+    warm_up()
+    compiled = launch._code.cache_info().misses
+    assert single(
+        "Convolution",
+        floats(1, 24, 9, 9),
+        floats(24, 1, 3, 3),
+        floats(24),
+        kernel=(3, 3),
+        num_filter=24,
+        num_group=24,
+    )
+    assert launch._code.cache_info().misses == compiled

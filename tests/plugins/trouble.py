@@ -1,0 +1,72 @@
+"""Operators and passes that misbehave on request, and some that report on their worker."""
+
+import ctypes
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import numpy as np
+
+import opserve
+
+_reused = np.zeros(1 << 16, "float32")
+
+
+@opserve.op(shape="(...)->(...)")
+def misbehave(data, *, how: str = "", seconds: float = 0, mark: str = ""):
+    """Return the data, unless told otherwise."""
+    if mark:
+        Path(mark).touch()
+    time.sleep(seconds)
+    actions = {
+        "raise": lambda: 1 // 0,
+        "count": lambda: (data, data),
+        "shape": lambda: data[:1],
+        "dtype": lambda: data.astype("int32"),
+        "text": lambda: "done",
+        "write": lambda: data.fill(0),
+        "segfault": lambda: ctypes.string_at(0),
+        "exit": lambda: sys.exit(3),
+        "memory": lambda: np.empty(1 << 60, "uint8"),
+        "fork and crash": lambda: os._exit(1) if os.fork() else time.sleep(60),
+        "hang": lambda: time.sleep(60),
+        "hang in native code": lambda: ctypes.PyDLL(None).sleep(60),
+        "spawn and hang": lambda: (subprocess.Popen(["sleep", "60"]), ctypes.PyDLL(None).sleep(60)),
+    }
+    return actions[how]() if how else data
+
+
+@opserve.op(outputs=("doubled", "rows"), shape="(n,k)->(n,k),(n)", batch_size=8, batch_wait=0.2)
+def batched(data, *, by: float = 2):
+    """Scale, and say how many rows were in the call. It reuses its result's memory."""
+    if np.isnan(data).any():
+        raise opserve.InvalidInput("NaN")
+    if np.isinf(data).any():
+        ctypes.string_at(0)
+    return np.multiply(data, by, out=_reused[: data.size].reshape(data.shape)), np.full(
+        len(data), float(len(data))
+    )
+
+
+@opserve.op(shape="(n,k),(m,k)->(n,m)", batch_size=8, batch_wait=0.2)
+def pairwise(left, right):
+    """Opts for batching, though its rows aren't independent."""
+    return left @ right.T
+
+
+@opserve.graph_pass
+def break_graph(graph, *, how: str):
+    """Fail, or leave a broken graph."""
+    first = next(node for node in graph.nodes if node.inputs)
+    if how == "cycle":
+        first.inputs = [graph.outputs[0], *first.inputs[1:]]
+    elif how == "lose":
+        graph.args.clear()
+    elif how == "write":
+        next(iter(graph.args.values())).fill(0)
+    elif how == "empty":
+        graph.outputs = []
+    else:
+        graph.add(how, graph.outputs[0])

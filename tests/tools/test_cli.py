@@ -1,0 +1,73 @@
+import json
+import subprocess
+
+import numpy as np
+import pytest
+
+import opserve
+from tests.graphs import assert_close, floats, network
+from tests.servers import OPSERVE, ROOT
+
+IMAGE = floats(1, 3, 6, 6)
+
+
+@pytest.fixture
+def opserve_command(tmp_path):
+    opserve.save(network(), tmp_path / "net-symbol.json", tmp_path / "net-0007.params")
+    np.save(tmp_path / "image.npy", IMAGE)
+    np.savez(tmp_path / "inputs.npz", data=IMAGE)
+
+    def run(line, status=0):
+        done = subprocess.run(
+            [*OPSERVE, *line.split()], cwd=tmp_path, capture_output=True, text=True, timeout=100
+        )
+        assert done.returncode == status, done.stderr
+        return json.loads(done.stdout) if "--json" in line else done.stdout + done.stderr
+
+    return run
+
+
+@pytest.mark.parametrize("remote", [False, True])
+def test_from_files_or_on_a_server(opserve_command, server, tmp_path, remote):
+    where = f"--url {server.url}" if remote else ""
+    if remote:
+        assert len(opserve_command(f"push net net-0007.params {where} --json")["digest"]) == 64
+    assert "num_hidden: int >= 1" in opserve_command(f"ops FullyConnected {where}")
+    assert "fold_batchnorm" in opserve_command(f"passes {where}")
+    summary = opserve_command(f"inspect net --shape data=1,3,6,6 --json {where}")
+    assert (summary["flops"], summary["parameters"]) == (2 * (16 * 4 * 27 + 20), 148)
+    assert "(N, 4, H - 2, 4)" in opserve_command(f"inspect net --shape data=N,3,H,6 {where}")
+    assert "7 -> 5 nodes" in opserve_command(f"optimize net -o small --verify --shape data=1,3,6,6 {where}")
+    assert "kernel" in opserve_command(f"run small image.npy -o out.npy --profile {where}")
+    opserve_command(f"run net inputs.npz -o out.npz {where}")
+    assert_close(
+        [np.load(tmp_path / "out.npy"), np.load(tmp_path / "out.npz")["softmax_output"]],
+        [opserve.compile(network())(data=IMAGE)] * 2,
+    )
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("inspect nothing", "nothing-symbol.json"),
+        ("run net net-symbol.json", "not a whole .npy"),
+        ("ops convolutoin", "'Convolution'"),
+        ("check nothing.py", "nothing.py"),
+    ],
+)
+def test_an_error_is_one_line(opserve_command, line, message):
+    (error,) = opserve_command(line, status=1).splitlines()
+    assert message in error
+
+
+def test_check(opserve_command, tmp_path):
+    source = (ROOT / "examples" / "plugins" / "basics.py").read_text()
+    assert all(result["ok"] for result in opserve_command(f"check {ROOT}/examples/plugins --json"))
+    (tmp_path / "wrong.py").write_text(source.replace("inner @ weight", "-inner @ weight"))
+    assert [
+        result["op"] for result in opserve_command("check wrong.py --json", status=1) if not result["ok"]
+    ] == ["soft_dense"]
+
+
+def test_serve_stores_a_checkpoint(opserve_command, start, tmp_path):
+    assert start("--model", f"faces={tmp_path}/net").client().graph("faces")(data=IMAGE).shape == (1, 5)
