@@ -1,30 +1,54 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: serve test lint record compare
+.PHONY: serve test lint docs soak bench test-gpu bench-gpu test-lowest record compare
 
-serve: .venv/ready
+serve: .venv/has-test
 	$(BIN)/python examples/make_model.py build/example
 	$(BIN)/opserve serve --plugin examples/plugins --store build/store --model stripes=build/example/stripes
 
-test: .venv/ready
+test: .venv/has-test
 	$(BIN)/pytest -q -n 2
 
-lint: .venv/ready
+lint: .venv/has-lint
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-record: .venv/ready .venv-mxnet/ready
-	$(BIN)/python -m tests.operators.oracle record
+docs: .venv/has-test
+	$(BIN)/python -m scripts.operator_page > docs/operators.md
 
-compare: .venv/ready .venv-mxnet/ready
+soak: .venv/has-test
+	$(BIN)/python -m tests.soak
+
+bench: .venv/has-test .venv/has-bench .venv-mxnet/ready
+	$(BIN)/python -m benchmarks $(ARGS)
+
+test-gpu: .venv/has-test .venv/has-cuda
+	OPSERVE_TEST_GPU=1 $(BIN)/pytest -q tests/core/test_gpu.py
+
+bench-gpu: .venv/has-cuda .venv/has-torch
+	$(BIN)/python -m benchmarks.gpu
+
+# The tests on the lowest versions that pyproject.toml allows.
+test-lowest:
+	$(PYTHON) -m venv .venv-lowest
+	$(PYTHON) scripts/lowest_versions.py > .venv-lowest/constraints.txt
+	.venv-lowest/bin/pip install -q --constraint .venv-lowest/constraints.txt -e '.[test]'
+	.venv-lowest/bin/pytest -q -n 2
+
+record: .venv/has-test .venv-mxnet/ready
+	$(BIN)/python -m tests.operators.oracle record
+	.venv-mxnet/bin/python tests/core/record_legacy.py
+
+compare: .venv/has-test .venv-mxnet/ready
 	$(BIN)/python -m tests.operators.oracle compare
 
-.venv/ready: pyproject.toml
-	$(PYTHON) -m venv .venv
-	$(BIN)/pip install -q -e '.[test,lint]'
+# The project with one of its extras.
+.venv/has-%: pyproject.toml
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e '.[$*]'
 	touch $@
 
 # MXNet needs an old NumPy, and so Python 3.11 and an environment of its own.

@@ -1,7 +1,9 @@
 """What the benchmarks share."""
 
 import os
+import statistics
 import sys
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
@@ -13,6 +15,17 @@ def environment(threads, **more):
     """A process's variables, less any that pin OpenBLAS to an older processor."""
     kept = {name: value for name, value in os.environ.items() if not name.startswith("OPENBLAS_")}
     return kept | {"OMP_NUM_THREADS": str(threads), "OPENBLAS_NUM_THREADS": str(threads), **more}
+
+
+def interleaved(*actions, rounds=7):
+    """The median seconds of each."""
+    times = [[] for _ in actions]
+    for _ in range(rounds):
+        for action, own in zip(actions, times, strict=True):
+            start = time.perf_counter()
+            action()
+            own.append(time.perf_counter() - start)
+    return [statistics.median(own) for own in times]
 
 
 def heading(title, *columns):

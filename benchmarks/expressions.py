@@ -1,12 +1,10 @@
 """A formula beside the same expression in NumPy, and symbolic inference beside a run."""
 
-import statistics
-import time
 
 import numpy as np
 
 import opserve
-from benchmarks.common import heading, row
+from benchmarks.common import heading, interleaved, row
 from benchmarks.models import MODELS
 from opserve.expr import integer
 from opserve.operators.call import Call
@@ -14,17 +12,6 @@ from opserve.operators.formula import DefinedOperator
 from opserve.runtime.device import open_device
 
 GELU = "0.5 * x * (1 + tanh(0.7978845608 * (x + 0.044715 * x * x * x)))"
-
-
-def interleaved(*actions, rounds=7):
-    """The median seconds of each."""
-    times = [[] for _ in actions]
-    for _ in range(rounds):
-        for action, own in zip(actions, times, strict=True):
-            start = time.perf_counter()
-            action()
-            own.append(time.perf_counter() - start)
-    return [statistics.median(own) for own in times]
 
 
 def main(options):

@@ -14,8 +14,7 @@ import msgpack
 import numpy as np
 
 import opserve
-from benchmarks.common import WORK, heading, note, row
-from benchmarks.expressions import interleaved
+from benchmarks.common import WORK, heading, interleaved, note, row
 from benchmarks.models import MODELS
 from tests.servers import OPSERVE, Process, Server, free_port, nginx, wait_for
 

@@ -86,11 +86,7 @@ class RandomGraph:
         self.graph.outputs = [self.values[-1], self.draw.pick(*self.values[1:])]
 
     def weight(self, *shape, low=-1, high=1):
-        alike = [
-            node.outputs[0]
-            for node in upstream(self.values)
-            if node.name in self.graph.args
-        ]
+        alike = [node.outputs[0] for node in upstream(self.values) if node.name in self.graph.args]
         if (
             low < 0
             and (alike := [value for value in alike if value.shape == shape])

@@ -8,6 +8,10 @@ import numpy as np
 HERE = Path(__file__).parent
 exec((HERE.parent / "plugins" / "legacy.py").read_text().replace("import opserve.mxnet", "import mxnet"))
 
+# MXNet 1.9.1's backward fails for an operator that leaves an input or an output undeclared.
+for name in "SoftmaxLossProp", "BestBoxesProp":
+    del globals()[name].declare_backward_dependency
+
 data = mx.sym.var("data")
 scores = mx.sym.FullyConnected(data, num_hidden=1, name="scores")
 best = mx.sym.Custom(scores, mx.sym.var("boxes"), op_type="best_boxes", count=3, name="best")

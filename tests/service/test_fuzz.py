@@ -52,7 +52,10 @@ def test_the_openapi_description(plain, route):
     checks = [schemathesis.checks.not_a_server_error, schemathesis.checks.response_schema_conformance]
 
     @settings(max_examples=20)
-    @given(st.one_of(operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode), st.booleans())
+    @given(
+        st.one_of(operation.as_strategy(generation_mode=mode) for mode in schemathesis.GenerationMode),
+        st.booleans(),
+    )
     def send(case, with_known_name):
         if with_known_name and case.path_parameters:
             case.path_parameters = {name: known[name] for name in case.path_parameters}

@@ -84,7 +84,7 @@ def test_the_reply_follows_accept_and_then_the_request(server, sent, accept, ans
         ),
         ("ops/relu/forward", {"inputs": []}, 422, "invalid_input", "'data' is missing"),
         (
-            "ops/exp/forward",
+            "ops/softmax/forward",
             {"inputs": [{"dtype": "int8", "shape": [], "data": [1]}]},
             422,
             "invalid_input",

@@ -25,7 +25,9 @@ def page(start):
         opened = browser.new_page()
         expect.set_options(timeout=30_000)
         opened.on("pageerror", troubles.append)
-        opened.on("request", lambda request: request.url.startswith(server.url) or troubles.append(request.url))
+        opened.on(
+            "request", lambda request: request.url.startswith(server.url) or troubles.append(request.url)
+        )
         opened.goto(server.url)
         expect(opened.get_by_role("alert")).to_contain_text("API key")
         opened.get_by_label("API key").fill("secret")
@@ -43,8 +45,13 @@ def test_trying_an_operator_by_keyboard_and_copying_the_call(page):
     page.get_by_label("axis", exact=True).focus()
     page.keyboard.type("1\n")
     expect(page.locator("#op-result")).to_have_text("float32 (2)\n2, 7")
-    for command, code, printed in (["sh", "-c"], "#as-curl", "[2.0,7.0]"), ([sys.executable, "-c"], "#as-python", "[2. 7.]"):
-        assert printed in subprocess.check_output([*command, page.inner_text(code)], env=os.environ | KEY, text=True)
+    for command, code, printed in (
+        (["sh", "-c"], "#as-curl", "[2.0,7.0]"),
+        ([sys.executable, "-c"], "#as-python", "[2. 7.]"),
+    ):
+        assert printed in subprocess.check_output(
+            [*command, page.inner_text(code)], env=os.environ | KEY, text=True
+        )
 
 
 def test_a_model_before_and_after_a_pass_and_names_stay_text(page, tmp_path):

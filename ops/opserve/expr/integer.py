@@ -52,7 +52,9 @@ def _product(left: Terms, right: Terms) -> Terms:
 def from_terms(polynomial: Terms) -> PrimExpr:
     """The one tree that spells a polynomial: what is added, what is subtracted, then the constant."""
     total: PrimExpr | None = None
-    order = sorted(polynomial, key=lambda product: (not product, polynomial[product] < 0, -len(product), str(product)))
+    order = sorted(
+        polynomial, key=lambda product: (not product, polynomial[product] < 0, -len(product), str(product))
+    )
     for product in order:
         coefficient = polynomial[product]
         shown = coefficient if total is None else abs(coefficient)

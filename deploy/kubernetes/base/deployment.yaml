@@ -1,0 +1,52 @@
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: opserve
+spec:
+  strategy:
+    rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
+  template:
+    metadata: {}
+    spec:
+      enableServiceLinks: false # or the Service would set OPSERVE_PORT to a URL
+      automountServiceAccountToken: false
+      terminationGracePeriodSeconds: 100 # the pause below, --timeout and --client-timeout
+      securityContext:
+        runAsNonRoot: true
+        runAsUser: 10001
+        fsGroup: 10001
+        seccompProfile: { type: RuntimeDefault }
+      containers:
+        - name: opserve
+          image: opserve
+          ports:
+            - { name: http, containerPort: 8000 }
+          env:
+            - name: OPSERVE_API_KEY
+              valueFrom:
+                secretKeyRef: { name: opserve, key: api-key }
+          resources:
+            requests: { cpu: "2", memory: 2Gi }
+            limits: { cpu: "2", memory: 8Gi }
+          startupProbe:
+            httpGet: { path: /readyz, port: http }
+            periodSeconds: 2
+            failureThreshold: 150
+          readinessProbe:
+            httpGet: { path: /readyz, port: http }
+            periodSeconds: 5
+          livenessProbe:
+            httpGet: { path: /healthz, port: http }
+            timeoutSeconds: 5
+          lifecycle:
+            preStop:
+              sleep: { seconds: 5 } # until the Service has stopped sending here
+          securityContext:
+            readOnlyRootFilesystem: true
+            allowPrivilegeEscalation: false
+            capabilities: { drop: [ALL] }
+          volumeMounts:
+            - { name: data, mountPath: /data }
+      volumes:
+        - name: data
+          persistentVolumeClaim: { claimName: opserve }

@@ -1,0 +1,126 @@
+"""The image's steps without Docker, and the manifests against their schemas."""
+
+import importlib.metadata
+import os
+import re
+import shlex
+import shutil
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import pytest
+import yaml
+
+from opserve.system import available_cores
+from opserve_client import Client
+from tests.graphs import floats, network
+from tests.servers import ROOT, Process, free_port
+
+DOCKERFILE = (ROOT / "Dockerfile").read_text()
+NOBODY = 65534
+
+
+def tool(name):
+    return shutil.which(name, path=f"{Path(sys.executable).parent}:{os.environ['PATH']}") or pytest.skip(
+        f"needs {name}"
+    )
+
+
+def test_the_dockerfile_passes_its_linter():
+    subprocess.run([tool("hadolint"), ROOT / "Dockerfile"], check=True)
+
+
+def test_the_images_steps_run_unprivileged_in_a_clean_folder():
+    """From the files that .dockerignore admits, with the Dockerfile's own command and variables."""
+    system = shutil.which("python3", path="/usr/bin")  # one that any user may run
+    usable = (
+        system
+        and not subprocess.run([system, "-c", "import ensurepip, tomllib"], capture_output=True).returncode
+    )
+    python, user = (
+        (system, {"user": NOBODY, "group": NOBODY}) if usable and os.geteuid() == 0 else (sys.executable, {})
+    )
+    with tempfile.TemporaryDirectory() as scratch:
+        root, port = Path(scratch), free_port()
+        root.chmod(0o755)
+        for name in re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.M):
+            (root / "source" / name).parent.mkdir(parents=True, exist_ok=True)
+            (shutil.copytree if (ROOT / name).is_dir() else shutil.copy)(ROOT / name, root / "source" / name)
+
+        def rooted(text):
+            return re.sub(r"(?<![\w/])/(opt|data|plugins)", rf"{root}/\1", text)
+
+        install = re.search(r"^RUN python (-m venv .*)", DOCKERFILE, re.M)[1].replace(
+            "--no-cache-dir", "-q --no-compile"
+        )
+        subprocess.run(f"{python} {rooted(install)}", shell=True, cwd=root / "source", check=True)
+        shutil.rmtree(root / "source")
+        shutil.copytree(ROOT / "examples" / "plugins", root / "plugins")
+        (root / "data").mkdir()
+        (root / "data").chmod(0o777)
+        variables = dict(re.findall(r"(OPSERVE_\w+)=(\S+)", rooted(DOCKERFILE.partition("AS cuda")[0])))
+        variables |= {"OPSERVE_HOST": "127.0.0.1", "OPSERVE_PORT": str(port), "HOME": "/nonexistent"}
+        command = [root / "opt/opserve/bin/opserve", "serve"]
+        with (
+            Process(command, port, root / "log", variables, "/readyz", cwd="/", **user) as server,
+            Client(server.url) as client,
+        ):
+            assert len(list((root / "data/cache/kernels").iterdir())) > 10
+            check = yaml.safe_load(re.search(r"HEALTHCHECK .* CMD (.*)", DOCKERFILE)[1])
+            subprocess.run([python, *check[1:]], env=variables, check=True)
+            assert client.op("silu")([0]) == [0] and server.http.get("/page/vendor/dagre.min.js").is_success
+            assert client.put_graph("net", network())(data=floats(1, 3, 5, 5)).shape == (1, 5)
+        assert server.process.returncode == 0
+
+
+def test_cores_follow_a_containers_quota(tmp_path):
+    unlimited = available_cores(tmp_path)
+    for quota, cores in ("max 100000", unlimited), ("150000 100000", 1), ("20000 100000", 1):
+        (tmp_path / "cpu.max").write_text(quota)
+        assert available_cores(tmp_path) == cores
+
+
+@pytest.mark.parametrize("overlay", ["base", "gpu"])
+def test_kubernetes_manifests(overlay):
+    validator = pytest.importorskip("kubernetes_validate")
+    built = list(
+        yaml.safe_load_all(
+            subprocess.check_output([tool("kubectl"), "kustomize", ROOT / "deploy/kubernetes" / overlay])
+        )
+    )
+    kinds = [validator.validate(resource, "1.33", strict=True) and resource["kind"] for resource in built]
+    assert len(set(kinds)) == 6 and ("nvidia.com/gpu" in str(built)) == (overlay == "gpu")
+
+
+def test_the_kserve_runtime():
+    """Its own fields against the models that KServe generates from its schema, and the rest as a pod."""
+    validator, spec = (
+        pytest.importorskip("kubernetes_validate"),
+        yaml.safe_load((ROOT / "deploy/kubernetes/kserve.yaml").read_text())["spec"],
+    )
+    kserve = next(iter(importlib.metadata.distributions(name="kserve")), None) or pytest.skip("needs kserve")
+    for model, given in {
+        "serving_runtime_spec": spec,
+        "supported_model_format": spec["supportedModelFormats"][0],
+    }.items():
+        fields = re.search(
+            r"attribute_map = ({.*?})",
+            kserve.locate_file(f"kserve/models/v1alpha1_{model}.py").read_text(),
+            re.S,
+        )[1]
+        assert given.keys() <= set(yaml.safe_load(fields).values())
+    pod = {
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": "x"},
+        "spec": {key: spec[key] for key in ("containers", "volumes")},
+    }
+    validator.validate(pod, "1.33", strict=True)
+
+
+def test_the_compose_file():
+    command = [tool("docker-compose"), "-f", ROOT / "deploy/compose.yaml", "config", "--services"]
+    services = subprocess.check_output(command, env=os.environ | {"OPSERVE_API_KEY": "x"}, text=True)
+    assert sorted(shlex.split(services)) == ["first", "proxy", "second"]
