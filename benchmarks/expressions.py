@@ -1,6 +1,5 @@
 """A formula beside the same expression in NumPy, and symbolic inference beside a run."""
 
-
 import numpy as np
 
 import opserve

@@ -1,4 +1,4 @@
-"""ResNet-50 on a GPU beside PyTorch eager with cuDNN, both in true float32, from host memory to host memory."""
+"""ResNet-50 on a GPU beside PyTorch eager with cuDNN: in true float32, from and to host memory."""
 
 from functools import partial
 

@@ -20,7 +20,7 @@ from tests.servers import OPSERVE, Process, Server, free_port, nginx, wait_for
 
 HERE = Path(__file__).parent
 MSGPACK = {"content-type": "application/msgpack"}
-ROUNDS, SECONDS = 3, 3
+ROUNDS, SECONDS = 3, 2
 RAISED_THRESHOLDS = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 SCRIPT = """wrk.method = "POST"
 wrk.headers["Content-Type"] = "application/msgpack"
@@ -125,9 +125,8 @@ def main(options):
                 f"{own / theirs:.2f}",
                 *(f"{r:,.{int(r < 100)}f}" for r in rest),
             )
-        print(
-            f"\nPeak PSS above idle during 64 MiB calls: {(peak_memory(ours, x) - idle) / x.nbytes:.1f} times the tensor."
-        )
+        above = (peak_memory(ours, x) - idle) / x.nbytes
+        print(f"\nPeak PSS above idle during 64 MiB calls: {above:.1f} times the tensor.")
     return None
 
 

@@ -123,7 +123,8 @@ def nginx(folder, *servers):
     temporary = "".join(
         f"{kind}_temp_path {folder}/{kind};" for kind in ("client_body", "proxy", "fastcgi", "uwsgi", "scgi")
     )
-    main = f"daemon off; master_process off; pid {folder}/nginx.pid; events {{}} http {{ access_log off; {temporary} {site} }}"
+    main = f"daemon off; master_process off; pid {folder}/nginx.pid; events {{}}"
+    main += f"http {{ access_log off; {temporary} {site} }}"
     (folder / "nginx.conf").write_text(main)
     command = [shutil.which("nginx") or "/usr/sbin/nginx", "-e", "stderr", "-c", folder / "nginx.conf"]
     return Process(command, port, folder / "nginx.log", ready_path="/readyz")

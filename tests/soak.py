@@ -66,9 +66,8 @@ def main(minutes=10):
         counts = sum((future.result() for future in loads), Counter())
     quarter = len(memory) // 4
     early, late = statistics.median(memory[quarter : 2 * quarter]), statistics.median(memory[-quarter:])
-    print(
-        f"{dict(counts)}, {kills} kills; PSS {early / 2**20:.0f} MiB in the second quarter, {late / 2**20:.0f} in the last"
-    )
+    print(f"{dict(counts)}, {kills} kills")
+    print(f"PSS: {early / 2**20:.0f} MiB in the second quarter, {late / 2**20:.0f} in the last")
     assert late < GROWTH_ALLOWED * early and counts["worker died"] <= kills
 
 

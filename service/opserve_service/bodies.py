@@ -2,9 +2,11 @@
 
 import asyncio
 import time
+import weakref
 from collections.abc import Iterable
 from typing import Any
 
+import numpy as np
 from starlette.types import Receive, Send
 
 from opserve.errors import Overloaded, Stalled, TooLarge
@@ -14,7 +16,7 @@ from opserve_service.settings import Settings
 from opserve_service.workers.queue import ClientGone
 from opserve_service.workers.shared import THRESHOLD, Slot, Slots
 
-_PIECE = 1 << 19
+_PIECE = 1 << 22
 _IDLE_SECONDS = 10
 
 
@@ -29,6 +31,10 @@ class Transfer:
         self.slot: Slot | None = None
         self.task = asyncio.current_task()
         self.waiting_since = 0.0  # for the client; 0 while we aren't
+
+    async def until_disconnect(self) -> None:
+        while (await self.receive())["type"] != "http.disconnect":
+            pass  # the body of a route that takes none
 
 
 class Bodies:
@@ -48,8 +54,11 @@ class Bodies:
         self._transfers.discard(transfer)
         self.held -= transfer.held
         if transfer.slot:
-            self._slots.give_back(transfer.slot)
-            self._last_large = time.monotonic()
+            self._give_back(transfer.slot)
+
+    def _give_back(self, slot: Slot) -> None:
+        self._slots.give_back(slot)
+        self._last_large = time.monotonic()
 
     async def tend(self) -> None:
         """Give up on stalled clients and free idle memory. One timer for all is cheaper than one each."""
@@ -113,14 +122,16 @@ class Bodies:
         self.held, transfer.held = self.held - transfer.held + answer.length, answer.length
         pieces: Iterable[Any] = answer.pieces
         if answer.pieces is None and transfer.slot:
-            pieces = [transfer.slot.reserve(answer.length)[: answer.length]]
+            # The transport may hold a view long after `send` returns, so the slot is free when the last dies.
+            body = np.frombuffer(transfer.slot.reserve(answer.length), "uint8", answer.length)
+            weakref.finalize(body, self._give_back, transfer.slot).atexit = False
+            pieces, transfer.slot = [body], None
         sent = 0
         for chunk in chunks(pieces, _PIECE):
             sent += len(chunk)
             transfer.waiting_since = time.monotonic()
-            # A copy: the transport may hold what it is given long after the slot has a new owner.
             await transfer.send(
-                {"type": "http.response.body", "body": bytes(chunk), "more_body": sent < answer.length}
+                {"type": "http.response.body", "body": chunk, "more_body": sent < answer.length}
             )
             transfer.waiting_since = 0
         return None

@@ -14,7 +14,6 @@ from opserve.passes.custom import passes
 class Catalog(msgspec.Struct):
     ops: dict[str, OpInfo] = {}
     passes: list[PassInfo] = []
-    custom: frozenset[str] = frozenset()  # names that aren't answered by a built-in
 
     @classmethod
     def of_this_process(cls) -> "Catalog":
@@ -24,7 +23,6 @@ class Catalog(msgspec.Struct):
                 PassInfo(name=name, summary=summary(found.doc), options=_kwarg_infos(found.options))
                 for name, found in sorted(passes.items())
             ],
-            frozenset({*registry.plugins, *registry.formulas}),
         )
 
 

@@ -18,17 +18,14 @@ from starlette.types import Message, Receive, Scope, Send
 
 from opserve.errors import BadMediaType, MethodNotAllowed, OpserveError, Stalled, Unavailable, excerpt
 from opserve.formats.wire import JSON, MSGPACK
-from opserve.operators.builtin import Builtin
-from opserve.operators.registry import registry
 from opserve_service.access import Access
 from opserve_service.app import HEALTH_PATHS, build_app, is_open
 from opserve_service.bodies import Bodies, Transfer
 from opserve_service.catalog import Catalog
 from opserve_service.handlers.context import Context
-from opserve_service.handlers.execute import NeedsWorker, execute
+from opserve_service.handlers.execute import execute
 from opserve_service.handlers.forms import MULTIPART
 from opserve_service.handlers.open_inference import HEADER_LENGTH
-from opserve_service.handlers.operators import TINY_BYTES
 from opserve_service.jobs import Answer, Job, failure
 from opserve_service.log import log
 from opserve_service.media import negotiate
@@ -36,17 +33,12 @@ from opserve_service.metrics import Metrics
 from opserve_service.routes import Route, allowed_methods, match
 from opserve_service.settings import Settings
 from opserve_service.workers.queue import ClientGone, Queue
+from opserve_service.workers.shared import THRESHOLD
 from opserve_service.workers.supervisor import Supervisor
 
 _PASSED_ON = (b"if-match", b"content-encoding", HEADER_LENGTH.encode())
 _REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
 _CLIENT_GONE = 499
-# The built-ins whose work is bounded by the size of their result.
-_ELEMENTWISE = frozenset(
-    name
-    for name, operator in registry.builtins.items()
-    if isinstance(operator, Builtin) and "formula" in operator.options and not operator._schema.variadic
-)
 
 
 class Gateway:
@@ -58,7 +50,6 @@ class Gateway:
         self.draining = False
         self.hang_up: Callable[[Any], None] = lambda client: None  # the server knows how
         self._app = build_app(self.metrics, lambda: self.trouble)
-        self._in_place: frozenset[str] = frozenset()
         self._ids = map(f"{secrets.token_hex(4)}-{{:x}}".format, itertools.count())
         self.metrics.queue_length.set_function(lambda: self.queue.length)
         self.metrics.queue_bytes.set_function(lambda: self.bodies.held)
@@ -70,7 +61,6 @@ class Gateway:
 
     def _adopt(self, catalog: Catalog) -> None:
         self.context.catalog = catalog
-        self._in_place = _ELEMENTWISE - catalog.custom
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         start, headers, path = time.perf_counter(), dict(scope["headers"]), scope["path"]
@@ -109,7 +99,7 @@ class Gateway:
         finally:
             self.bodies.close(transfer)
             seconds = time.perf_counter() - start
-            self.metrics.count_request(route.name if route else "other", status, seconds)
+            self.metrics.requests.count(route.name if route else "other", status, seconds)
             if self.settings.access_log or (route and (status >= 400 or route.writes)):
                 fields = {"method": scope["method"], "path": path[:300], "status": status}
                 log("request", request_id=request_id, **fields, seconds=round(seconds, 6))
@@ -146,16 +136,12 @@ class Gateway:
             if declared or b"transfer-encoding" in headers:
                 _check_media_type(route, job, headers)
             limit = self.settings.max_graph_bytes if route.carries_graph else self.settings.max_call_bytes
-            if TINY_BYTES < declared <= limit:
+            if THRESHOLD < declared <= limit:
                 self.queue.admit()  # before the body is read in vain
             await self.bodies.read(transfer, job, declared, limit)
-        tiny = job.name in self._in_place and job.shared is None and len(job.body) <= TINY_BYTES
-        if route.in_gateway or (tiny and route.name == "forward_op"):
-            try:
-                return execute(self.context, job)
-            except NeedsWorker:
-                pass
-        return await self.queue.submit(job, transfer.receive)
+        if route.in_gateway:
+            return execute(self.context, job)
+        return await self.queue.submit(job, transfer.until_disconnect)
 
 
 def _check_media_type(route: Route, job: Job, headers: dict[bytes, bytes]) -> None:

@@ -1,13 +1,43 @@
 """Prometheus metrics. Labels come from fixed sets, never from a caller's names."""
 
-from functools import cache
+import bisect
+import itertools
+from collections import defaultdict
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector
+from prometheus_client.core import CounterMetricFamily, HistogramMetricFamily, Metric
+from prometheus_client.registry import Collector
 
 from opserve_service.workers.frames import Answers
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
+
+
+class _Requests(Collector):
+    """Counted in plain lists: the library's own counters take locks, which shows in a small call."""
+
+    def __init__(self) -> None:
+        self._statuses: dict[tuple[str, int], int] = defaultdict(int)
+        self._buckets: dict[str, list[int]] = defaultdict(lambda: [0] * (len(_SECONDS) + 1))
+        self._seconds: dict[str, float] = defaultdict(float)
+
+    def count(self, route: str, status: int, seconds: float) -> None:
+        self._statuses[route, status] += 1
+        self._buckets[route][bisect.bisect_left(_SECONDS, seconds)] += 1
+        self._seconds[route] += seconds
+
+    def collect(self) -> list[Metric]:
+        requests = CounterMetricFamily("opserve_requests", "Requests answered.", labels=["route", "status"])
+        for (route, status), count in self._statuses.items():
+            requests.add_metric([route, str(status)], count)
+        latency = HistogramMetricFamily(
+            "opserve_request_seconds", "From arrival to answer.", labels=["route"]
+        )
+        for route, counts in self._buckets.items():
+            buckets = zip([*map(str, _SECONDS), "+Inf"], itertools.accumulate(counts), strict=True)
+            latency.add_metric([route], list(buckets), self._seconds[route])
+        return [requests, latency]
 
 
 class Metrics:
@@ -15,9 +45,8 @@ class Metrics:
         self.registry = CollectorRegistry()
         ProcessCollector(registry=self.registry)
         ours: dict[str, Any] = {"namespace": "opserve", "registry": self.registry}
-        requests = Counter("requests", "Requests answered.", ["route", "status"], **ours)
-        latency = Histogram("request_seconds", "From arrival to answer.", ["route"], buckets=_SECONDS, **ours)
-        self._series = cache(lambda route, status: (requests.labels(route, status), latency.labels(route)))
+        self.requests = _Requests()
+        self.registry.register(self.requests)
         self.queue_length = Gauge("queue_length", "Calls waiting or running.", **ours)
         self.queue_bytes = Gauge("queue_bytes", "Bytes of bodies being held.", **ours)
         self.workers = Gauge("workers", "Workers that are ready.", **ours)
@@ -30,11 +59,6 @@ class Metrics:
         )
         plans = Counter("plan_cache", "Look-ups of a graph's plan.", ["result"], **ours)
         self._hits, self._misses = plans.labels("hit"), plans.labels("miss")
-
-    def count_request(self, route: str, status: int, seconds: float) -> None:
-        requests, latency = self._series(route, status)
-        requests.inc()
-        latency.observe(seconds)
 
     def count_work(self, done: Answers, batched: bool) -> None:
         if done.plan_hits or done.plan_misses:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any, TypeVar
 
 from opserve.errors import MethodNotAllowed, excerpt
@@ -44,6 +45,7 @@ def route(method: str, path: str, **details: Any) -> Callable[[Handler], Handler
     return add
 
 
+@lru_cache(maxsize=256)
 def match(method: str, path: str) -> tuple[Route | None, str]:
     """The route, and the name in its path."""
     parts = path.split("/")[1:]

@@ -44,7 +44,8 @@ class _Server(uvicorn.Server):
 
     async def _start_workers(self) -> None:
         address, port = self.servers[0].sockets[0].getsockname()[:2]
-        url = f"{'https' if self.config.ssl else 'http'}://{f'[{address}]' if ':' in address else address}:{port}"
+        address = f"[{address}]" if ":" in address else address
+        url = f"{'https' if self.config.ssl else 'http'}://{address}:{port}"
         log("listening", url=url, store=self.gateway.settings.store)
         try:
             await self.gateway.supervisor.start()

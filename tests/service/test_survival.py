@@ -44,7 +44,8 @@ def raw_request(server, body, sent=None):
     connection.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
     connection.settimeout(30)
     connection.connect(("127.0.0.1", server.port))
-    head = f"POST {PATH} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/msgpack\r\nContent-Length: {len(body)}\r\n\r\n"
+    head = f"POST {PATH} HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/msgpack\r\n"
+    head += f"Content-Length: {len(body)}\r\n\r\n"
     connection.sendall(head.encode() + body[:sent])
     return connection
 
@@ -154,6 +155,11 @@ def test_a_client_that_leaves_or_stalls_costs_nothing(start, pool, tmp_path):
         assert server.metric("queue_bytes") == 0
         server.process.terminate()
         assert server.process.wait(10) == 0
+
+
+def test_a_request_without_a_body_may_wait_too(server, pool, tmp_path):
+    running = occupy(server, pool, tmp_path, seconds=0.3)
+    assert server.http.get("/v1/graphs/absent").status_code == 404 and running.result().is_success
 
 
 def test_a_slow_reader_gets_its_own_bytes(server, client):

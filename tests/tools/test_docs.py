@@ -40,14 +40,15 @@ def served(tmp_path_factory):
 
 @pytest.mark.parametrize("path", PAGES, ids=lambda path: path.name)
 def test_a_pages_code_runs(served, path):
-    """Its Python blocks as one program, and its `sh` blocks as one script. `console` blocks are for reading."""
+    """Its Python blocks as one program, and its `sh` blocks as one script. `console` blocks aren't run."""
     folder, server = served
     text = path.read_text().replace("http://127.0.0.1:8000", server.url)
     python, shell = ("\n".join(re.findall(f"```{kind}\n(.*?)```", text, re.S)) for kind in ("python", "sh"))
     (folder / "page.py").write_text(python)
     subprocess.run([sys.executable, "page.py"], cwd=folder, check=True)
     if shell and shutil.which("curl"):
-        prelude = f'opserve() {{ {" ".join(OPSERVE)} "$@"; }}; curl() {{ command curl -sS --fail-with-body "$@"; }}\n'
+        prelude = f'opserve() {{ {" ".join(OPSERVE)} "$@"; }}\n'
+        prelude += 'curl() { command curl -sS --fail-with-body "$@"; }\n'
         printed = subprocess.check_output(["bash", "-ec", prelude + shell], cwd=folder, text=True)
         assert [shown for shown in re.findall(r"^# ({.*)", shell, re.M) if shown not in printed] == []
 
@@ -63,7 +64,11 @@ def surface(server):
             bare = [
                 parameter.replace(annotation=parameter.empty) for parameter in signature.parameters.values()
             ]
-            name += str(signature.replace(parameters=bare, return_annotation=signature.empty))
+            name += re.sub(
+                r"<[^>]*>|, _\w+=\(\)",
+                "",
+                str(signature.replace(parameters=bare, return_annotation=signature.empty)),
+            )
         yield name
         if (
             inspect.isclass(thing)

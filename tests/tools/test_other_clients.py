@@ -40,7 +40,7 @@ def test_tritons_metadata(triton):
         "state": "READY",
         "reason": "",
     } in client.get_model_repository_index()
-    with pytest.raises(http.InferenceServerException, match="missing input.*'data'"):
+    with pytest.raises(http.InferenceServerException, match=r"missing input.*'data'"):
         client.infer("triton", [])
 
 

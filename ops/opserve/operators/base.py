@@ -27,6 +27,7 @@ class EnvArguments:
     wrt: Sequence[str] = ()  # in backward, the arguments whose gradients are wanted
     xp: Namespace = np  # the module to make new arrays with
     output_shapes: Shapes = ()  # in forward, what shape inference found
+    _input_names: Sequence[str] = ()  # once they are known, so that no call has to list them again
 
 
 class Operator:

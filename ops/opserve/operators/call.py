@@ -54,13 +54,13 @@ class Forward(NamedTuple):
 
 
 def is_fixed(shape: Sequence[Any] | None) -> bool:
-    return shape is not None and all(type(dim) is int for dim in shape)
+    return shape is not None and set(map(type, shape)) <= {int}
 
 
 def byte_count(specs: Sequence[Any]) -> int:
     """The size of those tensors or specs whose shape is known."""
-    sized = (spec for spec in specs if spec is not None and is_fixed(spec.shape))
-    return sum(math.prod(spec.shape) * np.dtype(spec.dtype or FLOAT32).itemsize for spec in sized)
+    sized = [spec for spec in specs if spec is not None and is_fixed(spec.shape)]
+    return sum([math.prod(spec.shape) * (4 if spec.dtype is None else spec.dtype.itemsize) for spec in sized])
 
 
 class Call:
@@ -86,6 +86,7 @@ class Call:
         for key in "num_args", "num_outputs":
             if isinstance(count := self.kwargs.get(key), int):
                 limits.check_count(count, f"tensors in {key}")
+        self.inputs: list[str] = []
         self.env = env = self._env()
         self.arguments = list(operator.list_arguments(env))
         self.aux = list(operator.list_auxiliary_states(env))
@@ -100,7 +101,7 @@ class Call:
             raise TypeError("it must list its inputs, and at least one output, by name")
 
     def _env(self, xp: Namespace = np, wrt: Sequence[str] = (), shapes: Shapes = ()) -> EnvArguments:
-        return EnvArguments(self._scalar, dict(self.kwargs), (), self.is_train, wrt, xp, shapes)
+        return EnvArguments(self._scalar, dict(self.kwargs), (), self.is_train, wrt, xp, shapes, self.inputs)
 
     def _guard(self, action: Callable[..., T], *arguments: Any) -> T:
         """Run code of the operator's, and turn any failure into an error that names it."""
@@ -215,8 +216,9 @@ class Call:
         self, inputs: Sequence[Array], specs: Sequence[Spec], seed: int | None, stream: int, xp: Namespace
     ) -> list[Array]:
         count = len(self.arguments)
-        inputs = self._padded(inputs, self.inputs)
-        env = self._env(xp, shapes=[spec.shape for spec in specs])
+        if len(inputs) != len(self.inputs):
+            inputs = self._padded(inputs, self.inputs)
+        env = self._env(xp, (), [spec.shape for spec in specs])
         results = self._invoke(self.operator.forward, env, seed, stream, [inputs[:count]], inputs[count:])
         if len(results) != len(specs):
             raise PluginFailed(f"returned {len(results)} result(s) for the outputs {self.outputs}")
@@ -236,13 +238,14 @@ class Call:
         if env.xp is not np and not self.operator.device_arrays:
             env.xp = np
             *groups, states = ([x if x is None else to_host(x) for x in group] for group in [*groups, aux])
-        env.resource = [resources.acquire(kind, env.xp, seed, stream) for kind in self.resources]
+        if self.resources:
+            env.resource = [resources.acquire(kind, env.xp, seed, stream) for kind in self.resources]
         if self.operator._trusted:
             with np.errstate(all="ignore"):
                 results = method(env, *groups, states)
         else:
-            results = method(env, *([*map(read_only, group)] for group in groups), states)
-        if not isinstance(results, list | tuple):
+            results = method(env, *[[*map(read_only, group)] for group in groups], states)
+        if not isinstance(results, (list, tuple)):
             raise PluginFailed(f"{method.__name__} must return a list, got {type(results).__name__}")
         if resources.TempSpace in self.resources:
             results = [result.copy() if hasattr(result, "copy") else result for result in results]

@@ -125,8 +125,11 @@ class FunctionOperator(Operator):
 
     def _by_parameter(self, env: EnvArguments, inputs: Sequence[Any]) -> dict[str, Any]:
         """What a hook may ask for: something per input, and the fields of `env`."""
-        variadic = self._schema.variadic
-        values: dict[str, Any] = self._fields(env) | ({variadic: []} if variadic else {})
+        variadic, values = self._schema.variadic, self._fields(env)
+        if variadic is None and env._input_names:
+            values.update(zip(env._input_names, inputs, strict=True))
+            return values
+        values |= {variadic: []} if variadic else {}
         for (_, parameter), value in zip(self._input_slots(env), inputs, strict=True):
             if parameter == variadic:
                 values[parameter].append(value)
@@ -135,8 +138,10 @@ class FunctionOperator(Operator):
         return values
 
     def _fields(self, env: EnvArguments) -> dict[str, Any]:
-        resources = dict(zip(self._schema.resources, env.resource, strict=False))
-        return {"is_train": env.is_train, "wrt": env.wrt, **resources}
+        fields: dict[str, Any] = {"is_train": env.is_train, "wrt": env.wrt}
+        if env.resource:
+            fields.update(zip(self._schema.resources, env.resource, strict=True))
+        return fields
 
     def list_kwargs(self) -> Sequence[Kwarg]:
         return self._schema.kwargs
@@ -232,7 +237,7 @@ class FunctionOperator(Operator):
 
 
 def _as_list(result: Any) -> list[Any]:
-    return list(result) if isinstance(result, tuple | list) else [result]
+    return list(result) if isinstance(result, (tuple, list)) else [result]
 
 
 def _one_per_output(result: Any, count: int) -> Sequence[Any]:

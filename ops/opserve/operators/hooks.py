@@ -29,10 +29,10 @@ class Hook:
 
     def __call__(self, kwargs: Mapping[str, Any], values: Mapping[str, Any]) -> Any:
         offered = {**kwargs, **values}
-        positional = [offered.get(name) for name in self._positional]
+        positional = [*map(offered.get, self._positional)]
         if self.variadic:
             positional += offered[self.variadic]
-        keywords = {name: offered.get(name) for name in self._keywords}
+        keywords = {name: offered.get(name) for name in self._keywords} if self._keywords else {}
         if self._all_kwargs:
             keywords |= {name: value for name, value in kwargs.items() if name not in self.names}
         return self.function(*positional, **keywords)

@@ -1,7 +1,6 @@
 """Running jobs: decode, call the handler, encode, and turn any failure into an answer."""
 
 import logging
-from collections.abc import Callable
 from typing import Any
 
 from opserve.errors import BadBody, OpserveError, TooLarge
@@ -12,10 +11,6 @@ from opserve_service.handlers.forms import MULTIPART, read_upload
 from opserve_service.jobs import Answer, Job, answer_with, failure
 from opserve_service.log import log
 from opserve_service.routes import ROUTES
-
-
-class NeedsWorker(Exception):
-    """The HTTP process has tried a call, and found it too large to run there."""
 
 
 def decode(job: Job) -> Any:
@@ -32,18 +27,12 @@ def decode(job: Job) -> Any:
 
 
 def execute(context: Context, job: Job) -> Answer:
-    return guarded(context, job, lambda: ROUTES[job.route].handler(context, job, decode(job)))
-
-
-def guarded(context: Context, job: Job, handle: Callable[[], Any]) -> Answer:
     context.batching = None
     try:
-        reply = handle()
+        reply = ROUTES[job.route].handler(context, job, decode(job))
         answer = reply if isinstance(reply, Answer) else answer_with(reply, job.accept)
         answer.batching = context.batching
         return answer
-    except NeedsWorker:
-        raise
     except Exception as error:
         if isinstance(error, OpserveError):
             reported = error

@@ -8,17 +8,13 @@ from opserve.arrays import DTYPES
 from opserve.errors import Conflict, InvalidInput, NotFound, StoreFailed, unknown_name
 from opserve.formats import messages as m
 from opserve.formats.tensors import dtype_name
-from opserve.operators.call import byte_count
 from opserve.operators.registry import registry
 from opserve.operators.resources import RESOURCE_NAMES
 from opserve_service.catalog import op_info, summary
 from opserve_service.handlers.context import Context
-from opserve_service.handlers.execute import NeedsWorker
 from opserve_service.jobs import Job
 from opserve_service.routes import route
 from opserve_service.store.formulas import Definition
-
-TINY_BYTES = 4096  # a built-in elementwise call up to this size is quicker than the trip to a worker
 
 
 @route("GET", "/v1/ops", reply=m.OpList, in_gateway=True)
@@ -103,16 +99,12 @@ def forward_op(context: Context, job: Job, body: m.OpForward[Any]) -> m.OpOutput
     """Run an operator."""
     call, inputs = context.call(job.name, body, len(body.inputs)), context.arrays(body.inputs, "inputs")
     expected = call.expect(inputs)
-    if context.device_name is None:
-        if byte_count(expected) > TINY_BYTES:
-            raise NeedsWorker
-        result = call.forward(inputs, body.seed)
-    else:
-        context.check_result(job, expected)
-        result = context.device.forward(call, inputs, body.seed)
-        context.check_result(job, result.outputs)
-        if call.operator.batch_size > 1:
-            context.batching = (call.operator.batch_size, call.operator.batch_wait)
+    context.check_result(job, expected)
+    result = context.device.forward(call, inputs, body.seed)
+    if any(spec.shape != x.shape for spec, x in zip(expected, result.outputs, strict=True)):
+        context.check_result(job, result.outputs)  # its size depended on the data
+    if call.operator.batch_size > 1:
+        context.batching = (call.operator.batch_size, call.operator.batch_wait)
     return m.OpOutputs(outputs=result.outputs, aux=result.aux, seed=result.seed)
 
 

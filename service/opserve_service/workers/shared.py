@@ -41,7 +41,7 @@ class Slot(_Mapping):
 
 
 class Slots:
-    """The HTTP process's side. A slot belongs to one request, from its first byte to its reply's last."""
+    """The HTTP process's side. A slot belongs to one request, until its reply has left the process."""
 
     def __init__(self) -> None:
         self._idle: list[Slot] = []

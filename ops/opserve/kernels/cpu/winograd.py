@@ -80,7 +80,7 @@ class _Patches(NamedTuple):
     tasks: Staged
 
     def each(self, task: Staged, tile: int) -> Iterator[tuple[Staged, ...]]:
-        """A task's patches, each as its transformed data, its image, and its first output's row and column."""
+        """A task's patches: each one's transformed data, image, and first output's row and column."""
         for index in loop(*share(task, self.tasks, self.count)):
             row, column = (self.first + index) // self.across, (self.first + index) % self.across
             yield (
