@@ -3,7 +3,7 @@ BIN := .venv/bin
 
 .PHONY: serve test lint docs soak bench test-gpu bench-gpu test-lowest record compare
 
-serve: .venv/has-test
+serve: .venv/ready
 	$(BIN)/python examples/make_model.py build/example
 	$(BIN)/opserve serve --plugin examples/plugins --store build/store --model stripes=build/example/stripes
 
@@ -45,9 +45,13 @@ record: .venv/has-test .venv-mxnet/ready
 compare: .venv/has-test .venv-mxnet/ready
 	$(BIN)/python -m tests.operators.oracle compare
 
-# The project with one of its extras.
-.venv/has-%: pyproject.toml
+.venv/ready: pyproject.toml
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(BIN)/pip install -q -e .
+	touch $@
+
+# One of the project's extras.
+.venv/has-%: .venv/ready
 	$(BIN)/pip install -q -e '.[$*]'
 	touch $@
 

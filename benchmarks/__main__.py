@@ -2,7 +2,7 @@
 
 import argparse
 
-from benchmarks import expressions, models, wire
+from benchmarks import expressions, models, scaling, wire
 
 PARTS = {
     "models": models.main,
@@ -12,6 +12,7 @@ PARTS = {
     "client": wire.client,
     "batching": wire.batching,
     "replicas": wire.replicas,
+    "scaling": scaling.main,
 }
 
 parser = argparse.ArgumentParser(description=__doc__)

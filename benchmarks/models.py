@@ -86,9 +86,9 @@ def side_by_side(model, batch, threads, mode="infer"):
         if mode == "infer" and (MODELS / model / f"batch{batch}.onnx").exists():
             try:
                 onnx = stack.enter_context(Engine("onnxruntime", model, batch, threads))
-                engines += (
-                    [onnx] if onnx.agrees_with(truth) else note(f"{model}: ONNX Runtime disagrees") or []
-                )
+                if not onnx.agrees_with(truth):
+                    raise RuntimeError(f"{model}: ONNX Runtime's answer isn't MXNet's")
+                engines.append(onnx)
             except RuntimeError as error:
                 note(error)
         rounds = [[engine.time() for engine in engines] for _ in range(ROUNDS)]

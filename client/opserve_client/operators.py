@@ -19,7 +19,7 @@ from opserve_client.values import natives, received, received_shape, sent
 
 @dataclass
 class Saved:
-    """What backward needs of one forward call, and no more. Other inputs are only a dtype and a shape."""
+    """What backward needs of one forward call, and the states. Other inputs are a dtype and a shape."""
 
     description: m.Description
     inputs: list[Any]
@@ -63,7 +63,9 @@ class RemoteOp(HasMode[Mode]):
         described = await self._describe(is_train, len(inputs))
         needed = described.backward_dependency or m.BackwardDependency(out_grads=[], inputs=[], outputs=[])
         kept = [
-            x if x is None or name in needed.inputs else {"dtype": dtype_name(x.dtype), "shape": x.shape}
+            x
+            if x is None or name in (*needed.inputs, *described.aux)
+            else {"dtype": dtype_name(x.dtype), "shape": x.shape}
             for name, x in zip(described.arguments + described.aux, inputs, strict=False)
         ]
         outputs = [

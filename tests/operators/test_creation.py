@@ -2,8 +2,9 @@ import numpy as np
 import pytest
 
 from opserve.errors import InvalidInput, TooLarge
-from opserve.operators.call import Call, Spec
+from opserve.operators.call import Call
 from opserve.operators.registry import registry
+from opserve.operators.specs import Spec
 
 OPS = registry.builtins
 

@@ -139,7 +139,7 @@ def test_describing_and_inferring(server):
         "aux": ["mean"],
         "outputs": ["output"],
         "resources": [],
-        "backward_dependency": {"out_grads": ["output"], "inputs": ["mean"], "outputs": []},
+        "backward_dependency": {"out_grads": ["output"], "inputs": [], "outputs": []},
     }
     assert server.post(
         "/v1/ops/broadcast_add/infer_shape", shapes=[["N", None, 1], ["M", 2, "2*K"]]

@@ -12,7 +12,7 @@ import numpy as np
 from opserve.arrays import DTYPES, FLOAT32, Array, DType
 from opserve.errors import InvalidInput, TooLarge, excerpt
 from opserve.limits import MAX_RANK
-from opserve.operators.call import Spec
+from opserve.operators.specs import Spec
 
 DTypeName: TypeAlias = Literal[
     "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64",

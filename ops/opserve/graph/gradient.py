@@ -10,8 +10,9 @@ from opserve.graph.inference import blame
 from opserve.graph.nodes import Value
 from opserve.graph.program import Program, forward_program
 from opserve.graph.steps import Backward, Forward
-from opserve.operators.call import Call, Spec, is_fixed
+from opserve.operators.call import Call
 from opserve.operators.registry import registry
+from opserve.operators.specs import Spec, is_fixed
 
 
 def gradient_program(
@@ -99,11 +100,12 @@ def _add_backward(program: Program, step: Forward, wrt: list[str], shares: dict[
         for name, value in zip(call.outputs, outputs, strict=True)
     ]
     inputs = [*step.inputs[:count], *(step.outputs[len(outputs) :] or step.inputs[count:])]
+    declared = {*needed.inputs, *call.aux}  # states are small, and MXNet always gave them to backward
     # What isn't declared is dropped early, unless only the tensor itself can tell its shape.
     kept = [
         value if name in names or not program.is_static(value) or step.specs is None else None
         for names, roles, values in (
-            (needed.inputs, call.inputs, inputs),
+            (declared, call.inputs, inputs),
             (needed.outputs, call.outputs, outputs),
         )
         for name, value in zip(roles, values, strict=True)

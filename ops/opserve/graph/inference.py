@@ -9,10 +9,10 @@ from typing import Any
 from opserve.arrays import MXNET_DTYPES, DType
 from opserve.errors import InvalidInput, OpserveError, ShapeMismatch, excerpt
 from opserve.graph.nodes import Node, Value
-from opserve.operators.call import Spec
 from opserve.operators.kwargs import Kwarg
 from opserve.operators.shapes import Hole, Shape, merge, show
 from opserve.operators.solver import Solver, has_holes
+from opserve.operators.specs import Spec
 
 _DECLARED_SHAPE = Kwarg.of("__shape__", tuple[int, ...], None)
 _MAX_SWEEPS = 8

@@ -10,9 +10,9 @@ from opserve.errors import InvalidGraph, InvalidInput, OpserveError, ShapeMismat
 from opserve.graph.graph import Graph
 from opserve.graph.inference import annotate, blame, declared_spec, infer
 from opserve.graph.nodes import Node, Value, upstream
-from opserve.operators.call import Spec
 from opserve.operators.shapes import Hole, show
 from opserve.operators.solver import PartialShape, Solver
+from opserve.operators.specs import Spec
 
 _WEIGHT_ROLES = frozenset({"weight", "bias", "gamma", "beta", "moving_mean", "moving_var", "parameters"})
 

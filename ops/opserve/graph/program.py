@@ -11,7 +11,7 @@ from opserve.graph.interface import listed
 from opserve.graph.nodes import Node, Value, upstream
 from opserve.graph.steps import Forward, Step
 from opserve.limits import limits
-from opserve.operators.call import Spec, byte_count, is_fixed
+from opserve.operators.specs import Spec, byte_count, is_fixed
 
 
 @dataclass

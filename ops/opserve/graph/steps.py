@@ -6,8 +6,9 @@ from typing import NamedTuple
 
 from opserve.arrays import Array, Namespace
 from opserve.graph.nodes import Node, Value
-from opserve.operators.call import Call, Dependency, Spec
+from opserve.operators.call import Call, Dependency
 from opserve.operators.registry import registry
+from opserve.operators.specs import Spec
 
 
 class Context(NamedTuple):

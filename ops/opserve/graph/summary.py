@@ -10,8 +10,8 @@ from opserve.graph.graph import Graph
 from opserve.graph.inference import infer
 from opserve.graph.interface import known_specs, required_inputs
 from opserve.graph.nodes import Node
-from opserve.operators.call import is_fixed
 from opserve.operators.solver import PartialShape
+from opserve.operators.specs import is_fixed
 
 _size = math.prod
 

@@ -13,9 +13,9 @@ from opserve.arrays import FLOAT32, Array
 from opserve.errors import InvalidInput, ShapeMismatch
 from opserve.mxnet.array import Context, NDArray
 from opserve.operators.base import DTypes, EnvArguments, Operator, Shapes
-from opserve.operators.call import is_fixed
 from opserve.operators.kwargs import to_text
 from opserve.operators.resources import Random
+from opserve.operators.specs import is_fixed
 
 _INSTANCES_KEPT = 64
 
@@ -129,7 +129,7 @@ class LegacyOperator(Operator):
     ) -> Sequence[str]:
         count = len(self.list_arguments(env))
         declared = self._prop(env).declare_backward_dependency(out_grads, inputs[:count], outputs)
-        return [*declared, *inputs * self._keeps_state]
+        return [*declared, *(inputs if self._keeps_state else inputs[count:])]
 
     def _create(self, kwargs: Any, shapes: Any, dtypes: Any) -> _Instance:
         prop = self._description(**dict(kwargs))  # its own, since the older kind computes on it

@@ -38,7 +38,6 @@ class Operator:
     device_arrays = False  # on a GPU, whether it takes CuPy arrays; otherwise it gets host copies
     batch_size = 1  # above 1, a server may join that many calls along the first axis of every input,
     batch_wait = 0.002  # and waits this many seconds for them
-    _names_its_aux = False  # else backward is always given the auxiliary states, as in MXNet
     _trusted = False  # our own code: its exceptions blame the input, and it leaves its inputs alone
 
     @property
@@ -90,7 +89,7 @@ class Operator:
     def declare_backward_dependency(
         self, env: EnvArguments, out_grads: list[str], inputs: list[str], outputs: list[str]
     ) -> Sequence[str] | None:
-        """The names whose values `backward` reads; of other tensors, aux aside, it sees shape and dtype.
+        """The names whose values `backward` reads; of the others it can count on shape and dtype only.
 
         None says that there is no backward.
         """

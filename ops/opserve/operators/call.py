@@ -1,6 +1,5 @@
 """An operator bound to its kwargs and mode. Every call of any operator is checked here."""
 
-import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple, TypeVar
@@ -17,18 +16,12 @@ from opserve.operators.kwargs import Kwarg
 from opserve.operators.registry import registry
 from opserve.operators.shapes import Shape, merge, show
 from opserve.operators.solver import PartialShape, Solver, current
+from opserve.operators.specs import Spec, byte_count, differ, fits, is_fixed
 
 T = TypeVar("T")
 
 _SCALAR = Kwarg.of("scalar", float, None)
 _REMEMBERED_SIGNATURES = 64
-
-
-class Spec(NamedTuple):
-    """A tensor without its values. None is unknown."""
-
-    shape: Any
-    dtype: Any
 
 
 class Dependency(NamedTuple):
@@ -51,16 +44,6 @@ class Forward(NamedTuple):
     outputs: list[Array]
     aux: list[Array] | None  # all auxiliary states, if any changed
     seed: int | None  # if one was used
-
-
-def is_fixed(shape: Sequence[Any] | None) -> bool:
-    return shape is not None and set(map(type, shape)) <= {int}
-
-
-def byte_count(specs: Sequence[Any]) -> int:
-    """The size of those tensors or specs whose shape is known."""
-    sized = [spec for spec in specs if spec is not None and is_fixed(spec.shape)]
-    return sum([math.prod(spec.shape) * (4 if spec.dtype is None else spec.dtype.itemsize) for spec in sized])
 
 
 class Call:
@@ -289,8 +272,6 @@ class Call:
             declared = set(names)
             if unknown := declared - {*grads, *self.inputs, *self.outputs}:
                 raise PluginFailed(f"declare_backward_dependency names {unknown}, which it wasn't offered")
-            if not self.operator._names_its_aux:
-                declared.update(self.aux)
             return Dependency(
                 [name for name in self.outputs if f"{name}_grad" in declared],
                 [name for name in self.inputs if name in declared],
@@ -354,7 +335,8 @@ class Call:
             )
         out_grads = self._declared("the gradient of", self.outputs, out_grads, specs, needed.out_grads, xp)
         outputs = self._declared("output", self.outputs, outputs or [], specs, needed.outputs, xp)
-        kept = self._declared("input", self.inputs, inputs, inputs, needed.inputs, xp)
+        sent_aux = [n for n, x in zip(self.aux, inputs[count:], strict=True) if not isinstance(x, Spec)]
+        kept = self._declared("input", self.inputs, inputs, inputs, needed.inputs + sent_aux, xp)
         if not wrt:
             return [None] * count
         aux = [state.copy() for state in kept[count:]]
@@ -394,14 +376,3 @@ class Call:
                 raise InvalidInput(f"backward needs the data of {what} {name!r}")
             kept.append(tensor)
         return kept
-
-
-def fits(shape: tuple[int, ...], promised: PartialShape | None) -> bool:
-    if promised is None:
-        return True
-    return len(shape) == len(promised) and all(b in (a, None) for a, b in zip(shape, promised, strict=True))
-
-
-def differ(before: Array, after: Array) -> bool:
-    """Whether a state has changed. A NaN that stays is no change."""
-    return bool(((before != after) & ((before == before) | (after == after))).any())

@@ -36,7 +36,6 @@ class FunctionOperator(Operator):
 
     _env_fields: tuple[str, ...] = ENV_FIELDS
     _counter = "num_args"  # the kwarg that counts variadic inputs
-    _names_its_aux = True
 
     def __init__(
         self,

@@ -2,7 +2,7 @@
 
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import Node
-from opserve.operators.call import is_fixed
+from opserve.operators.specs import is_fixed
 from opserve.passes.custom import builtin_pass
 from opserve.passes.fold_constants import is_pure
 from opserve.passes.pattern import replace_node

@@ -3,8 +3,8 @@
 from opserve.graph.graph import Graph
 from opserve.graph.inference import blame
 from opserve.graph.nodes import Node
-from opserve.operators.call import byte_count, is_fixed
 from opserve.operators.kwargs import Count
+from opserve.operators.specs import byte_count, is_fixed
 from opserve.passes.custom import builtin_pass
 from opserve.passes.pattern import replace_node
 

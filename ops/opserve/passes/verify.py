@@ -14,7 +14,7 @@ from opserve.graph.graph import Graph
 from opserve.graph.interface import infer_shapes, required_inputs
 from opserve.graph.interpreter import run_graph
 from opserve.limits import limits
-from opserve.operators.call import Spec, byte_count
+from opserve.operators.specs import Spec, byte_count
 
 _SIZES_TO_TRY = (2, 8, 32, 64, 224)
 

@@ -11,8 +11,8 @@ from opserve.graph.gradient import gradient_program
 from opserve.graph.graph import Graph
 from opserve.graph.interface import GraphShapes, infer_shapes
 from opserve.graph.program import forward_program
-from opserve.operators.call import Spec, differ
 from opserve.operators.resources import choose_seed
+from opserve.operators.specs import Spec, differ
 from opserve.runtime.device import open_device
 
 MAX_PLANS = 64

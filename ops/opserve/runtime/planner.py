@@ -14,8 +14,8 @@ from opserve.kernels.formulas import MAX_PARTS
 from opserve.library.batch_norm import batchnorm_affine
 from opserve.library.normalization import along
 from opserve.library.windows import Slide, Window
-from opserve.operators.call import Spec
 from opserve.operators.formula import MAX_NAMES, as_formula
+from opserve.operators.specs import Spec
 from opserve.passes.fuse_elementwise import Chain
 from opserve.runtime.constants import Constants
 

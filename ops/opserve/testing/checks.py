@@ -9,8 +9,9 @@ from opserve.arrays import Array, as_host_array, to_host
 from opserve.expr.algebra import as_expr, substitute
 from opserve.expr.parser import parse
 from opserve.operators.base import Operator
-from opserve.operators.call import Call, Spec
+from opserve.operators.call import Call
 from opserve.operators.registry import registry
+from opserve.operators.specs import Spec
 from opserve.testing import strict
 
 _SEED = 7

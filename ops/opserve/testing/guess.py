@@ -8,8 +8,9 @@ import numpy as np
 
 from opserve.errors import InvalidInput, OpserveError
 from opserve.operators.base import Operator
-from opserve.operators.call import Call, is_fixed
+from opserve.operators.call import Call
 from opserve.operators.kwargs import REQUIRED, Kwarg
+from opserve.operators.specs import is_fixed
 from opserve.testing.checks import check_op
 
 _SHAPES = ((4, 3), (3,), (2, 4, 3), (2, 3, 6, 6), (3, 3))

@@ -11,7 +11,7 @@ import numpy as np
 from opserve.arrays import Array
 from opserve.errors import OpserveError
 from opserve.formats.messages import GraphOutputs, OpOutputs
-from opserve.operators.call import fits
+from opserve.operators.specs import fits
 from opserve_service.handlers import graphs
 from opserve_service.handlers.context import Context, Loaded
 from opserve_service.handlers.execute import decode, execute

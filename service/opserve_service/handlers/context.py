@@ -13,8 +13,9 @@ from opserve.formats.messages import Env, Kwargs
 from opserve.formats.tensors import to_array
 from opserve.formats.wire import JSON
 from opserve.graph.graph import Graph
-from opserve.operators.call import Call, Spec, byte_count
+from opserve.operators.call import Call
 from opserve.operators.registry import registry
+from opserve.operators.specs import Spec, byte_count
 from opserve_service.catalog import Catalog
 from opserve_service.jobs import Job
 from opserve_service.settings import Settings

@@ -27,7 +27,7 @@ from opserve.kernels.cpu.staging import (
 from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import Address, Image, View, aligned_empty, round_up
 
-_MAX_UNROLLED = 7  # wider windows are looped over at run time
+_MAX_UNROLLED = 7  # a larger width, stride or dilation gets no code of its own
 _PIXELS = 7  # neighbouring outputs share their loads and weights
 _WORK_PER_TAP = 4
 _FILLS = {"max": -np.inf, "sum": 0.0, "avg": 0.0, "depthwise": 0.0}
@@ -137,7 +137,7 @@ def _launch(
 ) -> Launch:
     across = window.across
     work = target.size * window.down.count * across.count * _WORK_PER_TAP
-    if unroll and across.count <= _MAX_UNROLLED:
+    if unroll and max(across[:3]) <= _MAX_UNROLLED:
         window = window._replace(
             across=Taps(Static(across.count), Static(across.stride), Static(across.dilation), across.pad)
         )

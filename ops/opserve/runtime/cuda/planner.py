@@ -16,7 +16,7 @@ from opserve.runtime.cuda import kernels
 from opserve.runtime.cuda.driver import Driver
 from opserve.runtime.planner import RESHAPES, VIEWS, Planner, parse, plane_of
 
-# References that launch no library call and read nothing back, and so may be part of a CUDA graph.
+# References that call no library and read nothing back, and so may be part of a CUDA graph.
 _CAPTURABLE = frozenset({*RESHAPES, *VIEWS})
 
 

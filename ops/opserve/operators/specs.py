@@ -1,0 +1,36 @@
+"""Tensors as checks see them: a shape and a dtype, perhaps partly unknown."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from opserve.arrays import Array
+from opserve.operators.solver import PartialShape
+
+
+class Spec(NamedTuple):
+    """A tensor without its values. None is unknown."""
+
+    shape: Any
+    dtype: Any
+
+
+def is_fixed(shape: Sequence[Any] | None) -> bool:
+    return shape is not None and set(map(type, shape)) <= {int}
+
+
+def byte_count(specs: Sequence[Any]) -> int:
+    """The size of those tensors or specs whose shape is known."""
+    sized = [spec for spec in specs if spec is not None and is_fixed(spec.shape)]
+    return sum([math.prod(spec.shape) * (4 if spec.dtype is None else spec.dtype.itemsize) for spec in sized])
+
+
+def fits(shape: tuple[int, ...], promised: PartialShape | None) -> bool:
+    if promised is None:
+        return True
+    return len(shape) == len(promised) and all(b in (a, None) for a, b in zip(shape, promised, strict=True))
+
+
+def differ(before: Array, after: Array) -> bool:
+    """Whether a state has changed. A NaN that stays is no change."""
+    return bool(((before != after) & ((before == before) | (after == after))).any())
