@@ -60,12 +60,11 @@ class RemoteOp(HasMode[Mode]):
         self, inputs: list[Array], is_train: bool, seed: int | None
     ) -> tuple[list[Array], Saved]:
         result = await self._forward(inputs, is_train, seed)
-        described = await self._describe(is_train, len(inputs))
+        described: m.Description = await self._describe(is_train, len(inputs))
         needed = described.backward_dependency or m.BackwardDependency(out_grads=[], inputs=[], outputs=[])
+        whole: set[str] = {*needed.inputs, *described.aux}
         kept = [
-            x
-            if x is None or name in (*needed.inputs, *described.aux)
-            else {"dtype": dtype_name(x.dtype), "shape": x.shape}
+            x if x is None or name in whole else {"dtype": dtype_name(x.dtype), "shape": x.shape}
             for name, x in zip(described.arguments + described.aux, inputs, strict=False)
         ]
         outputs = [

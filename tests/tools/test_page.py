@@ -62,7 +62,7 @@ def test_a_model_before_and_after_a_pass_and_names_stay_text(page, tmp_path):
     page.set_input_files("#files", files)
     page.locator("#shapes").get_by_label("data").fill("N, 3, H, 8")
     page.keyboard.press("Enter")
-    expect(page.locator("svg text", has_text=MARKUP)).to_contain_text("(N, 4, H - 2, 6)")
+    expect(page.locator("svg g", has_text=MARKUP)).to_contain_text("(N, 4, H - 2, 6)")
     page.get_by_role("button", name="Apply").click()
     expect(page.locator("#report")).to_contain_text("7 → 5 nodes")
     expect(page.locator("figure").nth(1).locator("g")).to_have_count(6)

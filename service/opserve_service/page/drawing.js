@@ -2,6 +2,7 @@
 import { api, element, showShape } from "./common.js";
 
 const MOST_NODES = 3000;
+const CHARACTER_WIDTHS = [7.5, 6.5, 5.6];
 const shortened = (text, length) => (text.length > length ? `${text.slice(0, length - 1)}…` : text);
 
 export async function drawing(info, inputShapes) {
@@ -21,10 +22,11 @@ export async function drawing(info, inputShapes) {
     const node = nodes[index];
     const op = node.op === "null" ? "input" : (node.attrs?.op_type ?? node.op);
     const variant = node.attrs?.act_type ?? node.attrs?.pool_type ?? node.attrs?.kernel ?? "";
-    const lines = [`${op} ${variant}`, `${node.name}  ${showShape(inferred.nodes[index][0])}`].map((line) => shortened(line, 90));
+    const lines = [`${op} ${variant}`, showShape(inferred.nodes[index][0]), node.name].map((line) => shortened(line, 90));
     const weighted = node.inputs.some(([source]) => !shown.has(source));
     const kind = info.missing_ops.includes(op) ? "missing" : op === "input" ? "input" : weighted ? "weighted" : "";
-    layout.setNode(index, { node, lines, kind, width: 20 + Math.max(7.5 * lines[0].length, 6.2 * lines[1].length), height: 38 });
+    const width = 16 + Math.max(...lines.map((line, row) => line.length * CHARACTER_WIDTHS[row]));
+    layout.setNode(index, { node, lines, kind, width, height: 48 });
     for (const [source] of node.inputs) if (shown.has(source)) layout.setEdge(source, index, {});
   }
   dagre.layout(layout);
@@ -42,7 +44,6 @@ function box({ node, lines, kind, x, y, width, height }) {
     { class: kind, transform: `translate(${x} ${y})` },
     element("title", {}, [node.name, ...kwargs].join("\n")),
     element("rect", { x: -width / 2, y: -height / 2, width, height, rx: 5 }),
-    element("text", { class: "op", y: -3 }, lines[0]),
-    element("text", { class: "detail", y: 12 }, lines[1]),
+    ...["op", "shape", "name"].map((part, row) => element("text", { class: part, y: 14 * row - 10 }, lines[row])),
   );
 }

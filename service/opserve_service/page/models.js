@@ -59,7 +59,7 @@ async function draw(...names) {
   const figures = await Promise.all(names.map(async (name) => drawing(await api("GET", ["graphs", name]), shapes())));
   $("drawings").replaceChildren(...figures);
   for (const pane of $("drawings").querySelectorAll("figure > div")) {
-    pane.scrollLeft += pane.querySelector("g").getBoundingClientRect().left - pane.getBoundingClientRect().left - pane.clientWidth / 3;
+    pane.querySelector("g").scrollIntoView({ block: "nearest", inline: "center" });
   }
 }
 
