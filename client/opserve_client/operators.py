@@ -61,7 +61,8 @@ class RemoteOp(HasMode[Mode]):
     ) -> tuple[list[Array], Saved]:
         result = await self._forward(inputs, is_train, seed)
         described: m.Description = await self._describe(is_train, len(inputs))
-        needed = described.backward_dependency or m.BackwardDependency(out_grads=[], inputs=[], outputs=[])
+        nothing = m.BackwardDependency(out_grads=[], inputs=[], outputs=[])
+        needed: m.BackwardDependency = described.backward_dependency or nothing
         whole: set[str] = {*needed.inputs, *described.aux}
         kept = [
             x if x is None or name in whole else {"dtype": dtype_name(x.dtype), "shape": x.shape}

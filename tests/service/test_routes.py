@@ -85,7 +85,7 @@ def test_the_reply_follows_accept_and_then_the_request(server, sent, accept, ans
         ("ops/relu/forward", {"inputs": []}, 422, "invalid_input", "'data' is missing"),
         (
             "ops/softmax/forward",
-            {"inputs": [{"dtype": "int8", "shape": [], "data": [1]}]},
+            {"inputs": [{"dtype": "int8", "shape": [1], "data": [1]}]},
             422,
             "invalid_input",
             "floating-point",

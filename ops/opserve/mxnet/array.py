@@ -65,8 +65,9 @@ def _raw(value: Any) -> Any:
 
 
 def _index(key: Any) -> Any:
-    """Arrays of any dtype may be indices."""
+    """Arrays of any dtype may be indices. It ends in `...`, so that even one element is a view."""
     parts = _raw(key if isinstance(key, tuple) else (key,))
+    parts += () if any(part is ... for part in parts) else (...,)
     return tuple(x.astype("int64") if isinstance(x, np.ndarray) and x.dtype.kind == "f" else x for x in parts)
 
 
@@ -147,8 +148,7 @@ class NDArray:
         return partial(invoke, name, self)
 
     def __getitem__(self, key: Any) -> NDArray:
-        index = _index(key)
-        return NDArray(self._array[index if any(part is ... for part in index) else (*index, ...)])
+        return NDArray(self._array[_index(key)])
 
     def __setitem__(self, key: Any, value: Any) -> None:
         self._array[_index(key)] = _raw(value)
