@@ -5,17 +5,20 @@ from dataclasses import dataclass
 
 from opserve.errors import TooLarge
 
-MAX_RANK = 32
-
 
 @dataclass
 class Limits:
     memory: int = sys.maxsize
     nodes: int = 100_000
+    rank: int = 32
 
     def check_memory(self, needed: int) -> None:
         if needed > self.memory:
             raise TooLarge(f"needs {needed:,} bytes of working memory; the limit is {self.memory:,}")
+
+    def check_rank(self, rank: int) -> None:
+        if rank > self.rank:
+            raise TooLarge(f"a shape has {rank:,} dimensions; the limit is {self.rank}")
 
     def check_count(self, count: int, what: str) -> None:
         if count > self.nodes:

@@ -20,5 +20,6 @@ class Settings(Struct, kw_only=True, frozen=True):
     max_graph_bytes: int = 2048 * MIB
     max_memory_bytes: int = 4096 * MIB
     max_nodes: int = 100_000
+    max_rank: int = 32
     max_queue: int = 256
     max_queue_bytes: int = 1024 * MIB

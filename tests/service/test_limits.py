@@ -47,12 +47,13 @@ def test_limits_can_be_set_and_hold_in_graphs(start):
         "1MiB",
         "--max-nodes",
         50,
-        env={"OPSERVE_MAX_GRAPH_BYTES": "1MiB"},
+        env={"OPSERVE_MAX_GRAPH_BYTES": "1MiB", "OPSERVE_MAX_RANK": "2"},
     )
     client, graph = server.client(), opserve.Graph()
     graph.outputs = [graph.add("sum", graph.add("tile", graph.input("x"), reps=1 << 20, name="wide"))]
     assert client.put_graph("fits", scaled(1, 100_000))(data=[1]) == [1]
     attempts = {
+        "3 dimensions": lambda: client.op("relu")([[[1]]]),
         "the body has": lambda: client.op("relu")(floats(20_000)),
         "the limit is 1,048,576": lambda: client.put_graph("large", scaled(1, 300_000)),
         "node 'wide'.*working memory": lambda: client.put_graph("greedy", graph)(x=[1]),

@@ -9,11 +9,12 @@ import numpy as np
 
 from opserve.arrays import MXNET_DTYPES, Array
 from opserve.errors import InvalidGraph
-from opserve.limits import MAX_RANK, limits
+from opserve.limits import limits
 
 FILE_MAGIC = 0x112
 _WIDE_DIMS, _WITH_STORAGE, _NUMPY_SHAPES = 0xF993FAC8, 0xF993FAC9, 0xF993FACA
 _CPU = 1
+_MOST_DIMENSIONS = 64  # that NumPy has
 
 
 class _Cursor:
@@ -60,7 +61,7 @@ def _read_array(cursor: _Cursor) -> Array | None:
     rank = cursor.unpack("i")[0] if has_magic else layout
     if rank == (-1 if layout == _NUMPY_SHAPES else 0):
         return None
-    if not 0 <= rank <= MAX_RANK:
+    if not 0 <= rank <= _MOST_DIMENSIONS:
         raise InvalidGraph(f"the params file is damaged: an array has {rank:,} dimensions")
     shape = cursor.unpack(f"{rank}{'q' if has_magic else 'I'}")
     _, _, number = cursor.unpack("iii")

@@ -11,7 +11,7 @@ import numpy as np
 
 from opserve.arrays import DTYPES, FLOAT32, Array, DType
 from opserve.errors import InvalidInput, TooLarge, excerpt
-from opserve.limits import MAX_RANK
+from opserve.limits import limits
 from opserve.operators.specs import Spec
 
 DTypeName: TypeAlias = Literal[
@@ -65,8 +65,7 @@ def to_array(tensor: PackedTensor | JsonTensor, may_shift: bool = False) -> Arra
 
 
 def checked_shape(shape: list[int]) -> tuple[int, ...]:
-    if len(shape) > MAX_RANK:
-        raise TooLarge(f"a shape has {len(shape):,} dimensions; the limit is {MAX_RANK}")
+    limits.check_rank(len(shape))
     if math.prod(filter(None, shape)) >= 2**58:
         raise TooLarge(f"no array can have the shape {shape}")
     return tuple(shape)

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, Self, TypeAlias
 
-from opserve.errors import ShapeMismatch, TooLarge
+from opserve.errors import ShapeMismatch
 from opserve.expr.algebra import apply, as_expr, substitute
 from opserve.expr.integer import from_terms, terms
 from opserve.expr.nodes import Apply, IntImm, PrimExpr, Var, variables
 from opserve.expr.parser import parse_dimension
-from opserve.limits import MAX_RANK
+from opserve.limits import limits
 
 Dim: TypeAlias = int | PrimExpr
 Shape: TypeAlias = tuple[Dim, ...]
@@ -117,8 +117,7 @@ class Solver:
         """A shape from outside, whose dimensions may be text or None."""
         if shape is None:
             return None
-        if len(shape) > MAX_RANK:
-            raise TooLarge(f"a shape has {len(shape):,} dimensions; the limit is {MAX_RANK}")
+        limits.check_rank(len(shape))
         dims = tuple(dim if type(dim) is int else self._take_dim(dim, fillable) for dim in shape)
         if any(type(dim) is int and dim < 0 for dim in dims):
             raise ShapeMismatch(f"the shape {dims} has a negative dimension")

@@ -53,6 +53,7 @@ def serve(
     max_queue_bytes: Annotated[Any, _size("max-queue-bytes", "Of all bodies held at once.")] = "1GiB",
     max_queue: Annotated[int, _flag("max-queue", "Calls that may wait.", min=0)] = 256,
     max_nodes: Annotated[int, _flag("max-nodes", "Of a graph.", min=1)] = 100_000,
+    max_rank: Annotated[int, _flag("max-rank", "Dimensions of a tensor.", min=1, max=32)] = 32,
 ) -> None:
     """Start the server."""
     given = dict(locals())

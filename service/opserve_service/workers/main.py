@@ -61,6 +61,7 @@ class Worker:
     def start(self) -> Context:
         settings, device = msgspec.msgpack.decode(self.receive(), type=tuple[Settings, str])
         limits.memory, limits.nodes = settings.max_memory_bytes, settings.max_nodes
+        limits.rank = settings.max_rank
         context = Context(settings, device)
         registry.formulas = context.store.formulas
         context.device.check_health()
