@@ -48,15 +48,36 @@ def test_slopes_at_zeros_and_ties(op, data, kwargs, expected):
         ("_lesser_scalar", [np.uint8([200])], {"scalar": 300}, [1]),
         ("norm", [[3 * 2.0**100, 4 * 2.0**100]], {}, [5 * 2.0**100]),
         ("norm", [np.int32([1, 1])], {"out_dtype": "float64"}, [2**0.5]),
+        ("norm", [np.int8([-128, 1])], {"ord": 1, "out_dtype": "int32"}, [129]),
+        ("clip", [np.int64([-5, 2**60 + 1])], {"a_min": 0, "a_max": 1e30}, [0, 2**60 + 1]),
         ("mean", [np.full((5000, 2), 100, "float16")], {"axis": 0}, [100, 100]),
         ("moments", [[[1, 3], [1, 3]]], {}, [[2], [1]]),
         ("cumsum", [[[1, 2], [3, 4]]], {"axis": -1}, [[1, 3], [3, 7]]),
         ("topk", [[np.nan, 1, np.nan, 2]], {"k": 3}, [3, 1, 0]),
+        ("topk", [[np.nan, -np.inf, 1]], {"k": 2}, [2, 1]),
         ("argsort", [np.int8([-128, 127, 0])], {"is_ascend": False}, [1, 2, 0]),
     ],
 )
 def test_edge_values(op, inputs, kwargs, expected):
     assert_array_equal(run(op, *inputs, **kwargs), expected)
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "kwargs"),
+    [
+        ("broadcast_add", [(1, 2), (5000, 2)], {}),
+        ("broadcast_like", [(1, 2), (5000, 2)], {}),
+        ("broadcast_to", [(1, 2)], {"shape": (5000, 2)}),
+        ("broadcast_axis", [(1, 2)], {"axis": 0, "size": 5000}),
+        ("tile", [(1, 2)], {"reps": (5000, 1)}),
+        ("repeat", [(1, 2)], {"repeats": 5000, "axis": 0}),
+        ("Pad", [(1, 2)], {"mode": "edge", "pad_width": (4999, 0, 0, 0)}),
+    ],
+)
+def test_the_gradients_of_float16_copies_add_up_past_its_precision(op, shapes, kwargs):
+    inputs = [np.zeros(shape, "float16") for shape in shapes]
+    grads = Call(registry.builtins[op], kwargs).backward([np.ones((5000, 2), "float16")], inputs)
+    assert_array_equal(grads[0], np.float16([[5000, 5000]]), strict=True)
 
 
 @pytest.mark.parametrize("k", [1, 7, 99, 100])

@@ -111,13 +111,14 @@ def test_an_empty_batch_gives_an_empty_result(row):
     for seed in range(5):
         sample = row.draw(seed)
         call, shape = table.bind(row.op, sample), list(sample.inputs[0].shape)
-        shape[row.op == "CTCLoss"] = 0
-        inferred = call.infer([shape]).inputs
-        if None not in inferred:
-            inputs = [np.ones(each, x.dtype) for each, x in zip(inferred, sample.inputs, strict=True)]
-            output, *grads = run(call, *inputs)
-            assert not output.any()
-            assert not any(grad.any() for grad in grads if grad is not None)
+        shape[1 if row.op == "CTCLoss" else 0] = 0
+        inputs = [
+            np.ones((0, *x.shape[1:]) if inferred is None else inferred, x.dtype)
+            for inferred, x in zip(call.infer([shape]).inputs, sample.inputs, strict=True)
+        ]
+        output, *grads = run(call, *inputs)
+        assert not output.any()
+        assert not any(grad.any() for grad in grads if grad is not None)
 
 
 def test_float16_is_summed_in_float32():

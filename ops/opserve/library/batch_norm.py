@@ -7,8 +7,9 @@ import numpy as np
 
 from opserve.arrays import FLOAT32, Array, DType, namespace
 from opserve.errors import InvalidInput
-from opserve.library.normalization import Standardized, along, other_axes, sum_except
+from opserve.library.normalization import Standardized, along
 from opserve.library.precision import widened
+from opserve.library.sums import other_axes, sum_except
 from opserve.operators.builtin import Builtin, Options, builtin
 from opserve.operators.schema import Aux
 from opserve.operators.shapes import Shape, normalize_axis

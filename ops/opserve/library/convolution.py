@@ -5,7 +5,7 @@ from typing import Any
 from opserve.arrays import Array
 from opserve.library.dense import layer_arguments
 from opserve.library.patches import convolve, convolve_transposed, correlate, patch_scratch
-from opserve.library.precision import widened
+from opserve.library.sums import sum_except
 from opserve.library.windows import Layout, Margins, Steps, Window, is_channels_last
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Positive
@@ -19,8 +19,7 @@ def _add_bias(output: Array, bias: Array, window: Window) -> Array:
 
 
 def _bias_grad(grad: Array, *, layout: Layout) -> Array:
-    channel_axis = grad.ndim - 1 if is_channels_last(layout) else 1
-    return widened(grad).sum(axis=tuple(axis for axis in range(grad.ndim) if axis != channel_axis))
+    return sum_except(grad, -1 if is_channels_last(layout) else 1)
 
 
 def _per_group(channels: Dim, num_filter: int, num_group: int) -> tuple[Dim, Dim]:

@@ -16,9 +16,13 @@ _MOST_FUSED_TERMS = 16  # a formula's depth is limited
     formula=lambda: "min(max(data, a_min), a_max)",
     differs="`a_min` above `a_max` is an error.",
 )
-def clip(data: Array, *, a_min: float, a_max: float) -> Array:
+def clip(data: Array, *, a_min: float, a_max: float, xp: Namespace) -> Array:
     """Limit each element to the range from `a_min` to `a_max`."""
-    return data.clip(a_min, a_max)
+    limited = data.clip(a_min, a_max)
+    if data.dtype.kind == "f":
+        return limited
+    # Integers were compared as float64, which rounds the largest of them.
+    return xp.where(limited == data, data, limited.astype(data.dtype))
 
 
 @clip.register_shape

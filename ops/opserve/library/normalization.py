@@ -6,10 +6,11 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from opserve.arrays import Array, sum_to_shape
+from opserve.arrays import Array
 from opserve.errors import InvalidInput
 from opserve.library.pooling import pool_along
 from opserve.library.precision import widened
+from opserve.library.sums import sum_except, unbroadcast
 from opserve.library.windows import Slide
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Positive
@@ -19,14 +20,6 @@ from opserve.operators.shapes import Shape, exact_quotient, normalize_axis, requ
 def along(vector: Array, axis: int, rank: int) -> Array:
     """A vector shaped to broadcast along one axis."""
     return vector.reshape(with_dim((1,) * rank, axis % rank, len(vector)))
-
-
-def sum_except(array: Array, axis: int) -> Array:
-    return widened(array).sum(axis=other_axes(axis, array.ndim))
-
-
-def other_axes(axis: int, rank: int) -> tuple[int, ...]:
-    return tuple(other for other in range(rank) if other != axis % rank)
 
 
 def _mean(array: Array, axes: tuple[int, ...]) -> Array:
@@ -186,7 +179,7 @@ def _(data: Shape, *, mode: str) -> Shape:
 def _(grad: Array, data: Array, *, mode: str, eps: float) -> Array:
     norm = _l2_norm(data, mode, eps)
     unit = data / norm
-    return (grad - unit * sum_to_shape(grad * unit, norm.shape)) / norm
+    return (grad - unit * unbroadcast(grad * unit, norm.shape)) / norm
 
 
 def _neighbor_sums(data: Array, nsize: int) -> Array:

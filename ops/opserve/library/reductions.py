@@ -158,7 +158,8 @@ def norm(
 ) -> Array:
     """The L1 or L2 norm of the elements along `axis`, or by default of all."""
     axes = _axes(data.ndim, axis)
-    return (abs(data).sum(axes, dtype="float64") if ord == 1 else _length(data, axes)).reshape(output_shape)
+    length = np.abs(data, dtype="float64").sum(axes) if ord == 1 else _length(data, axes)
+    return length.reshape(output_shape)
 
 
 @norm.register_shape

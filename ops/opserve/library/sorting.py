@@ -1,6 +1,5 @@
 """Sorting and ranking. Ties keep their order, whichever way the sort runs."""
 
-import math
 from typing import Literal, TypeAlias
 
 import numpy as np
@@ -66,9 +65,7 @@ def _keys(rows: Array, is_ascend: bool) -> Array:
 
 
 def _smallest(keys: Array, k: int) -> Array:
-    """A mask of the first `k` of each row in sorted order, found without sorting."""
-    if keys.dtype.kind == "f":
-        keys = np.fmin(keys, math.inf)  # NaN goes last, and must equal itself
+    """A mask of the first `k` of each row in sorted order, found without sorting. No key may be NaN."""
     bound = namespace(keys).partition(keys, k - 1, axis=-1)[..., k - 1 : k]
     below, tied = keys < bound, keys == bound
     return below | (tied & (tied.cumsum(-1) <= k - below.sum(-1, keepdims=True)))
@@ -79,6 +76,8 @@ def _order(rows: Array, is_ascend: bool, k: int = 0) -> Array:
     xp, keys = namespace(rows), _keys(rows, is_ascend)
     if not 0 < k < rows.shape[-1]:
         return xp.argsort(keys, axis=-1, kind="stable")
+    if keys.dtype.kind == "f" and np.isnan(keys).any():
+        return _order(rows, is_ascend)[..., :k]
     chosen = (xp.flatnonzero(_smallest(keys, k)) % rows.shape[-1]).reshape(*rows.shape[:-1], k)
     return xp.take_along_axis(chosen, _order(xp.take_along_axis(keys, chosen, -1), is_ascend=True), -1)
 

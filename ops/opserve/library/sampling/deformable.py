@@ -10,6 +10,7 @@ from typing import Any, Literal, TypeAlias
 from opserve.arrays import Array, namespace
 from opserve.library.precision import widened
 from opserve.library.sampling.points import Between, Points, channels_first, channels_last
+from opserve.library.sums import sum_except
 from opserve.library.windows import Margins, Steps, Window
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count, Positive
@@ -244,4 +245,4 @@ def _(grad: Array, data: Array, offset: Array, mask: Array, **kwargs: Any) -> Ar
 
 for _operator in deformable_convolution, modulated_convolution:
     _operator.register_shape(_shapes)
-    _operator.gradient("bias")(lambda grad: widened(grad).sum(axis=(0, 2, 3)))
+    _operator.gradient("bias")(lambda grad: sum_except(grad, 1))

@@ -4,9 +4,11 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Literal
 
-from opserve.arrays import Array, Namespace, sum_to_shape
+from opserve.arrays import Array, Namespace
 from opserve.errors import InvalidInput, ShapeMismatch
+from opserve.library.precision import widened
 from opserve.library.shaping.slices import along
+from opserve.library.sums import unbroadcast
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count
 from opserve.operators.shapes import (
@@ -41,7 +43,7 @@ def _(data: Shape, *, shape: tuple[int, ...]) -> Shape:
     return _stretch(data, tuple(size or dim for size, dim in zip(shape, data, strict=True)))
 
 
-broadcast_to.register_backward(lambda grad, data_shape: sum_to_shape(grad, data_shape))
+broadcast_to.register_backward(lambda grad, data_shape: unbroadcast(grad, data_shape))
 
 
 @builtin("broadcast_axis", aliases=["broadcast_axes"], accepts="anything")
@@ -68,7 +70,7 @@ def _(data: Shape, *, axis: tuple[int, ...], size: tuple[int, ...]) -> Shape:
     return tuple(dims)
 
 
-broadcast_axis.register_backward(lambda grad, data_shape: sum_to_shape(grad, data_shape))
+broadcast_axis.register_backward(lambda grad, data_shape: unbroadcast(grad, data_shape))
 
 
 @builtin("broadcast_like", accepts="anything", mixed=["rhs"])
@@ -97,7 +99,7 @@ def _(lhs: Shape, rhs: Shape, *, lhs_axes: tuple[int, ...] | None, rhs_axes: tup
     return _stretch(lhs, tuple(dims))
 
 
-broadcast_like.register_backward(lambda grad, lhs_shape: sum_to_shape(grad, lhs_shape))
+broadcast_like.register_backward(lambda grad, lhs_shape: unbroadcast(grad, lhs_shape))
 
 
 def _tiling(shape: Shape, reps: tuple[int, ...]) -> list[Shape]:
@@ -121,7 +123,7 @@ def _(data: Shape, *, reps: tuple[int, ...]) -> Shape:
 
 @tile.register_backward
 def _(grad: Array, data_shape: Shape, *, reps: tuple[int, ...]) -> Array:
-    copies = grad.reshape(tuple(chain.from_iterable(_tiling(data_shape, reps))))
+    copies = widened(grad).reshape(tuple(chain.from_iterable(_tiling(data_shape, reps))))
     return copies.sum(axis=tuple(range(0, copies.ndim, 2))).reshape(data_shape)
 
 
@@ -143,7 +145,7 @@ def _(data: Shape, *, repeats: int, axis: int | None) -> Shape:
 @repeat.register_backward
 def _(grad: Array, data_shape: Shape, *, repeats: int, axis: int | None) -> Array:
     after = len(data_shape) if axis is None else axis % len(data_shape) + 1
-    return grad.reshape(*data_shape[:after], repeats, *data_shape[after:]).sum(axis=after)
+    return widened(grad).reshape(*data_shape[:after], repeats, *data_shape[after:]).sum(axis=after)
 
 
 def _margins(pad_width: Sequence[int]) -> list[tuple[int, int]]:
@@ -188,6 +190,7 @@ def _(data: Shape, *, mode: str, pad_width: tuple[int, ...]) -> Shape:
 
 @pad.register_backward
 def _(grad: Array, *, mode: str, pad_width: tuple[int, ...], xp: Namespace) -> Array:
+    grad = widened(grad)
     # Strip one axis at a time, adding each margin to the elements that it was copied from.
     for axis, (before, after) in enumerate(_margins(pad_width)):
         end = grad.shape[axis] - after
