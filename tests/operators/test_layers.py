@@ -85,9 +85,9 @@ def test_a_window_knows_its_padding():
     full = Window.of_pooling(
         (1, 1, 6, 5), kernel=(3, 3), stride=(2, 2), pad=(1, 0), pooling_convention="full"
     )
-    assert (full.positions, full.padding, full.dilation) == ((4, 2), ((1, 2), (0, 0)), (1, 1))
+    assert [(slide.positions, slide.before, slide.after) for slide in full.slides] == [(4, 1, 2), (2, 0, 0)]
     trimmed = Window.of_deconvolution((1, 1, 3), kernel=(3,), stride=(2,), target_shape=(6,))
-    assert (trimmed.sizes, trimmed.padding) == ((6,), ((1, 0),))
+    assert [(slide.size, slide.before, slide.after) for slide in trimmed.slides] == [(6, 1, 0)]
 
 
 @pytest.mark.parametrize(("pool_type", "want"), [("avg", 0), ("max", np.finfo("float32").min)])
@@ -214,8 +214,8 @@ def test_bad_shapes_and_kwargs_are_explained(op, kwargs, shapes, message):
 @pytest.mark.parametrize(
     ("op", "inputs", "message"),
     [
-        ("softmax_cross_entropy", [floats(1, 3), np.float32([3])], "a label must be from 0 to 2, got 3"),
-        ("CTCLoss", [floats(2, 1, 3), np.float32([[3]])], "a label must be from 1 to 2, got 3"),
+        ("softmax_cross_entropy", [floats(1, 3), np.float32([3])], "a label must lie from 0 to 2, got 3"),
+        ("CTCLoss", [floats(2, 1, 3), np.float32([[3]])], "a label must lie from 1 to 2, got 3"),
         ("SoftmaxOutput", [floats(2, 3, 4), floats(2, 3)], "set preserve_shape"),
         ("BatchNorm", [floats(2, 1), *np.ones((4, 1))], "gamma must be float32 for float32 data"),
     ],

@@ -57,7 +57,7 @@ def test_empty_data(steps, batch):
     [
         ({"num_layers": 10**12}, r"parameters must have shape \(\d+,\), got \(240,\)"),
         ({"lstm_state_clip_min": 0}, "must both be given, in order, got 0.0 and None"),
-        ({}, "sequence_length must be from 0 to 4, got 5"),
+        ({}, "sequence_length must lie from 0 to 4, got 5"),
     ],
 )
 def test_bad_calls(kwargs, message):

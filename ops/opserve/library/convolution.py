@@ -53,9 +53,7 @@ def convolution(
 
     `weight` is (num_filter, channels / num_group, *kernel). A channels-last layout applies to it too.
     """
-    window = Window.of_convolution(
-        data.shape, kernel=kernel, stride=stride, dilate=dilate, pad=pad, layout=layout
-    )
+    window = Window.of_convolution(data.shape, kernel, stride, dilate, pad, layout)
     return _add_bias(convolve(data, weight, window, num_group), bias, window)
 
 
@@ -113,16 +111,7 @@ def deconvolution(
 
     `pad` trims both ends of the result and `adj` extends the far end; `target_shape` overrides both.
     """
-    window = Window.of_deconvolution(
-        data.shape,
-        kernel=kernel,
-        stride=stride,
-        dilate=dilate,
-        pad=pad,
-        adj=adj,
-        target_shape=target_shape,
-        layout=layout,
-    )
+    window = Window.of_deconvolution(data.shape, kernel, stride, dilate, pad, adj, target_shape, layout)
     return _add_bias(convolve_transposed(data, weight, window, num_group), bias, window)
 
 

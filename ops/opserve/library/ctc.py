@@ -9,7 +9,7 @@ from typing import Any, Literal, NamedTuple, Self
 import numpy as np
 
 from opserve.arrays import Array, namespace
-from opserve.library.losses import integers_within
+from opserve.library.indexing.positions import checked
 from opserve.library.softmax import log_probabilities
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Shape, require, require_rank
@@ -38,18 +38,19 @@ class _Lattice(NamedTuple):
         cls, data: Array, label: Array, data_lengths: Array, label_lengths: Array, blank_label: str
     ) -> Self:
         xp, (steps, batch, classes), longest = namespace(data), data.shape, label.shape[1]
-        blank, padding, lowest = (0, 0, 1) if blank_label == "first" else (classes - 1, -1, 0)
+        if blank_label == "first":
+            blank, padding, label_range = 0, 0, (1, classes - 1)
+        else:
+            blank, padding, label_range = classes - 1, -1, (0, classes - 2)
         if label_lengths is None:
             counted = (label == padding).cumsum(axis=1) == 0
         else:
-            counted = (
-                xp.arange(longest) < integers_within(label_lengths, "label_lengths", 0, longest)[:, None]
-            )
+            counted = xp.arange(longest) < checked(label_lengths, 0, longest, "label_lengths")[:, None]
         lengths = xp.full(batch, steps) if data_lengths is None else data_lengths
-        running = xp.arange(steps)[:, None] < integers_within(lengths, "data_lengths", 0, steps)
+        running = xp.arange(steps)[:, None] < checked(lengths, 0, steps, "data_lengths")
 
         symbols = xp.full((batch, 2 * longest + 1), blank)
-        symbols[:, 1::2][counted] = integers_within(label[counted], "a label", lowest, lowest + classes - 2)
+        symbols[:, 1::2][counted] = checked(label[counted], *label_range, "a label")
         skips = xp.full(symbols.shape, -np.inf)
         skips[:, 2:] = xp.where(symbols[:, 2:] != symbols[:, :-2], 0, -np.inf)
         from_last = 2 * counted.sum(axis=1, keepdims=True) - xp.arange(symbols.shape[1])

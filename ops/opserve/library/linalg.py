@@ -54,14 +54,10 @@ def _matmul_shape(lhs: Shape, rhs: Shape, transpose_a: bool, transpose_b: bool, 
     return (*batch[:axis], rows, *batch[axis:], columns)
 
 
-def _matrix_shape(shape: tuple[int, ...], sums_first: bool) -> tuple[int, int]:
+def _matrix(operand: Array, sums_first: bool) -> Array:
     """For `dot`: the axis that is summed over, and all the others as one."""
     split = 1 if sums_first else -1
-    return math.prod(shape[:split]), math.prod(shape[split:])
-
-
-def _matrix(operand: Array, sums_first: bool) -> Array:
-    return operand.reshape(_matrix_shape(operand.shape, sums_first))
+    return operand.reshape(math.prod(operand.shape[:split]), math.prod(operand.shape[split:]))
 
 
 @builtin("dot", differs=_ALWAYS_DENSE)

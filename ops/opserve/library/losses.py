@@ -7,7 +7,8 @@ from typing import Any, Literal, TypeAlias
 import numpy as np
 
 from opserve.arrays import Array, Namespace, namespace, special
-from opserve.errors import InvalidInput, ShapeMismatch
+from opserve.errors import ShapeMismatch
+from opserve.library.indexing.positions import checked
 from opserve.library.precision import widened
 from opserve.library.softmax import log_probabilities, probabilities
 from opserve.operators.builtin import builtin
@@ -32,7 +33,9 @@ def _one_hot(label: Array, scores: Array) -> Array:
 
 
 def _class_mode(multi_output: bool, preserve_shape: bool) -> str:
-    return "channel" if multi_output else "last" if preserve_shape else "instance"
+    if multi_output:
+        return "channel"
+    return "last" if preserve_shape else "instance"
 
 
 @builtin(
@@ -230,16 +233,9 @@ def _(data_shape: Shape, *, xp: Namespace) -> Array:
     return xp.ones(data_shape, "float32")
 
 
-def integers_within(values: Array, name: str, low: int, high: int) -> Array:
-    whole = values.astype("int64")
-    if (wrong := whole[(whole < low) | (whole > high)]).size:
-        raise InvalidInput(f"{name} must be from {low} to {high}, got {wrong[0].item()}")
-    return whole
-
-
 def _labelled(data: Array, label: Array) -> tuple[Array, Array]:
     """The index of each row's label."""
-    return namespace(data).arange(len(data)), integers_within(label, "a label", 0, data.shape[1] - 1)
+    return namespace(data).arange(len(data)), checked(label, 0, data.shape[1] - 1, "a label")
 
 
 @builtin(

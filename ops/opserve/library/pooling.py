@@ -119,15 +119,7 @@ def pooling(
     `valid` drops a last window that doesn't fit, `full` keeps it, and `same` gives ceil(size / stride)
     windows. An average counts the padding unless `count_include_pad` is false.
     """
-    window = Window.of_pooling(
-        data.shape,
-        kernel=kernel,
-        stride=stride,
-        pad=pad,
-        global_pool=global_pool,
-        pooling_convention=pooling_convention,
-        layout=layout,
-    )
+    window = Window.of_pooling(data.shape, kernel, stride, pad, global_pool, pooling_convention, layout)
     if pool_type == "max":
         return _pool(data, window, np.maximum)
     if pool_type == "lp" and p_value is not None and p_value > 1:
@@ -188,14 +180,7 @@ def pooling_v1(
     pad: Margins = (),
 ) -> Array:
     """The older `Pooling`: padding is zeros even to a maximum, and averages are over the whole kernel."""
-    window = Window.of_pooling(
-        data.shape,
-        kernel=kernel,
-        stride=stride,
-        pad=pad,
-        global_pool=global_pool,
-        pooling_convention=pooling_convention,
-    )
+    window = Window.of_pooling(data.shape, kernel, stride, pad, global_pool, pooling_convention)
     if pool_type == "max":
         return _pool(*_zero_padded(data, window), np.maximum)
     return _pool(widened(data), window) / (math.prod(window.kernel) if pool_type == "avg" else 1)

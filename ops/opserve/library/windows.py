@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self, TypeAlias
 from opserve.arrays import Array, namespace
 from opserve.errors import InvalidInput
 from opserve.operators.kwargs import Count, Positive
-from opserve.operators.shapes import Dim, Shape, maximum, require, require_rank, show
+from opserve.operators.shapes import Dim, Shape, require, require_rank, show
 
 Layout: TypeAlias = Literal["NCW", "NCHW", "NCDHW", "NWC", "NHWC", "NDHWC"] | None
 Steps: TypeAlias = tuple[Positive, ...]
@@ -28,9 +28,8 @@ class Slide(NamedTuple):
     @property
     def after(self) -> Any:
         """The padding that the last position reaches into; negative if it stops short of the end."""
-        return (
-            (self.positions - 1) * self.stride + _span(self.kernel, self.dilation) - self.before - self.size
-        )
+        last_start = (self.positions - 1) * self.stride - self.before
+        return last_start + _span(self.kernel, self.dilation) - self.size
 
     def taps(self) -> Iterator[tuple[int, slice, slice]]:
         """Each tap, the positions at which it is on the image and not on padding, and what it is on there."""
@@ -55,7 +54,6 @@ class Window:
     def of_convolution(
         cls,
         data: Shape,
-        *,
         kernel: Steps,
         stride: Steps = (),
         dilate: Steps = (),
@@ -73,7 +71,6 @@ class Window:
     def of_deconvolution(
         cls,
         data: Shape,
-        *,
         kernel: Steps,
         stride: Steps = (),
         dilate: Steps = (),
@@ -108,7 +105,6 @@ class Window:
     def of_pooling(
         cls,
         data: Shape,
-        *,
         kernel: Margins = (),
         stride: Margins = (),
         pad: Margins = (),
@@ -125,10 +121,8 @@ class Window:
             raise InvalidInput(f"kernel and stride must be positive, got {kernel} and {stride}")
         if pooling_convention == "same" and any(pad):
             raise InvalidInput(f"pooling_convention 'same' takes no pad, got {pad}")
-        stride, pad = (
-            stride[: len(kernel)],
-            pad[: len(kernel)],
-        )  # MXNet reads no further, and files rely on it
+        # MXNet reads no further, and files rely on it.
+        stride, pad = stride[: len(kernel)], pad[: len(kernel)]
         slides = []
         for size, taps, step, _dilation, margin in _axes(data, layout, kernel, stride, (), pad):
             if pooling_convention == "same":
@@ -150,19 +144,6 @@ class Window:
     @property
     def kernel(self) -> tuple[int, ...]:
         return tuple(slide.kernel for slide in self.slides)
-
-    @property
-    def stride(self) -> tuple[int, ...]:
-        return tuple(slide.stride for slide in self.slides)
-
-    @property
-    def dilation(self) -> tuple[int, ...]:
-        return tuple(slide.dilation for slide in self.slides)
-
-    @property
-    def padding(self) -> tuple[tuple[Any, Any], ...]:
-        """Before and after, for each axis: just enough for every position to fit."""
-        return tuple((slide.before, maximum(slide.after, 0)) for slide in self.slides)
 
     def taps(self) -> Iterator[tuple[tuple[Any, ...], ...]]:
         """`Slide.taps` over all axes: three tuples of indices for each tap."""

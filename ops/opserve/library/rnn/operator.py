@@ -9,6 +9,7 @@ import msgspec
 
 from opserve.arrays import Array, namespace
 from opserve.errors import InvalidInput
+from opserve.library.indexing.positions import checked
 from opserve.library.precision import widened
 from opserve.library.rnn.cells import CELLS, Cell, Clip, State, lstm_cell
 from opserve.library.rnn.scan import Scan
@@ -50,9 +51,7 @@ def _cell(mode: Mode, low: float | None, high: float | None, nan: bool) -> Cell:
 
 
 def _live_steps(lengths: Array, steps: int) -> Array:
-    lengths = lengths.astype("int64")
-    if (wrong := lengths[(lengths < 0) | (lengths > steps)]).size:
-        raise InvalidInput(f"sequence_length must be from 0 to {steps}, got {int(wrong[0])}")
+    lengths = checked(lengths, 0, steps, "sequence_length")
     return (namespace(lengths).arange(steps)[:, None] < lengths)[..., None]
 
 
