@@ -74,8 +74,9 @@ def _rrelu_slopes(data: Array, lower_bound: float, upper_bound: float, rng: Rand
 
 def _aligned(gamma: Shape, rank: int) -> Shape:
     """The shape in which gamma broadcasts: a vector lies along the channels, and all else from the front."""
-    leading = (1,) * (len(gamma) == 1 and rank > 1)
-    return (*leading, *gamma) + (1,) * (rank - len(leading) - len(gamma))
+    if len(gamma) == 1 and rank > 1:
+        gamma = (1, *gamma)
+    return gamma + (1,) * (rank - len(gamma))
 
 
 def _leak(data: Array, values: Array, slope: Array) -> Array:

@@ -38,7 +38,9 @@ class Binary:
         for names, operands in (scalar, _SCALAR_RIGHT), (reversed_scalar, _SCALAR_LEFT):
             if names:
                 forward = self._on_scalar(reverse=operands is _SCALAR_LEFT)
-                self._add(names, "for each element", operands, forward, shape="(...)->(...)", dtypes=_widened)
+                self._add(
+                    names, "for each element", operands, forward, shape="(...)->(...)", dtypes=_result_dtype
+                )
 
     def _on_tensors(self) -> Callable[..., Array]:
         def forward(lhs: Array, rhs: Array) -> Array:
@@ -48,7 +50,7 @@ class Binary:
 
     def _on_scalar(self, reverse: bool) -> Callable[..., Array]:
         def forward(data: Array, *, scalar: float = 1.0, is_int: bool = True) -> Array:
-            function = self._function_for(_widened(data.dtype, is_int))
+            function = self._function_for(_result_dtype(data.dtype, is_int))
             # A Python float takes the data's precision; NumPy's own scalars widen the data instead.
             number = scalar if data.dtype.kind == "f" else (np.int64 if is_int else np.float64)(scalar)
             return function(number, data) if reverse else function(data, number)
@@ -68,9 +70,8 @@ class Binary:
         if self.differs:
             extras["differs"] = self.differs
         formula = self.formula and self.formula.format_map(operands)
-        operator = builtin(name, aliases=aliases, accepts="numbers", formula=lambda: formula, **extras)(
-            forward
-        )
+        define = builtin(name, aliases=aliases, accepts="numbers", formula=lambda: formula, **extras)
+        operator = define(forward)
         if self.lhs_grad is None:
             operator.flat()
         for side, share in ("lhs", self.lhs_grad), ("rhs", self.rhs_grad):
@@ -97,7 +98,7 @@ def _one_shape(lhs: Shape | None = None, rhs: Shape | None = None) -> dict[str, 
     return dict.fromkeys(["lhs", "rhs", "output"], rhs if lhs is None else lhs)
 
 
-def _widened(data: DType | None, is_int: bool) -> Any:
+def _result_dtype(data: DType | None, is_int: bool) -> Any:
     """The dtype that a scalar form gives."""
     if data is None or data.kind == "f":
         return data

@@ -121,9 +121,8 @@ def _relative(
 
 
 def _log_softmax_grad(grad: Array, output: Array, *, axis: int, temperature: float | None) -> Array:
-    return _tempered(
-        grad - np.exp(widened(output)) * widened(grad).sum(axis=axis, keepdims=True), temperature
-    )
+    total = widened(grad).sum(axis=axis, keepdims=True)
+    return _tempered(grad - np.exp(widened(output)) * total, temperature)
 
 
 def _softmin_grad(grad: Array, output: Array, *, axis: int, temperature: float | None) -> Array:

@@ -66,7 +66,8 @@ def _(*inputs: Shape | None, scale: int, sample_type: str, multi_input_mode: str
     if first is None:
         return {}
     require_rank(first, "data", 4)
-    batch, channels, height, width = *first[:2], first[2] * scale, first[3] * scale
+    batch, channels = first[:2]
+    height, width = first[2] * scale, first[3] * scale
     if sample_type == "bilinear":
         weight = (channels, 1, *_bilinear_window(first, scale).kernel)
         return {"weight": weight, "output": (batch, channels, height, width)}

@@ -14,19 +14,25 @@ Format: TypeAlias = Literal["corner", "center"]
 def convert(boxes: Array, source: Format, target: Format) -> Array:
     if source == target:
         return boxes
-    a, b = boxes[..., :2], boxes[..., 2:]
-    halves = [(a + b) / 2, b - a] if target == "center" else [a - b / 2, a + b / 2]
-    return namespace(boxes).concatenate(halves, axis=-1)
+    if target == "center":
+        start, end = boxes[..., :2], boxes[..., 2:]
+        pairs = [(start + end) / 2, end - start]
+    else:
+        center, size = boxes[..., :2], boxes[..., 2:]
+        pairs = [center - size / 2, center + size / 2]
+    return namespace(boxes).concatenate(pairs, axis=-1)
 
 
 def overlaps(lhs: Array, rhs: Array) -> Array:
     """Intersection over union, for each pair from two lists of corners."""
     xp = namespace(lhs)
-    a, b = xp.ascontiguousarray(lhs.T)[..., None], xp.ascontiguousarray(rhs.T)
-    shared, height = (xp.minimum(a[i + 2], b[i + 2]) - xp.maximum(a[i], b[i]) for i in (0, 1))
-    xp.maximum(shared, 0, out=shared)
+    lhs_x1, lhs_y1, lhs_x2, lhs_y2 = xp.ascontiguousarray(lhs.T)[..., None]
+    rhs_x1, rhs_y1, rhs_x2, rhs_y2 = xp.ascontiguousarray(rhs.T)
+    width = xp.minimum(lhs_x2, rhs_x2) - xp.maximum(lhs_x1, rhs_x1)
+    height = xp.minimum(lhs_y2, rhs_y2) - xp.maximum(lhs_y1, rhs_y1)
+    shared = xp.maximum(width, 0, out=width)
     shared *= xp.maximum(height, 0, out=height)
-    union = (a[2] - a[0]) * (a[3] - a[1]) + (b[2] - b[0]) * (b[3] - b[1])
+    union = (lhs_x2 - lhs_x1) * (lhs_y2 - lhs_y1) + (rhs_x2 - rhs_x1) * (rhs_y2 - rhs_y1)
     union -= shared
     shared /= xp.maximum(union, xp.finfo(union.dtype).tiny, out=union)  # empty boxes share nothing
     return shared
@@ -40,8 +46,9 @@ def decode(offsets: Array, anchors: Array, scales: Sequence[float], clip: float 
     x, y, width, height = xp.moveaxis(anchors, -1, 0)
     if clip is not None:
         dw, dh = xp.minimum(dw, clip), xp.minimum(dh, clip)
-    x, y, width, height = dx * width + x, dy * height + y, xp.exp(dw) * width / 2, xp.exp(dh) * height / 2
-    return xp.stack([x - width, y - height, x + width, y + height], axis=-1)
+    x, y = dx * width + x, dy * height + y
+    half_width, half_height = xp.exp(dw) * width / 2, xp.exp(dh) * height / 2
+    return xp.stack([x - half_width, y - half_height, x + half_width, y + half_height], axis=-1)
 
 
 def encode(boxes: Array, anchors: Array, scales: Sequence[float]) -> Array:

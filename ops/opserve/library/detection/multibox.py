@@ -104,7 +104,8 @@ def multibox_detection(
             kept = survivors(
                 best[:, 2:], lambda iou: iou >= nms_threshold, None if force_suppress else best[:, 0]
             )
-            rows[: len(best)], rows[:, 0] = best, -1
+            rows[: len(best)] = best
+            rows[:, 0] = -1
             rows[kept, 0] = best[kept, 0]
     return output
 
@@ -132,7 +133,8 @@ def _match(overlap: Array, threshold: float) -> Array:
         anchor, target = divmod(int(free.argmax()), free.shape[1])
         if not free[anchor, target] > _LEAST_OVERLAP:
             break
-        matches[anchor], free[anchor], free[:, target] = target, 0, 0
+        matches[anchor] = target
+        free[anchor] = free[:, target] = 0
     return matches
 
 
@@ -188,7 +190,8 @@ def multibox_target(
             classes[image] = 0
         targets = objects[matches[matched]]
         goals, starts = (convert(boxes, "corner", "center") for boxes in (targets[:, 1:5], anchors[matched]))
-        offsets[image, matched], mask[image, matched] = encode(goals, starts, variances), 1
+        offsets[image, matched] = encode(goals, starts, variances)
+        mask[image, matched] = 1
         classes[image, matched] = targets[:, 0] + 1
     return [offsets.reshape(batch, anchors.size), mask.reshape(batch, anchors.size), classes]
 

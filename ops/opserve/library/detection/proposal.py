@@ -24,7 +24,8 @@ def _anchors(like: Array, stride: int, scales: _Factors, ratios: _Factors) -> Ar
     sizes = np.stack([widths, np.floor(widths * aspects + 0.5)], axis=-1)
     halves = (sizes[:, None] * np.array(scales, "float32")[:, None] - 1).reshape(-1, 2) / 2
     corners = xp.asarray(np.concatenate([-halves, halves], axis=1) + (stride - 1) / 2, like.dtype)
-    x, y = xp.meshgrid(*(xp.arange(size, dtype=like.dtype) * stride for size in like.shape[:-3:-1]))
+    height, width = like.shape[2:]
+    x, y = xp.meshgrid(*(xp.arange(size, dtype=like.dtype) * stride for size in (width, height)))
     return xp.stack([x, y, x, y], axis=-1)[:, :, None] + corners
 
 
@@ -75,9 +76,8 @@ def propose(
         boxes[small], scores[small] = _grown(boxes[small], least / 2, least / 2), -1
 
         best = best_first(scores, rpn_pre_nms_top_n)
-        kept = best[
-            survivors(_grown(boxes[best], 0, 1), lambda iou: iou > threshold, enough=rpn_post_nms_top_n)
-        ]
+        candidates = _grown(boxes[best], 0, 1)
+        kept = best[survivors(candidates, lambda iou: iou > threshold, enough=rpn_post_nms_top_n)]
         kept = kept[xp.arange(rpn_post_nms_top_n) % len(kept)]
         rows[image, :, 0], rows[image, :, 1:5], rows[image, :, 5] = image, boxes[kept], scores[kept]
     rows = rows.reshape(-1, 6)

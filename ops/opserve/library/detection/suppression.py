@@ -21,7 +21,8 @@ def best_first(scores: Array, count: int = -1) -> Array:
     xp, costs = namespace(scores), -widened(scores)
     if not 0 < count < len(scores):
         return xp.argsort(costs, kind="stable")
-    near = xp.flatnonzero(~(costs > xp.partition(costs, count - 1)[count - 1]))
+    cutoff = xp.partition(costs, count - 1)[count - 1]
+    near = xp.flatnonzero(~(costs > cutoff))  # not `<=`, since the cutoff may be NaN
     return near[xp.argsort(costs[near], kind="stable")[:count]]
 
 
@@ -60,7 +61,8 @@ def survivors(
             break
         block = block[~beats(rivals, block).any(axis=0)]
         block = block[_settle(xp.triu(beats(block, block), 1))]
-        stays[block], rivals = True, xp.concatenate([rivals, block])
+        stays[block] = True
+        rivals = xp.concatenate([rivals, block])
     return xp.flatnonzero(stays)
 
 

@@ -37,7 +37,9 @@ def _arguments(mode: Mode, use_sequence_length: bool) -> list[str]:
 
 
 def _active_outputs(mode: Mode, state_outputs: bool) -> Sequence[str]:
-    return _OUTPUTS[: 1 if not state_outputs else 3 if mode == "lstm" else 2]
+    if not state_outputs:
+        return _OUTPUTS[:1]
+    return _OUTPUTS if mode == "lstm" else _OUTPUTS[:2]
 
 
 def _cell(mode: Mode, low: float | None, high: float | None, nan: bool) -> Cell:
@@ -68,7 +70,8 @@ def _run(
 ) -> list[Array]:
     """The output and the last states. Each layer is added to `tape`, if there is one."""
     xp, data = namespace(data), widened(data)
-    first = zip(*(widened(state) for state in states if state is not None), strict=True)
+    # One for each layer and direction, in the order in which they run.
+    first_states = zip(*(widened(state) for state in states if state is not None), strict=True)
     live = None if lengths is None else _live_steps(lengths, len(data))
     if live is not None:
         data = xp.where(live, data, 0)  # padding may hold anything, even NaN
@@ -79,7 +82,8 @@ def _run(
             dropout = (rng.random(data.shape) >= p).astype(data.dtype) * (1 / (1 - p) if p < 1 else 0)
             data = data * dropout
         scans = [Scan(cell, weights, direction == 1, live) for direction, weights in enumerate(layer)]
-        outputs, ends = zip(*(s.forward(data, next(first), tape is not None) for s in scans), strict=True)
+        results = [scan.forward(data, next(first_states), record=tape is not None) for scan in scans]
+        outputs, ends = zip(*results, strict=True)
         if tape is not None:
             tape.append(_Layer(data, dropout, scans))
         data = xp.concatenate(outputs, axis=2) if len(outputs) > 1 else outputs[0]
@@ -139,7 +143,7 @@ def rnn(
 def _(data: Shape, **kwargs: Any) -> dict[str, Shape]:
     require_rank(data, "data", 3)
     layout, (steps, batch, features) = Layout.of(kwargs), data
-    _cell(*(kwargs[name] for name in _CELL_KWARGS))
+    _cell(*(kwargs[name] for name in _CELL_KWARGS))  # refuses bad clipping
     if layout.projection_size and layout.mode != "lstm":
         raise InvalidInput(f"only mode 'lstm' takes a projection_size, got mode {layout.mode!r}")
     leading = (layout.num_layers * layout.directions, batch)
@@ -165,7 +169,8 @@ def _(
     rng: Random,
     **kwargs: Any,
 ) -> list[Array]:
-    xp, layout, cell = namespace(data), Layout.of(kwargs), _cell(*(kwargs[name] for name in _CELL_KWARGS))
+    xp, layout = namespace(data), Layout.of(kwargs)
+    cell = _cell(*(kwargs[name] for name in _CELL_KWARGS))
     tape: list[_Layer] = []
     _, *last = _run(data, parameters, (state, state_cell), sequence_length, layout, cell, p, rng, tape)
     # Each state's gradient is replaced in turn: it comes in for the last step, and leaves for the first.

@@ -35,9 +35,8 @@ class Scan:
         from_input += weights.input_bias
         output = xp.empty((steps, *state[0].shape), data.dtype)
         for time in reversed(range(steps)) if self.reverse else range(steps):
-            new, pullback = self.cell(
-                from_input[time], state[0] @ weights.hidden.T + weights.hidden_bias, state
-            )
+            from_hidden = state[0] @ weights.hidden.T + weights.hidden_bias
+            new, pullback = self.cell(from_input[time], from_hidden, state)
             if record:
                 self.tape.append(_Step(time, state[0], new[0], pullback))
             if weights.projection is not None:
@@ -52,7 +51,8 @@ class Scan:
         input_grads, hidden_grads = xp.empty((2, *data.shape[:2], len(weights.input)), data.dtype)
         previous = xp.empty(grad.shape, data.dtype)
         for step in reversed(self.tape):
-            time, previous[step.time] = step.time, step.previous
+            time = step.time
+            previous[time] = step.previous
             new = self._where_live(time, [state_grad[0] + grad[time], *state_grad[1:]], [0] * len(state_grad))
             if into.projection is not None:
                 into.projection[...] += new[0].T @ step.unprojected

@@ -27,9 +27,8 @@ class Bins:
     def _crops(self, images: Array) -> Iterator[tuple[int, Array, Array, Array]]:
         """Each region that has pixels, its view of (batch, ..., height, width, channels), and its weights."""
         rows, columns = self.rows.astype(images.dtype), self.columns.astype(images.dtype)
-        for region, (image, y, x) in enumerate(
-            zip(self.images, _extents(rows), _extents(columns), strict=True)
-        ):
+        places = zip(self.images, _extents(rows), _extents(columns), strict=True)
+        for region, (image, y, x) in enumerate(places):
             if image >= 0 and (crop := images[image, ..., y, x, :]).size:
                 yield region, crop, rows[region, :, y], columns[region, :, x]
 
@@ -39,7 +38,7 @@ class Bins:
 
     def _positions(self, groups: tuple[int, ...]) -> tuple[Array, Array]:
         """The group that each bin reads, along y and along x."""
-        xp, (rows, columns) = namespace(self.rows), (self.rows.shape[1], self.columns.shape[1])
+        xp, rows, columns = namespace(self.rows), self.rows.shape[1], self.columns.shape[1]
         return xp.arange(rows)[:, None] * groups[0] // rows, xp.arange(columns) * groups[1] // columns
 
     def pool(self, data: Array) -> Array:

@@ -7,11 +7,11 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
-from opserve.arrays import Array, namespace
+from opserve.arrays import Array, Namespace, namespace
 from opserve.library.precision import widened
 from opserve.library.sampling.points import Between, Points, channels_first, channels_last
 from opserve.library.sums import sum_except
-from opserve.library.windows import Margins, Steps, Window
+from opserve.library.windows import Margins, Slide, Steps, Window
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.shapes import Shape, exact_quotient
@@ -19,17 +19,18 @@ from opserve.operators.shapes import Shape, exact_quotient
 Kwargs: TypeAlias = Mapping[str, Any]
 
 
+def _unmoved(slide: Slide, xp: Namespace) -> Array:
+    """Along one axis, where each position's taps are before their offsets."""
+    starts = xp.arange(slide.positions) * slide.stride - slide.before
+    return starts[:, None] + xp.arange(slide.kernel) * slide.dilation
+
+
 def _points(offset: Array, window: Window, modulated: bool) -> Points:
     """Where each tap lands, in a stack with an image for each sample and deformable group."""
     xp, batch, groups = namespace(offset), len(offset), offset.shape[1] // (2 * math.prod(window.kernel))
     moves = widened(offset).reshape(batch, groups, *window.kernel, 2, *window.positions)
     y, x = moves.transpose(4, 0, 5, 6, 2, 3, 1)
-    rows, columns = (
-        (xp.arange(s.positions)[:, None] * s.stride + xp.arange(s.kernel) * s.dilation - s.before).astype(
-            y.dtype
-        )
-        for s in window.slides
-    )
+    rows, columns = (_unmoved(slide, xp).astype(y.dtype) for slide in window.slides)
     y, x = y + rows[:, None, :, None, None], x + columns[:, None, :, None]
     height, width = window.sizes
     image = xp.arange(batch * groups).reshape(batch, 1, 1, 1, 1, groups)

@@ -59,29 +59,37 @@ def _scratch(data: _Size, *, output_shape: _Size) -> int:
     return 2 * (regions + data[1]) * (rows * data[2] + columns * data[3])
 
 
+def _bin_bounds(span: Array, bins: int, size: int) -> list[tuple[Array, Array, int]]:
+    """Along one axis, for each region: where its bins start and stop, and the length of the longest."""
+    xp = namespace(span)
+    start, end = _round(span).T
+    edges = _edges(xp.maximum(end - start + 1, 1), bins)
+    first = (xp.floor(edges[:, :-1]) + start[:, None]).clip(0, size).astype("int64")
+    stop = (xp.ceil(edges[:, 1:]) + start[:, None]).clip(0, size).astype("int64")
+    return list(zip(first, stop, (stop - first).max(axis=1).tolist(), strict=True))
+
+
+def _bin_pixels(first: Array, stop: Array, longest: int) -> Array:
+    """Each bin's pixels along one axis. A bin shorter than the longest repeats its last."""
+    xp = namespace(first)
+    return xp.minimum(first[:, None] + xp.arange(longest), stop[:, None] - 1).clip(0)
+
+
 def _max_windows(data: Array, rois: Array, size: _Size, scale: float) -> Iterator[tuple[int, Array, Array]]:
     """Each region, with its bins' pixels (rows, columns, taps) and which of its bins have any.
 
-    Pixels are numbered through the batch. A bin with fewer pixels than there are taps repeats some.
+    Pixels are numbered through the batch.
     """
-    xp, (batch, _, height, width) = namespace(data), data.shape
-    images, axes = _images(rois, batch), []
-    for span, bins, limit in zip(_spans(rois), size, (height, width), strict=True):
-        start, end = _round(span * scale).T
-        edges = _edges(xp.maximum(end - start + 1, 1), bins)
-        first, stop = (
-            (edge + start[:, None]).clip(0, limit).astype("int64")
-            for edge in (xp.floor(edges[:, :-1]), xp.ceil(edges[:, 1:]))
-        )
-        axes.append(zip(first, stop, (stop - first).max(axis=1).tolist(), strict=True))
-    for region, (image, *windows) in enumerate(zip(images, *axes, strict=True)):
-        if image >= 0 and all(taps for _, _, taps in windows):
-            y, x = (
-                xp.minimum(a[:, None] + xp.arange(taps), b[:, None] - 1).clip(0) for a, b, taps in windows
-            )
+    batch, _, height, width = data.shape
+    images, (y_span, x_span) = _images(rois, batch), _spans(rois)
+    rows, columns = _bin_bounds(y_span * scale, size[0], height), _bin_bounds(x_span * scale, size[1], width)
+    for region, image in enumerate(images):
+        (top, bottom, tallest), (left, right, widest) = rows[region], columns[region]
+        if image >= 0 and tallest and widest:
+            y, x = _bin_pixels(top, bottom, tallest), _bin_pixels(left, right, widest)
             pixels = (image * height + y[:, None, :, None]) * width + x[:, None, :]
-            y_filled, x_filled = (stop > first for first, stop, _ in windows)
-            yield region, pixels.reshape(*size, -1), (y_filled[:, None] & x_filled)[..., None]
+            filled = (bottom > top)[:, None] & (right > left)
+            yield region, pixels.reshape(*size, -1), filled[..., None]
 
 
 def _pixel_rows(data: Array) -> Array:

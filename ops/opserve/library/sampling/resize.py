@@ -159,7 +159,8 @@ def _windows(like: Array, old: int, new: int) -> tuple[Array, Array]:
     """For each new pixel: the first of the old pixels that it overlaps, and how many there are."""
     edges = namespace(like).arange(new + 1) * old
     first = edges[:-1] // new
-    return first, -(-edges[1:] // new) - first
+    stop = (edges[1:] + new - 1) // new
+    return first, stop - first
 
 
 def _window_sums(data: Array, size: _Size) -> Array:

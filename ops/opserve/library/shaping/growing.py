@@ -7,7 +7,7 @@ from typing import Literal
 from opserve.arrays import Array, Namespace
 from opserve.errors import InvalidInput, ShapeMismatch
 from opserve.library.precision import widened
-from opserve.library.shaping.slices import along
+from opserve.library.shaping.slices import on_axis
 from opserve.library.sums import unbroadcast
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count
@@ -194,15 +194,15 @@ def _(grad: Array, *, mode: str, pad_width: tuple[int, ...], xp: Namespace) -> A
     # Strip one axis at a time, adding each margin to the elements that it was copied from.
     for axis, (before, after) in enumerate(_margins(pad_width)):
         end = grad.shape[axis] - after
-        head, tail = grad[along(axis, 0, before)], grad[along(axis, end, None)]
-        grad = grad[along(axis, before, end)]
+        head, tail = grad[on_axis(axis, 0, before)], grad[on_axis(axis, end, None)]
+        grad = grad[on_axis(axis, before, end)]
         if mode == "constant" or before == after == 0:
             continue
         grad = grad.copy()
         if mode == "edge":
-            grad[along(axis, 0, 1)] += head.sum(axis, keepdims=True)
-            grad[along(axis, -1, None)] += tail.sum(axis, keepdims=True)
+            grad[on_axis(axis, 0, 1)] += head.sum(axis, keepdims=True)
+            grad[on_axis(axis, -1, None)] += tail.sum(axis, keepdims=True)
         else:
-            grad[along(axis, 1, before + 1)] += xp.flip(head, axis)
-            grad[along(axis, -1 - after, -1)] += xp.flip(tail, axis)
+            grad[on_axis(axis, 1, before + 1)] += xp.flip(head, axis)
+            grad[on_axis(axis, -1 - after, -1)] += xp.flip(tail, axis)
     return grad

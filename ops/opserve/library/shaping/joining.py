@@ -6,7 +6,7 @@ from typing import Any
 
 from opserve.arrays import Array, Namespace
 from opserve.errors import InvalidInput, ShapeMismatch
-from opserve.library.shaping.slices import along, embed
+from opserve.library.shaping.slices import embed, on_axis
 from opserve.limits import limits
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count, Positive
@@ -25,7 +25,7 @@ from opserve.operators.shapes import (
 
 
 def _cut(data: Array, axis: int, sizes: Sequence[int], start: int = 0) -> list[Array]:
-    return [data[along(axis, *bounds)] for bounds in pairwise(accumulate(sizes, initial=start))]
+    return [data[on_axis(axis, *bounds)] for bounds in pairwise(accumulate(sizes, initial=start))]
 
 
 def _common_shape(shapes: Sequence[Shape], but: int | None = None) -> Shape:
@@ -168,4 +168,4 @@ def _(data: Shape, *, indices: tuple[int, ...], axis: int, squeeze_axis: bool, s
 def _(grads: Sequence[Array], data_shape: tuple[int, ...], *, axis: int, xp: Namespace) -> Array:
     joined = _rejoin(grads, data_shape, axis=axis, xp=xp)
     skipped = data_shape[axis] - joined.shape[axis]  # whatever lies before the first index
-    return embed(joined, data_shape, along(axis, skipped, None)) if skipped else joined
+    return embed(joined, data_shape, on_axis(axis, skipped, None)) if skipped else joined

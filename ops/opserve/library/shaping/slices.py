@@ -23,32 +23,32 @@ from opserve.operators.shapes import (
     with_dim,
 )
 
-Window: TypeAlias = tuple[slice | EllipsisType, ...]
+_Index: TypeAlias = tuple[slice | EllipsisType, ...]
 _Bounds: TypeAlias = tuple[int | None, ...]
 
 
-def along(axis: int, begin: int | None, end: int | None) -> Window:
+def on_axis(axis: int, begin: int | None, end: int | None) -> _Index:
     """The index that slices one axis, which may be counted from the back."""
     whole = (slice(None),) * (axis if axis >= 0 else -1 - axis)
     part = slice(begin, end)
     return (*whole, part) if axis >= 0 else (..., part, *whole)
 
 
-def embed(grad: Array, shape: Shape, window: Window) -> Array:
-    """The gradient of taking a window: zero outside it."""
+def embed(grad: Array, shape: Shape, index: _Index) -> Array:
+    """The gradient of `data[index]`: zero everywhere else."""
     whole = namespace(grad).zeros(shape, grad.dtype)
-    whole[window] = grad
+    whole[index] = grad
     return whole
 
 
-def _box(corner: Sequence[int], shape: Sequence[int]) -> Window:
+def _box(corner: Sequence[int], shape: Sequence[int]) -> _Index:
     return tuple(slice(start, start + size) for start, size in zip_longest(corner, shape, fillvalue=0))
 
 
 @builtin("slice_axis", accepts="anything")
 def slice_axis(data: Array, *, axis: int, begin: int, end: int | None) -> Array:
     """The elements from `begin` up to `end` along one axis. Both must lie within it."""
-    return data[along(axis, begin, end)]
+    return data[on_axis(axis, begin, end)]
 
 
 @slice_axis.register_shape
@@ -56,7 +56,7 @@ def _(data: Shape, *, axis: int, begin: int, end: int | None) -> Shape:
     axis = normalize_axis(axis, len(data))
     size = data[axis]
     start = size + begin if begin < 0 else begin
-    stop = size if end is None else size + end if end < 0 else end
+    stop = size if end is None else (size + end if end < 0 else end)
     for holds in start >= 0, stop >= start, size >= stop:
         require(holds, f"begin {begin} to end {end} is no range within axis {axis} of shape {show(data)}")
     return with_dim(data, axis, stop - start)
@@ -64,10 +64,10 @@ def _(data: Shape, *, axis: int, begin: int, end: int | None) -> Shape:
 
 @slice_axis.register_backward
 def _(grad: Array, data_shape: Shape, *, axis: int, begin: int, end: int | None) -> Array:
-    return embed(grad, data_shape, along(axis, begin, end))
+    return embed(grad, data_shape, on_axis(axis, begin, end))
 
 
-def _window(begin: _Bounds, end: _Bounds, step: _Bounds) -> Window:
+def _slices(begin: _Bounds, end: _Bounds, step: _Bounds) -> _Index:
     return tuple(slice(*bounds) for bounds in zip_longest(begin, end, step))
 
 
@@ -77,7 +77,7 @@ def _length(size: Dim, begin: int | None, end: int | None, step: int | None) -> 
     if step < 0:  # the same as walking forwards through the mirror image
         begin, end = (None if bound is None else -1 - bound for bound in (begin, end))
     begin = begin or 0
-    stop = size if end is None else size + end if end < 0 else minimum(size, end)
+    stop = size if end is None else (size + end if end < 0 else minimum(size, end))
     span = stop - begin if begin >= 0 else minimum(stop, stop - size - begin)
     return (maximum(span, 0) + abs(step) - 1) // abs(step)
 
@@ -85,7 +85,7 @@ def _length(size: Dim, begin: int | None, end: int | None, step: int | None) -> 
 @builtin("slice", aliases=["crop"], accepts="anything")
 def strided_slice(data: Array, *, begin: _Bounds, end: _Bounds, step: _Bounds = ()) -> Array:
     """Python's `data[begin:end:step]` on each of the leading axes."""
-    return data[_window(begin, end, step)]
+    return data[_slices(begin, end, step)]
 
 
 @strided_slice.register_shape
@@ -100,7 +100,7 @@ def _(data: Shape, *, begin: _Bounds, end: _Bounds, step: _Bounds) -> Shape:
 
 @strided_slice.register_backward
 def _(grad: Array, data_shape: Shape, *, begin: _Bounds, end: _Bounds, step: _Bounds) -> Array:
-    return embed(grad, data_shape, _window(begin, end, step))
+    return embed(grad, data_shape, _slices(begin, end, step))
 
 
 @builtin("slice_like", accepts="anything", mixed=["shape_like"])
@@ -127,7 +127,7 @@ def _(data: Shape, shape_like: Shape, *, axes: tuple[int, ...]) -> Shape:
 slice_like.register_backward(lambda grad, data_shape: embed(grad, data_shape, _box((), grad.shape)))
 
 
-def _crop_window(whole: Sequence[int], part: Sequence[int], offset: Sequence[int], center: bool) -> Window:
+def _crop_box(whole: Sequence[int], part: Sequence[int], offset: Sequence[int], center: bool) -> _Index:
     corner = [(whole[axis] - part[axis]) // 2 for axis in (2, 3)] if center else offset
     return _box((0, 0, *corner), part)
 
@@ -145,7 +145,7 @@ def crop(
 
     The cut starts at `offset`, as (y, x), unless `center_crop` is set.
     """
-    return args[0][_crop_window(args[0].shape, output_shape, offset, center_crop)]
+    return args[0][_crop_box(args[0].shape, output_shape, offset, center_crop)]
 
 
 @crop.register_shape
@@ -165,7 +165,7 @@ def _(*args: Shape | None, offset: tuple[int, int], h_w: tuple[int, int], center
 
 @crop.register_backward
 def _(grad: Array, args_shape: list[tuple[int, ...]], *, offset: tuple[int, int], center_crop: bool) -> Array:
-    return embed(grad, args_shape[0], _crop_window(args_shape[0], grad.shape, offset, center_crop))
+    return embed(grad, args_shape[0], _crop_box(args_shape[0], grad.shape, offset, center_crop))
 
 
 @builtin("diag", accepts="anything")
