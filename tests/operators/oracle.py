@@ -98,7 +98,7 @@ def main():
     parser.add_argument("--only", default="", help="a regular expression over operators, for compare")
     parser.add_argument("--draws", default=100, type=int)
     options = parser.parse_args()
-    rows = [row for row in table.load_rows() if row.family in (options.families or [row.family])]
+    rows = [row for row in table.load_rows() if not options.families or row.family in options.families]
     oracle = Oracle()
     try:
         if options.action == "record":

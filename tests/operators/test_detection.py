@@ -27,9 +27,8 @@ def test_suppression_of_many_boxes_is_the_greedy_one(force_suppress):
 
 
 def test_a_suppressed_box_suppresses_no_other():
-    chain = np.float32(
-        [[0, 300 - x, x, 0, x + 4, 1] for x in range(300)]
-    )  # each is too close to the next only
+    # Each is too close to the next only.
+    chain = np.float32([[0, 300 - x, x, 0, x + 4, 1] for x in range(300)])
     np.testing.assert_array_equal(box_nms(chain)[:150], chain[::2])
 
 

@@ -22,7 +22,7 @@ def test_an_axis_can_be_scaled_alone():
 def test_a_scaled_name_is_a_formula_only_where_that_is_exact():
     call = Call(bilinear_resize, {"scale_height": 2, "scale_width": 0.7})
     *_, height, width = call.infer([(1, 1, "H", "W")]).outputs[0]
-    assert ("".join(sorted(str(height).split())), width) == ("*2H", None)
+    assert (str(height), width) == ("2 * H", None)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-from tests.operators.samples.shaping import DTYPES, FLOATS, any_axis, small, tensors
+from tests.operators.draws import DTYPES, FLOATS, any_axis, small, tensors
 from tests.operators.table import Sample, samples
 
 

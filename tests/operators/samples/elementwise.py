@@ -12,7 +12,8 @@ def clip(draw, op):
 @samples("hard_sigmoid")
 def hard_sigmoid(draw, op):
     kwargs = draw.some(alpha=draw.number(-1, 1), beta=draw.number(0.1, 0.9))
-    return Sample([draw.floats(draw.shape(high=3), -4, 4, draw.pick("float32", "float64"))], kwargs, True)
+    data = draw.floats(draw.shape(high=3), -4, 4, draw.pick("float32", "float64"))
+    return Sample([data], kwargs, is_train=True)
 
 
 @samples("smooth_l1")

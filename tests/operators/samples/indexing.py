@@ -2,7 +2,7 @@ import math
 
 import numpy as np
 
-from tests.operators.samples.shaping import DTYPES, FLOATS, any_axis, resized, small, tensors
+from tests.operators.draws import DTYPES, FLOATS, any_axis, resized, small, tensors
 from tests.operators.table import Sample, samples
 
 

@@ -13,7 +13,8 @@ def ranked(draw, kwargs_for, rank=None, has_backward=lambda kwargs: True):
     data = draw.integers(shape, -2, 2) if tied else draw.permutation(math.prod(shape)).reshape(shape) - 9
     data = data.astype(draw.pick("float32", "float32", "float64", "int32"))
     kwargs = kwargs_for(data, axis)
-    return Sample([data], kwargs, True, not tied, mxnet="all" if has_backward(kwargs) else "forward")
+    mxnet = "all" if has_backward(kwargs) else "forward"
+    return Sample([data], kwargs, is_train=True, finite_differences=not tied, mxnet=mxnet)
 
 
 @samples("argmax", "argmin", recorded=4)
