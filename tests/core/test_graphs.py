@@ -4,7 +4,7 @@ import pytest
 import opserve
 from opserve.expr.algebra import as_expr, substitute
 from opserve.graph.gradient import gradient_program
-from opserve.graph.interface import infer_shapes
+from opserve.graph.interface import infer_node_shapes, infer_shapes
 from opserve.graph.interpreter import run_graph
 from opserve.graph.steps import Backward
 from tests.graphs import RandomGraph, assert_close, floats, network
@@ -108,3 +108,32 @@ def test_replace_spares_what_the_new_value_is_built_from():
     graph.outputs = [graph.add("_plus_scalar", inner, scalar=1)]
     graph.replace(inner, graph.add("square", graph.add("_mul_scalar", inner, scalar=2)))
     assert opserve.compile(graph)(x=[3]) == [37]
+
+
+def test_replace_follows_edits_of_inputs_and_outputs():
+    graph = opserve.Graph()
+    x, y, z = map(graph.input, "xyz")
+    joined = graph.add("Concat", x, x, x, dim=0)
+    joined.node.inputs = (value for value in (x, y, x))
+    graph.outputs = before = [x, joined]
+    graph.replace(x, y)
+    graph.outputs.append(y)
+    graph.replace(y, z)
+    assert (before, graph.outputs, joined.node.inputs) == ([x, joined], [z, joined, z], (z, z, z))
+    assert (x.consumers, y.consumers, z.consumers) == ([], [], [joined.node])
+
+
+def test_replace_keeps_the_order_of_consumers():
+    graph = opserve.Graph()
+    x, y = map(graph.input, "xy")
+    users = [graph.add("exp", x).node for _ in range(30)]
+    graph.replace(x, y)
+    assert y.consumers == users
+
+
+@pytest.mark.parametrize("outputs", [None, ["conv_output"]])
+def test_shapes_per_node_cover_the_whole_graph(outputs):
+    graph, given = network(), {"data": ("N", 3, 6, 6)}
+    shapes, per_node = infer_node_shapes(graph, given, outputs)
+    assert shapes == infer_shapes(graph, given, outputs)
+    assert len(per_node) == len(graph.nodes) and str(per_node[-1]) == "[(N, 5)]"

@@ -161,6 +161,25 @@ def test_a_pattern_becomes_a_custom_operator():
     assert [value.node.kwargs.get("op_type") for value in result.outputs] == ["silu", None]
 
 
+def test_a_commutative_pattern_takes_the_side_that_is_not_shared():
+    graph = opserve.Graph()
+    shared, private = graph.add("exp", graph.input("a")), graph.add("exp", graph.input("b"))
+    graph.outputs = [graph.add("elemwise_add", shared, private), shared]
+    (match,) = opserve.Pattern("elemwise_add", opserve.Pattern("exp", "x"), "other").find(graph)
+    assert (match["x"].name, match["other"]) == ("b", shared)
+
+
+def test_only_a_new_node_takes_the_name_of_a_match():
+    graph = opserve.Graph()
+    copied = graph.add("_copy", graph.add("exp", graph.input("x"), name="kept"), name="dropped")
+    graph.outputs = [graph.add("sin", copied, name="last")]
+    for match in opserve.Pattern("_copy", "x").find(graph):
+        match.replace(match["x"])
+    for match in opserve.Pattern("sin", "x").find(graph):
+        match.replace(graph.add("cos", match["x"]))
+    assert [(node.name, node.op) for node in graph.nodes] == [("x", "null"), ("kept", "exp"), ("last", "cos")]
+
+
 @pytest.mark.parametrize(
     ("how", "message"),
     [

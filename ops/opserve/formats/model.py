@@ -14,7 +14,7 @@ from opserve.errors import InvalidGraph
 from opserve.formats.params import FILE_MAGIC, read_params, write_params
 from opserve.formats.symbol import read_symbol, write_symbol
 from opserve.graph.graph import Graph
-from opserve.graph.interface import attach_parameters
+from opserve.graph.parameters import attach_parameters
 
 FilePath: TypeAlias = str | os.PathLike[str]
 

@@ -99,18 +99,21 @@ def _add_backward(program: Program, step: Forward, wrt: list[str], shares: dict[
         _total(program, shares[value]) if name in needed.out_grads else None
         for name, value in zip(call.outputs, outputs, strict=True)
     ]
-    inputs = [*step.inputs[:count], *(step.outputs[len(outputs) :] or step.inputs[count:])]
-    declared = {*needed.inputs, *call.aux}  # states are small, and MXNet always gave them to backward
-    # What isn't declared is dropped early, unless only the tensor itself can tell its shape.
-    kept = [
-        value if name in names or not program.is_static(value) or step.specs is None else None
-        for names, roles, values in (
-            (declared, call.inputs, inputs),
-            (needed.outputs, call.outputs, outputs),
-        )
-        for name, value in zip(roles, values, strict=True)
-    ]
-    targets = [value for name, value in zip(call.arguments, inputs, strict=False) if value and name in wrt]
+    states = step.outputs[len(outputs) :] or step.inputs[count:]  # as forward left them
+    inputs = [*step.inputs[:count], *states]
+
+    def keep(names: list[str], values: Sequence[Value | None], declared: set[str]) -> list[Value | None]:
+        """What isn't declared is dropped early, unless only the tensor itself can tell its shape."""
+        return [
+            value if name in declared or not program.is_static(value) or step.specs is None else None
+            for name, value in zip(names, values, strict=True)
+        ]
+
+    # States are small, and MXNet always gave them to backward.
+    kept = keep(call.inputs, inputs, {*needed.inputs, *call.aux})
+    kept += keep(call.outputs, outputs, set(needed.outputs))
+    wanted = set(wrt)
+    targets = [value for name, value in zip(call.arguments, inputs, strict=False) if value and name in wanted]
     results = [program.new_value(value) for value in targets]
     specs = program.specs_of(inputs)
     program.steps.append(Backward(step.node, call, grads + kept, results, step, wrt, needed, specs))

@@ -28,7 +28,9 @@ class Graph:
         self._names: set[str] = set()
         self._serials: dict[str, Iterator[int]] = defaultdict(itertools.count)
         self._unplaced: set[Node] = set()  # added, but not yet put in anything's place
-        self._replaced: dict[Value, Value] = {}
+        self._replaced: dict[Value, Value] = {}  # former outputs, and what took their places
+        self._indexed_outputs: list[Value] = []
+        self._output_index: dict[Value, list[int]] = {}
         self._skipped: list[tuple[str, str]] = []  # for a pass's report: nodes, and why they were left
 
     @property
@@ -52,9 +54,8 @@ class Graph:
         if shape is not None:
             solver = Solver()
             value.shape = solver.give(solver.take(shape))
-            value.node.attrs["__shape__"] = str(
-                tuple(d if isinstance(d, int) else 0 for d in value.shape or ())
-            )
+            sizes = tuple(dim if isinstance(dim, int) else 0 for dim in value.shape or ())
+            value.node.attrs["__shape__"] = str(sizes)
         if dtype is not None:
             value.dtype = np.dtype(dtype)
             if value.dtype in MXNET_DTYPES:
@@ -97,12 +98,16 @@ class Graph:
         """Redirect every use of `old` to `new`, except those that `new` itself was built from."""
         if old is new:
             return
-        own = upstream([new], lambda node: node.inputs if node in self._unplaced else ())
-        self._unplaced.difference_update(own)
-        for node in set(old._uses).difference(own):
-            node.inputs = [new if value is old else value for value in node.inputs]
-        if old in self.outputs:
-            self.outputs = [new if value is old else value for value in self.outputs]
+        own = set(upstream([new], lambda node: node.inputs if node in self._unplaced else ()))
+        self._unplaced -= own
+        for node in old.consumers:
+            if node not in own:
+                node._rewire(old, new)
+        if places := self._output_places().pop(old, None):
+            self.outputs = list(self.outputs)  # a pass may be looping over the old list
+            for place in places:
+                self.outputs[place] = self._indexed_outputs[place] = new
+            self._output_index.setdefault(new, []).extend(places)
             self._replaced[old] = new
 
     def find(self, names: Sequence[str]) -> list[Value]:
@@ -134,6 +139,14 @@ class Graph:
         twin.outputs = [twins[value] for value in self.outputs]
         twin.args, twin.aux = dict(self.args), dict(self.aux)
         return twin
+
+    def _output_places(self) -> dict[Value, list[int]]:
+        """Where each output is in `outputs`. Anyone may edit that list, but comparing beats searching it."""
+        if self._indexed_outputs != self.outputs:
+            self._indexed_outputs, self._output_index = list(self.outputs), {}
+            for place, value in enumerate(self.outputs):
+                self._output_index.setdefault(value, []).append(place)
+        return self._output_index
 
     def _parameters(self) -> Mapping[str, Array]:
         return self.aux | self.args

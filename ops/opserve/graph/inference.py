@@ -15,6 +15,7 @@ from opserve.operators.solver import Solver, has_holes
 from opserve.operators.specs import Spec
 
 _DECLARED_SHAPE = Kwarg.of("__shape__", tuple[int, ...], None)
+_DECLARED_DTYPES = {str(number): dtype for number, dtype in enumerate(MXNET_DTYPES)}
 _MAX_SWEEPS = 8
 
 
@@ -29,9 +30,8 @@ def declared_spec(variable: Node) -> Spec:
     shape = None
     with suppress(InvalidInput):
         shape = _DECLARED_SHAPE.parse(variable.attrs.get("__shape__"))
-    dtypes = {str(number): dtype for number, dtype in enumerate(MXNET_DTYPES)}
     dims = tuple(dim if dim > 0 else None for dim in shape) if shape else None
-    return Spec(dims, dtypes.get(variable.attrs.get("__dtype__", "")))
+    return Spec(dims, _DECLARED_DTYPES.get(variable.attrs.get("__dtype__", "")))
 
 
 def infer(nodes: Sequence[Node], given: Mapping[str, Any]) -> Inference:
@@ -78,6 +78,8 @@ def blame(node: Node) -> Iterator[None]:
 
 
 class _Sweep:
+    """Applies the nodes' shape rules, forwards and backwards in turn, until they tell nothing new."""
+
     def __init__(self, solver: Solver) -> None:
         self.solver = solver
         self.shapes: dict[Value, Shape | None] = defaultdict(lambda: None)
@@ -89,11 +91,15 @@ class _Sweep:
         for number in range(_MAX_SWEEPS):
             progress = (self.learned, len(self.solver.filled))
             for node in pending if number % 2 == 0 else reversed(pending):
-                self.visit(node, first=number == 0)
+                if number == 0 or self.knows_anything_of(node):
+                    self.visit(node, first=number == 0)
             # A node that met a hole is visited again, to check what the hole has been filled with.
             pending = [node for node in pending if any(map(self.is_open, (*node.inputs, *node.outputs)))]
             if not pending or (number > 1 and progress == (self.learned, len(self.solver.filled))):
                 break
+
+    def knows_anything_of(self, node: Node) -> bool:
+        return any(self.shapes[value] is not None for value in (*node.inputs, *node.outputs))
 
     def is_open(self, value: Value) -> bool:
         shape = self.shapes[value]
@@ -105,10 +111,8 @@ class _Sweep:
         shapes = [None if value is None else self.solver.take(self.shapes[value]) for value in inputs]
         try:
             if first:
-                dtypes = call.infer_dtypes(
-                    [None if value is None else self.dtypes[value] for value in inputs]
-                )
-                self.dtypes.update(zip(node.outputs, dtypes, strict=True))
+                dtypes = [None if value is None else self.dtypes[value] for value in inputs]
+                self.dtypes.update(zip(node.outputs, call.infer_dtypes(dtypes), strict=True))
             elif shapes[:1] == [None]:
                 shapes[0] = self.input_from_output(node, shapes)
             completed, outputs = call.infer_shapes(shapes)

@@ -24,7 +24,7 @@ class Value:
         self.node, self.index = node, index
         self.shape: PartialShape | None = None
         self.dtype: DType | None = None
-        self._uses: dict[Node, None] = {}
+        self._uses: dict[Node, list[int]] = {}  # each consumer, with the places among its inputs
 
     @property
     def consumers(self) -> list[Node]:
@@ -92,14 +92,28 @@ class Node:
 
     @inputs.setter
     def inputs(self, values: Sequence[Value]) -> None:
+        values = tuple(values)
         for value in values:
             if not isinstance(value, Value):
                 raise TypeError(f"{self._place}: inputs must be values of the graph, got {excerpt(value)}")
         for value in self._inputs:
             value._uses.pop(self, None)
-        self._inputs = tuple(values)
-        for value in self._inputs:
-            value._uses[self] = None
+        self._inputs = values
+        for place, value in enumerate(values):
+            value._uses.setdefault(self, []).append(place)
+
+    def _rewire(self, old: Value, new: Value) -> None:
+        """Read `new` for `old`, without visiting the other inputs: a Concat may have thousands."""
+        inputs, places = list(self._inputs), old._uses.pop(self)
+        for place in places:
+            inputs[place] = new
+        new._uses.setdefault(self, []).extend(places)
+        self._inputs = tuple(inputs)
+
+    @property
+    def _shown_op(self) -> str:
+        """The operator's name for people: a plugin's own, and not "Custom"."""
+        return str(self.kwargs.get("op_type", self.op))
 
     @property
     def _place(self) -> str:
@@ -133,12 +147,7 @@ class Node:
 
     def _timing(self, kind: str, seconds: float) -> dict[str, Any]:
         """One row of a profile."""
-        return {
-            "node": self.name,
-            "op": self.kwargs.get("op_type", self.op),
-            "kind": kind,
-            "seconds": seconds,
-        }
+        return {"node": self.name, "op": self._shown_op, "kind": kind, "seconds": seconds}
 
     def __repr__(self) -> str:
         return f"<Node {self.name}: {self.op}>"

@@ -83,16 +83,14 @@ def forward_program(
     given = {**graph._parameters(), **inputs}
     supplied: set[Node] = set()
     for node in everything:
-        if node.name in given if node.is_variable else all(value.node in supplied for value in node.inputs):
+        has_inputs = all(value.node in supplied for value in node.inputs)
+        if has_inputs and (node.name in given or not node.is_variable):
             supplied.add(node)
 
     def read_by(node: Node) -> Sequence[Value]:
         # Our own loss heads don't read a label in forward. A plugin's may, so it gets one that is there.
-        return (
-            node.inputs
-            if with_labels or (node.op == "Custom" and node in supplied)
-            else node._forward_inputs()
-        )
+        reads_labels = with_labels or (node.op == "Custom" and node in supplied)
+        return node.inputs if reads_labels else node._forward_inputs()
 
     nodes = upstream(values, read_by)
     if missing := sorted({node.missing_op for node in nodes if node.missing_op is not None}):

@@ -68,14 +68,12 @@ class Backward(Step):
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
         call, xp = self.call, context.xp
         count = len(call.outputs)
-        tensors: list[Array] = [
-            s if x is None else x for x, s in zip(inputs[count:-count], self.input_specs, strict=True)
-        ]
-        outputs = inputs[-count:]
-        likes = [s if x is None else x for x, s in zip(outputs, self.forward.specs or outputs, strict=True)]
+        out_grads, saved, outputs = inputs[:count], inputs[count:-count], inputs[-count:]
+        tensors = _or_specs(saved, self.input_specs)
+        likes = _or_specs(outputs, self.forward.specs or outputs)
         out_grads = [
             xp.zeros(like.shape, like.dtype) if grad is None and name in self.dependency.out_grads else grad
-            for name, grad, like in zip(call.outputs, inputs[:count], likes, strict=True)
+            for name, grad, like in zip(call.outputs, out_grads, likes, strict=True)
         ]
         grads = call.backward(out_grads, tensors, outputs, self.wrt, context.seed, self.forward.stream, xp)
         return [
@@ -83,3 +81,8 @@ class Backward(Step):
             for name, grad, x in zip(call.arguments, grads, tensors, strict=False)
             if name in self.wrt
         ]
+
+
+def _or_specs(tensors: Sequence[Array], specs: Sequence[Spec | None]) -> list[Array]:
+    """Each tensor or, where it wasn't kept, its spec."""
+    return [spec if tensor is None else tensor for tensor, spec in zip(tensors, specs, strict=True)]

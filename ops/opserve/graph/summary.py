@@ -16,8 +16,8 @@ from opserve.operators.specs import is_fixed
 _size = math.prod
 
 
-def _inner_product(shapes: list[Any], output: Any, kwargs: dict[str, Any], first: int = 0) -> int:
-    return int(_size(output) * shapes[0][first if kwargs["transpose_a"] else -1])
+def _inner_product(shapes: list[Any], output: Any, kwargs: dict[str, Any], row_axis: int = 0) -> int:
+    return int(_size(output) * shapes[0][row_axis if kwargs["transpose_a"] else -1])
 
 
 # Multiply-adds, from the inputs' shapes, the output's shape and the kwargs. Other operators count as none.
@@ -27,8 +27,8 @@ _PRODUCTS: dict[str, Callable[[list[Any], Any, dict[str, Any]], int]] = {
     "FullyConnected": lambda shapes, output, _: _size(output) * shapes[1][1],
     "RNN": lambda shapes, output, _: _size(shapes[0][:2]) * _size(shapes[1]),
     "dot": _inner_product,
-    "batch_dot": partial(_inner_product, first=-2),
-    "_linalg_gemm2": partial(_inner_product, first=-2),
+    "batch_dot": partial(_inner_product, row_axis=-2),
+    "_linalg_gemm2": partial(_inner_product, row_axis=-2),
     "_contrib_interleaved_matmul_selfatt_qk": lambda shapes, output, _: _size(shapes[0]) // 3 * output[2],
     "_contrib_interleaved_matmul_selfatt_valatt": lambda shapes, output, _: _size(output) * shapes[1][2],
 }
@@ -59,21 +59,14 @@ def summarize(graph: Graph, shapes: Mapping[str, Any]) -> Summary:
     inferred = infer(nodes, known_specs(graph, shapes))
 
     def row(node: Node) -> Row:
-        inputs, outputs = (
-            [inferred.specs[v].shape for v in values] for values in (node.inputs, node.outputs)
-        )
+        inputs = [inferred.specs[value].shape for value in node.inputs]
+        outputs = [inferred.specs[value].shape for value in node.outputs]
         weights = sum(array.size for value in node.inputs if (array := graph.constant(value)) is not None)
         flops: int | None = 0
         if node.op in _PRODUCTS:
             known = all(map(is_fixed, inputs + outputs))
             flops = 2 * _PRODUCTS[node.op](inputs, outputs[0], node.kwargs) if known else None
-        return Row(
-            node.name,
-            "input" if node.is_variable else node.kwargs.get("op_type", node.op),
-            outputs,
-            weights,
-            flops,
-        )
+        return Row(node.name, "input" if node.is_variable else node._shown_op, outputs, weights, flops)
 
     rows = [row(node) for node in nodes if graph.constant(node.outputs[0]) is None]
     total = None if any(row.flops is None for row in rows) else sum(row.flops or 0 for row in rows)

@@ -8,10 +8,12 @@ from opserve.arrays import as_host_array, read_only
 from opserve.errors import InvalidGraph, InvalidInput, NotFound, OpserveError, PluginFailed
 from opserve.graph.graph import Graph
 from opserve.graph.inference import annotate
-from opserve.graph.interface import attach_parameters, known_specs, listed
-from opserve.graph.nodes import OUTPUT_NAME, Value
+from opserve.graph.interface import known_specs, listed
+from opserve.graph.nodes import Value
+from opserve.graph.parameters import attach_parameters
 from opserve.limits import limits
 from opserve.passes.custom import CustomPass, find_pass
+from opserve.passes.output_names import restore_output_names
 from opserve.passes.verify import compare_on_samples
 
 _MOST_SKIPS_REPORTED = 200
@@ -37,9 +39,8 @@ def run_passes(
     for chosen, options in [(find_pass(name), options) for name, options in steps]:
         graph, report = run_pass(chosen, graph, options, shapes, verify)
         reports.append(report)
-        shapes = {
-            node.name: shapes[node.name] for node in graph.nodes if node.is_variable and node.name in shapes
-        }
+        remaining = {node.name for node in graph.nodes if node.is_variable}
+        shapes = {name: shape for name, shape in shapes.items() if name in remaining}
     return graph, reports
 
 
@@ -90,7 +91,7 @@ def _finished(
     graph.outputs = list(graph.outputs)
     if not graph.outputs or not all(isinstance(value, Value) for value in graph.outputs):
         raise InvalidGraph("its outputs must be a list of one or more values")
-    _restore_output_names(graph, heads)
+    restore_output_names(graph, heads)
     result = graph.copy()  # which leaves behind all that the outputs no longer use
     nodes = result.nodes
     limits.check_count(len(nodes), "nodes")
@@ -110,44 +111,8 @@ def _finished(
     return result
 
 
-def _restore_output_names(graph: Graph, heads: list[tuple[Value, str]]) -> None:
-    """Give each output the name that its place had or, if their number changed, that of what it replaced."""
-    wanted: list[str | None] = [name for _, name in heads]
-    if len(heads) != len(graph.outputs):
-        successors = {}
-        for value, former in heads:
-            while value not in graph.outputs and value in graph._replaced:
-                value = graph._replaced.pop(value)
-            successors[value] = former
-        wanted = [successors.get(value) for value in graph.outputs]
-    settled = {value for value, name in zip(graph.outputs, wanted, strict=True) if name in (None, value.name)}
-    holders = {
-        value.name: value.node for node in graph.nodes if not node.is_variable for value in node.outputs
-    }
-    for place, (value, name) in enumerate(zip(graph.outputs, wanted, strict=True)):
-        if name is None or name == value.name:
-            continue
-        holder = holders.get(name)
-        if holder is not None and settled.isdisjoint(holder.outputs):
-            holder.name = graph._unique(holder.name)
-            holder.attrs.pop(OUTPUT_NAME, None)
-        if (
-            value in settled
-            or value.node.is_variable
-            or len(value.node.outputs) > 1
-            or value._role != "output"
-        ):
-            value = graph.outputs[place] = graph.add("_copy", value)
-        value.node.attrs.pop(OUTPUT_NAME, None)
-        if name.endswith("_output"):
-            value.node.name = name.removesuffix("_output")
-        else:
-            value.node.attrs[OUTPUT_NAME] = name
-        settled.add(value)
-
-
 def _census(graph: Graph) -> dict[str, Any]:
-    ops = Counter(node.kwargs.get("op_type", node.op) for node in graph.nodes if not node.is_variable)
+    ops = Counter(node._shown_op for node in graph.nodes if not node.is_variable)
     arrays = graph._parameters().values()
     return {
         "nodes": ops.total(),

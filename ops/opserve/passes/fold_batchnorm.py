@@ -36,16 +36,18 @@ def fold_batchnorm(graph: Graph) -> None:
 
 def _obstacle(match: Match) -> str | None:
     graph, norm, layer = match.graph, match.node, match["layer"].node
-    if any(value.consumers or value in graph.outputs for value in norm.outputs[1:]):
+    if any(value.consumers or value in graph._output_places() for value in norm.outputs[1:]):
         return "its mean or variance is used"
     for value in *layer.inputs[1:], *norm.inputs[1:]:
         if graph.constant(value) is None:
             return f"{value.name} is not a parameter"
     shape, axis = match["layer"].shape, norm.kwargs.get("axis", 1)
     if layer.op == "FullyConnected":
-        rank, channels = 2 if layer.kwargs["flatten"] else shape and len(shape), -1
+        rank = 2 if layer.kwargs["flatten"] else len(shape or ())  # 0 if unknown
+        channels = -1
     else:
-        rank, channels = len(layer.kwargs["kernel"]) + 2, -1 if str(layer.kwargs["layout"])[-1] == "C" else 1
+        rank = len(layer.kwargs["kernel"]) + 2
+        channels = -1 if str(layer.kwargs["layout"]).endswith("C") else 1
     if not rank and axis != -1:
         return f"whether axis {axis} is the last depends on the input; give `shapes`"
     if rank and axis % rank != channels % rank:

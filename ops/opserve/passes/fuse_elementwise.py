@@ -36,6 +36,8 @@ class Chain(NamedTuple):
         def spelled(operand: Value | Chain) -> PrimExpr:
             if isinstance(operand, Value):
                 return Var(f"arg{inputs.index(operand)}", FLOAT)
+            if inputs[: len(operand.inputs)] == operand.inputs:  # its names stay, as along a plain chain
+                return operand.formula
             return substitute(operand.formula, {f"arg{i}": spelled(x) for i, x in enumerate(operand.inputs)})
 
         linked = substitute(formula, {name: spelled(operand) for name, operand in operands.items()})
@@ -93,7 +95,7 @@ def _formula(node: Node) -> PrimExpr | None:
 
 
 def _may_absorb(graph: Graph, node: Node, value: Value) -> bool:
-    if value.consumers == [node] and value not in graph.outputs:
+    if len(value._uses) == 1 and value not in graph._output_places():
         return True
     graph._skipped.append((node.name, f"{value.name} is used elsewhere too"))
     return False

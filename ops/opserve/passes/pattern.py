@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import Node, Value
@@ -34,12 +34,28 @@ class Match:
         self.graph._skipped.append((self.node.name, reason))
 
 
+class _Fit(NamedTuple):
+    """One way in which a pattern fits, as far as it has been followed."""
+
+    named: dict[str, Value]
+    nodes: tuple[Node, ...]
+    private: tuple[Value, ...]  # outputs of inner nodes, which only the matched nodes may use
+
+    def leak(self, graph: Graph) -> Value | None:
+        """A private value that is used elsewhere too."""
+        for value in self.private:
+            if value in graph._output_places() or not all(user in self.nodes for user in value._uses):
+                return value
+        return None
+
+
 def replace_node(graph: Graph, node: Node, values: Sequence[Value]) -> None:
     """Replace a node's outputs, and unhook what that leaves unused, so that `consumers` stays true."""
-    heir = values[0].node if values[0].node in graph._unplaced else None
+    heir = values[0].node
+    is_new = heir in graph._unplaced and _is_unused(graph, heir)
     for old, new in zip(node.outputs, values, strict=False):
         graph.replace(old, new)
-    if heir is not None and _is_unused(graph, node):
+    if is_new and _is_unused(graph, node):
         heir.name = node.name
     candidates = [node]
     while candidates:
@@ -49,7 +65,8 @@ def replace_node(graph: Graph, node: Node, values: Sequence[Value]) -> None:
 
 
 def _is_unused(graph: Graph, node: Node) -> bool:
-    return not any(value._uses or value in graph.outputs for value in node.outputs)
+    outputs = graph._output_places()
+    return not any(value._uses or value in outputs for value in node.outputs)
 
 
 class Pattern:
@@ -75,38 +92,44 @@ class Pattern:
     def find(self, graph: Graph) -> Iterator[Match]:
         """Each match in topological order. The graph may be edited between them."""
         for node in graph.nodes:
-            found = next(self._fit(node.outputs[0], {}, []), None)
-            if found is None or _is_unused(graph, node):
+            fits = list(self._fits(node.outputs[0], _Fit({}, (), ())))
+            if not fits or _is_unused(graph, node):
                 continue
-            match, (_, *inner) = Match(graph, node, found[0]), found[1]
-            matched = {value.node for value, _ in found[1]}
-            for value, shared in inner:
-                if not shared and (value in graph.outputs or not matched.issuperset(value._uses)):
-                    match.skip(f"{value.name} is used elsewhere too")
+            for fit in fits:
+                if (leak := fit.leak(graph)) is None:
+                    yield Match(graph, node, fit.named)
                     break
             else:
-                yield match
+                assert leak is not None
+                graph._skipped.append((node.name, f"{leak.name} is used elsewhere too"))
 
-    def _fit(self, value: Value, names: dict[str, Value], seen: list[tuple[Value, bool]]) -> Iterator[Any]:
-        """Each way to extend the named values and the values seen, so that this pattern gives `value`."""
-        node = value.node
+    def _accepts(self, node: Node) -> bool:
         ops = (registry.builtins[op].name if op in registry.builtins else op for op in self._ops)
-        if node.op not in ops and not (node.op == "Custom" and node.kwargs["op_type"] in self._ops):
+        return (
+            (node.op in ops or (node.op == "Custom" and node.kwargs["op_type"] in self._ops))
+            and len(node.inputs) >= len(self._inputs)
+            and all(node.kwargs.get(key) == wanted for key, wanted in self._kwargs.items())
+        )
+
+    def _fits(self, value: Value, so_far: _Fit) -> Iterator[_Fit]:
+        """Each way to go on from `so_far`, so that this pattern gives `value`."""
+        node = value.node
+        if value.index or not self._accepts(node):
             return
-        if value.index or len(node.inputs) < len(self._inputs):
-            return
-        if any(node.kwargs.get(key) != wanted for key, wanted in self._kwargs.items()):
-            return
-        for inputs in (node.inputs, node.inputs[::-1])[: 1 + (node.op in _COMMUTATIVE)]:
-            ways = [(names, [*seen, (value, self._shared)])]
-            parts = [*zip(self._inputs, inputs, strict=False), *([(self._name, value)] if self._name else [])]
+        private = (value,) if so_far.nodes and not self._shared else ()
+        start = _Fit(so_far.named, (*so_far.nodes, node), so_far.private + private)
+        for inputs in [node.inputs, node.inputs[::-1]] if node.op in _COMMUTATIVE else [node.inputs]:
+            parts = list(zip(self._inputs, inputs, strict=False))
+            if self._name:
+                parts.append((self._name, value))
+            fits = [start]
             for part, source in parts:
-                ways = [way for earlier in ways for way in _extend(part, source, *earlier)]
-            yield from ways
+                fits = [longer for fit in fits for longer in _extend(fit, part, source)]
+            yield from fits
 
 
-def _extend(part: Pattern | str, value: Value, names: dict[str, Value], seen: list[Any]) -> Iterator[Any]:
+def _extend(fit: _Fit, part: Pattern | str, value: Value) -> Iterator[_Fit]:
     if isinstance(part, Pattern):
-        yield from part._fit(value, names, seen)
-    elif names.get(part, value) is value:
-        yield names | {part: value}, seen
+        yield from part._fits(value, fit)
+    elif fit.named.get(part, value) is value:
+        yield fit._replace(named=fit.named | {part: value})

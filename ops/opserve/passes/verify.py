@@ -22,13 +22,12 @@ _SIZES_TO_TRY = (2, 8, 32, 64, 224)
 def sample_inputs(graph: Graph, shapes: Mapping[str, Any]) -> dict[str, Array]:
     """Random inputs. Names and unknown dimensions get the first size that the graph accepts."""
     required, inferred = required_inputs(graph), infer_shapes(graph, shapes).arguments
-    if unknown := [name for name in required if inferred.get(name, required[name].shape) is None]:
+    known = {name: inferred.get(name, spec.shape) for name, spec in required.items()}
+    if unknown := [name for name, shape in known.items() if shape is None]:
         raise InvalidInput(f"verify needs `shapes` for {', '.join(map(repr, unknown))}")
 
     def sized(name: str, size: int) -> tuple[int, ...]:
-        dims = [
-            as_expr(size if dim is None else dim) for dim in inferred.get(name, required[name].shape) or ()
-        ]
+        dims = [as_expr(size if dim is None else dim) for dim in known[name] or ()]
         names = {variable.name: size for dim in dims for variable in variables(dim)}
         return tuple(int(substitute(dim, names)) for dim in dims)
 
@@ -65,5 +64,6 @@ def _difference(old: Array, new: Array) -> float:
         return float(largest)
     with np.errstate(all="ignore"):
         gaps = np.abs(old.astype("complex128") - new)
-    gaps = np.where((old == new) | ((old != old) & (new != new)), 0, np.nan_to_num(gaps, nan=largest))
+    same = (old == new) | (np.isnan(old) & np.isnan(new))
+    gaps = np.where(same, 0, np.nan_to_num(gaps, nan=largest))
     return float(gaps.max(initial=0))

@@ -1,0 +1,48 @@
+"""A pass may put any value in an output's place, and callers still ask for it by its old name."""
+
+from opserve.graph.graph import Graph
+from opserve.graph.nodes import OUTPUT_NAME, Node, Value
+
+
+def restore_output_names(graph: Graph, former: list[tuple[Value, str]]) -> None:
+    """`former` are the outputs from before the pass, with the names that they had then."""
+    wanted = _wanted_names(graph, former)
+    settled = {value for value, name in zip(graph.outputs, wanted, strict=True) if name in (None, value.name)}
+    holders = {
+        value.name: value.node for node in graph.nodes if not node.is_variable for value in node.outputs
+    }
+    for place, (value, name) in enumerate(zip(graph.outputs, wanted, strict=True)):
+        if name is None or name == value.name:
+            continue
+        holder = holders.get(name)
+        if holder is not None and settled.isdisjoint(holder.outputs):  # an inner node gives the name up
+            holder.name = graph._unique(holder.name)
+            holder.attrs.pop(OUTPUT_NAME, None)
+        if value in settled or not _can_be_renamed(value):
+            value = graph.outputs[place] = graph.add("_copy", value)
+        _name_output(value.node, name)
+        settled.add(value)
+
+
+def _wanted_names(graph: Graph, former: list[tuple[Value, str]]) -> list[str | None]:
+    """For each output, the name that its place had or, if their number changed, that of what it replaced."""
+    if len(former) == len(graph.outputs):
+        return [name for _, name in former]
+    outputs, inherited = set(graph.outputs), {}
+    for value, name in former:
+        while value not in outputs and value in graph._replaced:
+            value = graph._replaced.pop(value)
+        inherited[value] = name
+    return [inherited.get(value) for value in graph.outputs]
+
+
+def _can_be_renamed(value: Value) -> bool:
+    return not value.node.is_variable and len(value.node.outputs) == 1 and value._role == "output"
+
+
+def _name_output(node: Node, name: str) -> None:
+    node.attrs.pop(OUTPUT_NAME, None)
+    if name.endswith("_output"):
+        node.name = name.removesuffix("_output")
+    else:
+        node.attrs[OUTPUT_NAME] = name
