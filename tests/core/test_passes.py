@@ -90,6 +90,18 @@ def test_fold_batchnorm_with_groups_and_a_shared_weight(op):
     assert ops(through("fold_batchnorm", build, floats(1, 4, 5, 5))) == {op: 2}
 
 
+@pytest.mark.parametrize("op", ["Convolution", "Deconvolution"])
+@pytest.mark.parametrize("groups", [1, 3])
+def test_fold_batchnorm_with_channels_last(op, groups):
+    def build(graph, x):
+        weight = graph.alloc_arg("w", floats(3, 3, 3, 3 // groups))
+        kwargs = {"kernel": (3, 3), "num_filter": 3, "num_group": groups, "no_bias": True, "layout": "NHWC"}
+        statistics = [graph.alloc_arg("p", abs(floats(3, seed=seed))) for seed in range(4)]
+        return graph.add("BatchNorm", graph.add(op, x, weight, **kwargs), *statistics, axis=3)
+
+    assert ops(through("fold_batchnorm", build, floats(1, 5, 5, 3))) == {op: 1}
+
+
 def test_simplify():
     def build(graph, x):
         x = graph.add(

@@ -8,6 +8,7 @@ from opserve.arrays import Array
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import Node
 from opserve.library.batch_norm import batchnorm_affine
+from opserve.library.windows import is_channels_last
 from opserve.passes.custom import builtin_pass
 from opserve.passes.pattern import Match, Pattern
 
@@ -47,7 +48,7 @@ def _obstacle(match: Match) -> str | None:
         channels = -1
     else:
         rank = len(layer.kwargs["kernel"]) + 2
-        channels = -1 if str(layer.kwargs["layout"]).endswith("C") else 1
+        channels = -1 if is_channels_last(layer.kwargs["layout"]) else 1
     if not rank and axis != -1:
         return f"whether axis {axis} is the last depends on the input; give `shapes`"
     if rank and axis % rank != channels % rank:
@@ -58,7 +59,9 @@ def _obstacle(match: Match) -> str | None:
 def _scaled(layer: Node, weight: Array, scale: Array) -> Array:
     if layer.op != "Deconvolution":
         return weight * scale.reshape(-1, *[1] * (weight.ndim - 1))
-    # A Deconvolution's weight is (inputs, outputs of one group, ...).
+    # A Deconvolution's weight is (inputs, outputs of one group, *kernel), or has the outputs last.
     groups = layer.kwargs["num_group"]
     per_input = np.repeat(scale.reshape(groups, -1), len(weight) // groups, axis=0)
-    return weight * per_input.reshape(*per_input.shape, *[1] * (weight.ndim - 2))
+    shape = [len(weight), *[1] * (weight.ndim - 1)]
+    shape[-1 if is_channels_last(layer.kwargs["layout"]) else 1] = -1
+    return weight * per_input.reshape(shape)

@@ -1,6 +1,7 @@
 """Local rewrites that keep values and gradients."""
 
 from opserve.graph.graph import Graph
+from opserve.library.windows import is_channels_last
 from opserve.passes.custom import builtin_pass
 from opserve.passes.pattern import Pattern
 
@@ -59,7 +60,7 @@ def _pad_in_convolution(graph: Graph) -> None:
         before, after = pad["pad_width"][::2], pad["pad_width"][1::2]
         if pad["mode"] != "constant" or pad["constant_value"] != 0:
             match.skip("the Pad before it doesn't pad with zeros")
-        elif before != after or any(before[:2]) or str(kwargs["layout"])[-1] == "C":
+        elif before != after or any(before[:2]) or is_channels_last(kwargs["layout"]):
             match.skip("the Pad before it isn't the same on both sides of each spatial axis")
         else:
             own = kwargs["pad"] or [0] * len(before[2:])
