@@ -137,3 +137,12 @@ def test_shapes_per_node_cover_the_whole_graph(outputs):
     shapes, per_node = infer_node_shapes(graph, given, outputs)
     assert shapes == infer_shapes(graph, given, outputs)
     assert len(per_node) == len(graph.nodes) and str(per_node[-1]) == "[(N, 5)]"
+
+
+@pytest.mark.parametrize("kwargs", [{}, {"nonsense": 1}])
+def test_a_refused_node_consumes_nothing(kwargs):
+    graph = opserve.Graph()
+    x, y = graph.input("x", (2, 3)), graph.input("y", (4, 5))
+    with pytest.raises(opserve.InvalidInput):
+        graph.add("elemwise_add", x, y, **kwargs)
+    assert x.consumers == y.consumers == []

@@ -88,10 +88,11 @@ class Graph:
         if op not in registry.builtins and not registry.custom(op):
             raise NotFound(unknown_name("operator", op, [*registry.builtins, *registry.plugins]))
         node = self._append(name or self._unique(op.strip("_").lower(), numbered=True), op, kwargs, inputs)
-        for role in self._absent_inputs(node):
-            node.inputs = [*node.inputs, self.input(self._unique(f"{node.name}_{role}"))]
+        with node._unhooked_on_error():
+            absent = [self.input(self._unique(f"{node.name}_{role}")) for role in self._absent_inputs(node)]
+            node.inputs = [*inputs, *absent]
+            infer_node(node)
         self._unplaced.add(node)
-        infer_node(node)
         return node.outputs[0] if len(node.outputs) == 1 else tuple(node.outputs)
 
     def replace(self, old: Value, new: Value) -> None:

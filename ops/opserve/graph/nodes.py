@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 from opserve.arrays import DType
@@ -61,7 +62,17 @@ class Node:
         self.inputs = inputs
         self._stated = tuple(kwargs)  # written out even where they have their defaults
         self._bound: tuple[Any, dict[bool, Call]] = (None, {})
-        self.outputs = [Value(self, index) for index in range(self._resolve())]
+        with self._unhooked_on_error():
+            self.outputs = [Value(self, index) for index in range(self._resolve())]
+
+    @contextmanager
+    def _unhooked_on_error(self) -> Iterator[None]:
+        """A node that is refused must not stay among its inputs' consumers."""
+        try:
+            yield
+        except Exception:
+            self.inputs = ()
+            raise
 
     def _resolve(self) -> int:
         """Make `op` canonical and `kwargs` parsed, and give the number of outputs."""
