@@ -62,6 +62,10 @@ def test_results_are_readable(text, simple):
     assert str(parse(text)) == simple
 
 
+def test_the_largest_floats_stay_finite():
+    assert [float(parse(text)) for text in ("1.5e308", "1e309")] == [1.5e308, float("inf")]
+
+
 def test_pythons_operators_build_expressions():
     assert (2 * Var("N") + 1) // 2 == Var("N")
     assert isinstance(Var("N") - Var("N"), IntImm) and isinstance(parse("1.5"), FloatImm)

@@ -12,8 +12,10 @@ from opserve.expr.parser import parse_formula
 _OPERANDS = ("x", "y", "z")
 
 
-def evaluate(formulas: Sequence[PrimExpr], values: Mapping[str, Array], xp: Namespace, dtype: DType) -> Array:
-    """Each formula's value, as a list. Parts that the formulas share are computed once."""
+def evaluate(
+    formulas: Sequence[PrimExpr], values: Mapping[str, Array], xp: Namespace, dtype: DType
+) -> list[Array]:
+    """Each formula's value. Parts that the formulas share are computed once."""
 
     def leaf(part: PrimExpr) -> Array:
         return xp.asarray(values[part.name] if isinstance(part, Var) else float(part), dtype)
@@ -58,16 +60,18 @@ def _keeping_masks(rule: PrimExpr, names: dict[str, PrimExpr]) -> PrimExpr:
 
     In `where(x > 0, log(x), 0)`, the branch not taken must add 0 to the gradient, not 0 / 0.
     """
+
+    def applied_to(grad: PrimExpr) -> PrimExpr:
+        return _keeping_masks(rule, names | {"grad": grad})
+
     operands: tuple[PrimExpr, ...]
     match names["grad"]:
         case Apply(function="+", operands=(left, right)) if _is_masked(left) or _is_masked(right):
-            return _keeping_masks(rule, names | {"grad": left}) + _keeping_masks(
-                rule, names | {"grad": right}
-            )
+            return applied_to(left) + applied_to(right)
         case Apply(function="where", operands=(mask, FloatImm(value=0) as zero, taken)):
-            operands = (mask, zero, _keeping_masks(rule, names | {"grad": taken}))
+            operands = (mask, zero, applied_to(taken))
         case Apply(function="where", operands=(mask, taken, FloatImm(value=0) as zero)):
-            operands = (mask, _keeping_masks(rule, names | {"grad": taken}), zero)
+            operands = (mask, applied_to(taken), zero)
         case _:
             return substitute(rule, names)
     return Apply("where", operands, zero.dtype)

@@ -185,8 +185,10 @@ def fold(
 
     def visit(part: PrimExpr) -> T:
         if part not in done:
-            branches = isinstance(part, Apply) and (part.function, *map(visit, part.operands))
-            done[part] = combine(*branches) if branches else leaf(part)
+            if isinstance(part, Apply):
+                done[part] = combine(part.function, *map(visit, part.operands))
+            else:
+                done[part] = leaf(part)
         return done[part]
 
     return visit(expr)

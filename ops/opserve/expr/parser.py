@@ -2,6 +2,7 @@
 
 import ast
 import math
+import sys
 import warnings
 from collections.abc import Collection
 from functools import lru_cache, reduce
@@ -95,7 +96,7 @@ class _Parser:
             case ast.Constant(value=int(value)) if self.formula_names is None and type(value) is int:
                 return IntImm(value)
             case ast.Constant(value=int(value) | float(value)) if type(value) is not bool:
-                return FloatImm(value if value < 1e308 else math.inf)
+                return FloatImm(value if value <= sys.float_info.max else math.inf)
             case ast.Name():
                 return self.name(node)
             case ast.UnaryOp(op=ast.UAdd()):
