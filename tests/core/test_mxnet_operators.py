@@ -69,6 +69,15 @@ def test_the_older_kinds(name):
     check_op(name, floats(2, 3))
 
 
+def test_check_op_asks_for_the_name_of_a_class_that_it_cannot_find():
+    with pytest.raises(opserve.NotFound, match=r"CustomOpProp.*give the operator's name"):
+        check_op(mx.operator.CustomOpProp, floats(2))
+
+
+def test_contexts_name_devices():
+    assert (mx.cpu(), mx.gpu(1)) == (mx.current_context(), mx.Context("gpu", 1))
+
+
 def test_arrays_behave_as_mxnets():
     x = mx.nd.array(np.arange(6).reshape(2, 3))
     x[0][1] += 10

@@ -5,7 +5,7 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, lru_cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -20,10 +20,18 @@ from opserve.operators.specs import is_fixed
 _INSTANCES_KEPT = 64
 
 
+class _CallKey(NamedTuple):
+    """Two calls of one instance that agree in this leave the same state on it."""
+
+    seed: int | None
+    is_train: bool
+    contents: list[bytes] | None  # of the inputs, if it may keep state
+
+
 @dataclass
 class _Instance:
     operator: Any
-    last_call: Any = None  # of forward: its seed, mode and inputs
+    last_call: _CallKey | None = None  # of forward
 
 
 def _attributes(method: Any) -> set[str]:
@@ -61,7 +69,9 @@ class LegacyOperator(Operator):
         create = self._description.create_operator
         named = [create.__globals__.get(name) for name in create.__code__.co_names]
         kinds = [x for x in [self._description, *named] if isinstance(x, type) and hasattr(x, "backward")]
-        return not kinds or any(map(_passes_state, kinds[:1] if kinds[0] is self._description else kinds))
+        if self._description in kinds:  # the older kind, which computes as well
+            kinds = [self._description]
+        return not kinds or any(map(_passes_state, kinds))
 
     @cached_property
     def _may_draw(self) -> bool:
@@ -138,8 +148,8 @@ class LegacyOperator(Operator):
 
     def _prepare(
         self, env: EnvArguments, inputs: Sequence[Array], aux: Sequence[Array]
-    ) -> tuple[_Instance, Any, Any]:
-        """The instance for these shapes, the inputs (zeros for an absent label) and the call's identity."""
+    ) -> tuple[_Instance, list[Array], _CallKey]:
+        """The instance for these shapes, the inputs (zeros for an absent label) and the call's key."""
         shapes: Any = self.infer_shape(env, [x if x is None else x.shape for x in [*inputs, *aux]])[0]
         arrays = [
             np.zeros(s, inputs[0].dtype) if x is None else x for x, s in zip(inputs, shapes, strict=False)
@@ -147,23 +157,30 @@ class LegacyOperator(Operator):
         signature = tuple(x.shape for x in arrays), tuple(x.dtype.type for x in arrays)
         seed = int(env.resource[0].integers(2**32)) if env.resource else None
         contents = [x.tobytes() for x in arrays] if self._keeps_state else None
-        return self._instance(tuple(env.kwargs.items()), *signature), arrays, (seed, env.is_train, contents)
+        instance = self._instance(tuple(env.kwargs.items()), *signature)
+        return instance, arrays, _CallKey(seed, env.is_train, contents)
 
     def _forward(
-        self, env: EnvArguments, instance: _Instance, inputs: Any, aux: Any, call: Any
+        self,
+        env: EnvArguments,
+        instance: _Instance,
+        inputs: Sequence[Array],
+        aux: Sequence[Array],
+        call: _CallKey,
     ) -> list[Array]:
         shapes: Any = self.infer_shape(env, [x.shape for x in [*inputs, *aux]])[1]
         dtypes = self.infer_type(env, [x.dtype for x in inputs])
         outputs = [np.zeros(shape, dtype) for shape, dtype in zip(shapes, dtypes, strict=True)]
-        if call[0] is not None:
-            np.random.seed(call[0])  # noqa: NPY002
+        if call.seed is not None:
+            np.random.seed(call.seed)  # noqa: NPY002
         instance.last_call = None
-        tensors = {
-            "in_data": _copies(inputs),
-            "out_data": [*map(NDArray, outputs)],
-            "aux": [*map(NDArray, aux)],
-        }
-        instance.operator.forward(is_train=env.is_train, req=["write"] * len(outputs), **tensors)
+        instance.operator.forward(
+            is_train=env.is_train,
+            req=["write"] * len(outputs),
+            in_data=_copies(inputs),
+            out_data=[*map(NDArray, outputs)],
+            aux=[*map(NDArray, aux)],
+        )
         instance.last_call = call
         return outputs
 
@@ -185,9 +202,13 @@ class LegacyOperator(Operator):
         instance.last_call = None  # backward may use its state up
         grads = [np.zeros(x.shape, x.dtype) for x in arrays]
         requests = ["write" if name in env.wrt else "null" for name in self.list_arguments(env)]
-        tensors = {"out_grad": _copies(out_grads), "in_data": _copies(arrays), "out_data": _copies(outputs)}
         instance.operator.backward(
-            req=requests, in_grad=[*map(NDArray, grads)], aux=[*map(NDArray, aux)], **tensors
+            req=requests,
+            out_grad=_copies(out_grads),
+            in_data=_copies(arrays),
+            out_data=_copies(outputs),
+            in_grad=[*map(NDArray, grads)],
+            aux=[*map(NDArray, aux)],
         )
         return grads
 

@@ -30,7 +30,16 @@ class Context:
         pass
 
 
-cpu, gpu, current_context = partial(Context, "cpu"), partial(Context, "gpu"), Context
+def cpu(device_id: int = 0) -> Context:
+    return Context("cpu", device_id)
+
+
+def gpu(device_id: int = 0) -> Context:
+    return Context("gpu", device_id)
+
+
+def current_context() -> Context:
+    return Context()
 
 
 def invoke(
@@ -55,7 +64,8 @@ def invoke(
         raise ValueError(str(error)) from error  # the plugin's mistake, not its caller's
     if out is not None:
         out[:] = results[0]
-    return out if out is not None else results[0] if len(results) == 1 else results
+        return out
+    return results[0] if len(results) == 1 else results
 
 
 def _raw(value: Any) -> Any:
@@ -77,7 +87,7 @@ def arithmetic(function: np.ufunc, swap: bool = False) -> Callable[[Any, Any], A
     def method(left: Any, right: Any) -> Any:
         dtype = next((x._array.dtype for x in (left, right) if isinstance(x, NDArray)), None)
         with np.errstate(all="ignore"):
-            result = function(*_raw((left, right))[:: -1 if swap else 1])
+            result = function(*_raw((right, left) if swap else (left, right)))
         return result if dtype is None else NDArray(result.astype(dtype, copy=False))
 
     return method

@@ -9,22 +9,22 @@ import numpy as np
 from opserve.mxnet.array import NDArray, arithmetic, invoke
 from opserve.operators.registry import registry
 
-add, subtract, multiply, divide, modulo, power, maximum, minimum = map(
-    arithmetic, (np.add, np.subtract, np.multiply, np.divide, np.mod, np.power, np.maximum, np.minimum)
-)
-equal, not_equal, greater, greater_equal, lesser, lesser_equal, logical_and, logical_or = map(
-    arithmetic,
-    (
-        np.equal,
-        np.not_equal,
-        np.greater,
-        np.greater_equal,
-        np.less,
-        np.less_equal,
-        np.logical_and,
-        np.logical_or,
-    ),
-)
+add = arithmetic(np.add)
+subtract = arithmetic(np.subtract)
+multiply = arithmetic(np.multiply)
+divide = arithmetic(np.divide)
+modulo = arithmetic(np.mod)
+power = arithmetic(np.power)
+maximum = arithmetic(np.maximum)
+minimum = arithmetic(np.minimum)
+equal = arithmetic(np.equal)
+not_equal = arithmetic(np.not_equal)
+greater = arithmetic(np.greater)
+greater_equal = arithmetic(np.greater_equal)
+lesser = arithmetic(np.less)
+lesser_equal = arithmetic(np.less_equal)
+logical_and = arithmetic(np.logical_and)
+logical_or = arithmetic(np.logical_or)
 
 
 def array(source_array: Any, ctx: Any = None, dtype: Any = None) -> NDArray:

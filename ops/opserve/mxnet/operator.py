@@ -47,9 +47,8 @@ class CustomOpProp:
         return in_shape, [in_shape[0] for _ in self.list_outputs()], []
 
     def infer_type(self, in_type: Any) -> Any:
-        return in_type, *(
-            [in_type[0] for _ in names] for names in (self.list_outputs(), self.list_auxiliary_states())
-        )
+        outputs, states = self.list_outputs(), self.list_auxiliary_states()
+        return in_type, [in_type[0] for _ in outputs], [in_type[0] for _ in states]
 
     def declare_backward_dependency(self, out_grad: Any, in_data: Any, out_data: Any) -> Any:
         return [*(out_grad if self.need_top_grad_ else []), *in_data, *out_data]

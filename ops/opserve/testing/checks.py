@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 
 from opserve.arrays import Array, as_host_array, to_host
+from opserve.errors import NotFound
 from opserve.expr.algebra import as_expr, substitute
 from opserve.expr.parser import parse
 from opserve.operators.base import Operator
@@ -31,10 +32,7 @@ def check_op(
 
     Turn `finite_differences` off where backward is by design not the derivative, as in a loss head.
     """
-    if isinstance(operator, type):
-        operator = next(found for found in registry.plugins.values() if type(found) is operator)
-    found = registry.find(operator) if isinstance(operator, str) else operator
-    call = Call(found, kwargs, is_train=is_train, input_count=len(inputs))
+    call = Call(_find(operator), kwargs, is_train=is_train, input_count=len(inputs))
     arrays = [None if x is None else as_host_array(x) for x in inputs]
     outputs = call.forward(arrays, _SEED).outputs
     _check_equal(call, "a second call with the same seed", call.forward(arrays, _SEED).outputs, outputs)
@@ -49,6 +47,15 @@ def check_op(
             _check_gradients(call, arrays)
     if call.operator.device_arrays:
         _check_on_device(call, arrays, outputs)
+
+
+def _find(operator: str | Operator | type[Operator]) -> Operator:
+    if not isinstance(operator, type):
+        return registry.find(operator) if isinstance(operator, str) else operator
+    for plugin in registry.plugins.values():
+        if type(plugin) is operator:
+            return plugin
+    raise NotFound(f"the class {operator.__name__} isn't a registered Operator; give the operator's name")
 
 
 def _fail(call: Call, problem: str) -> AssertionError:
