@@ -19,6 +19,7 @@ from opserve.graph.parameters import attach_parameters
 FilePath: TypeAlias = str | os.PathLike[str]
 
 _PARAMS_START = FILE_MAGIC.to_bytes(8, "little")
+_START_SIZE = 200  # enough to tell what kind of file it is
 
 
 def load(symbol: FilePath, params: FilePath | None = None) -> Graph:
@@ -30,7 +31,7 @@ def load_checkpoint(path: FilePath) -> Graph:
     """Read a model from its prefix or from either file. Where no epoch is named, the last is taken."""
     path = Path(path)
     prefix = re.sub(r"-symbol\.json$|(-\d+)?\.params$", "", path.name)
-    symbol = path if path.suffix == ".json" else path.with_name(f"{prefix}-symbol.json")
+    symbol = path if path.suffix == ".json" else path.parent / f"{prefix}-symbol.json"
     if not symbol.is_file():
         raise InvalidGraph(f"there is no model at {path}: {symbol} doesn't exist")
     named = re.compile(rf"{re.escape(prefix.removesuffix('.json'))}(?:-(\d+))?\.params")
@@ -42,9 +43,8 @@ def load_checkpoint(path: FilePath) -> Graph:
 
 def save(graph: Graph, symbol: FilePath, params: FilePath | None = None) -> None:
     """Write a model in the files that MXNet 1.x loads."""
-    named = {f"arg:{name}": x for name, x in graph.args.items()} | {
-        f"aux:{name}": x for name, x in graph.aux.items()
-    }
+    named = {f"arg:{name}": array for name, array in graph.args.items()}
+    named |= {f"aux:{name}": array for name, array in graph.aux.items()}
     pieces = list(write_params(named)) if params is not None else []  # fails before any file is touched
     Path(symbol).write_text(json.dumps(write_symbol(graph), indent=2) + "\n", encoding="utf-8")
     if params is not None:
@@ -60,9 +60,8 @@ def read_model(
 ) -> Graph:
     """A graph from its symbol, with parameters from the bytes of a `.params` file or by name."""
     if not isinstance(symbol, Mapping):
-        _check_start(
-            "symbol", symbol[:200].encode(errors="replace") if isinstance(symbol, str) else symbol[:200]
-        )
+        start = symbol[:_START_SIZE]
+        _check_start("symbol", start.encode(errors="replace") if isinstance(start, str) else start)
     named = {} if params is None else _named_arrays(params)
     graph = read_symbol(symbol)
     states = [name.removeprefix("aux:") for name in named if name.startswith("aux:")]
@@ -72,7 +71,7 @@ def read_model(
 
 
 def _named_arrays(params: Any) -> dict[str, Array]:
-    _check_start("params", bytes(params[:200]))
+    _check_start("params", bytes(params[:_START_SIZE]))
     arrays, names = read_params(params)
     if arrays and not names:
         raise InvalidGraph(

@@ -116,9 +116,8 @@ class _Reader:
 def _split_attributes(entry: _Node) -> tuple[dict[str, Any], dict[str, str]]:
     """A node's kwargs, and its hidden attributes under their modern names."""
     kwargs, hidden = {}, {}
-    annotations = (
-        (entry.attr or {}) if entry.param is not None else {}
-    )  # beside `param`, `attr` has no kwargs
+    # Beside `param`, `attr` has no kwargs.
+    annotations = {} if entry.param is None else entry.attr or {}
     for key, value in {**(entry.attr or {}), **(entry.param or {}), **(entry.attrs or {})}.items():
         if key.startswith("__") and key.endswith("__"):
             hidden[key] = to_text(value)

@@ -4,7 +4,7 @@ import sys
 
 import typer
 
-from opserve_service.cli import catalog, models, serving
+from opserve_service.cli import catalog, checking, models, serving
 
 app = typer.Typer(
     help="Serve tensor operators, their gradients and MXNet models.",
@@ -21,7 +21,7 @@ for _command in (
     models.run,
     models.optimize,
     models.push,
-    catalog.check,
+    checking.check,
 ):
     app.command()(_command)
 

@@ -1,25 +1,14 @@
 """`opserve inspect`, `run`, `optimize` and `push`."""
 
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated, Any
 
 import typer
 
 from opserve_service.cli import options
-from opserve_service.cli.catalog import load_plugins
+from opserve_service.cli.loading import load_graph
 from opserve_service.cli.options import Json, Model, Plugins, Shapes, Url
-from opserve_service.cli.output import print_json, print_table, printable
-
-if TYPE_CHECKING:
-    from opserve.graph.graph import Graph
-
-
-def _graph(model: str, url: str | None, plugins: list[str] | None) -> "Graph":
-    from opserve.formats.model import load_checkpoint
-    from opserve_client import Client
-
-    load_plugins(plugins)
-    return Client(url).graph(model).download() if url else load_checkpoint(model)
+from opserve_service.cli.output import print_json, printable
 
 
 def inspect(
@@ -27,37 +16,13 @@ def inspect(
 ) -> None:
     """Show a model's nodes with their shapes, parameters and floating-point operations."""
     from opserve.graph.summary import summarize
-    from opserve.operators.shapes import show
+    from opserve_service.cli.reports import print_summary
 
-    found = summarize(_graph(model, url, plugin), options.shapes(shape))
+    summary = summarize(load_graph(model, plugin, url), options.shapes(shape))
     if json:
-        return print_json(found)
-    rows = [
-        (
-            row.name,
-            row.op,
-            " ".join("?" if s is None else show(s) for s in row.shapes),
-            row.parameters or None,
-            row.flops or None,
-        )
-        for row in found.nodes
-    ]
-    print_table(
-        ["node", "operator", "shape", "parameters", "FLOPs"],
-        [*rows, ("total", "", "", found.parameters, found.flops)],
-    )
-    notes = {
-        "inputs": found.inputs,
-        "outputs": found.outputs,
-        "constraints": found.constraints,
-        "missing operators": found.missing_ops,
-    }
-    print(
-        printable(
-            "\n".join(["", *(f"{title}: {', '.join(items)}" for title, items in notes.items() if items)])
-        )
-    )
-    return None
+        print_json(summary)
+    else:
+        print_summary(summary)
 
 
 def run(
@@ -81,13 +46,14 @@ def run(
     from opserve.graph.interface import required_inputs
     from opserve_client import Client
     from opserve_service.cli.arrays import read_inputs, write_outputs
+    from opserve_service.cli.reports import print_results
 
     runner: Any
     if url:
         runner = Client(url).graph(model)
         names = [entry.name for entry in runner.info().inputs]
     else:
-        graph = _graph(model, None, plugin)
+        graph = load_graph(model, plugin)
         runner, names = opserve.compile(graph, device), list(required_inputs(graph))
     arrays = read_inputs(inputs, names)
     for _ in range(1 + profile):  # the first run plans, and warms the caches
@@ -95,21 +61,24 @@ def run(
     if out:
         write_outputs(out, results)
     if json:
-        data = {name: {} if out else {"data": to_numbers(x)} for name, x in results.items()}
         tensors = {
-            name: {"dtype": x.dtype.name, "shape": x.shape, **data[name]} for name, x in results.items()
+            name: {"dtype": x.dtype.name, "shape": x.shape} | ({} if out else {"data": to_numbers(x)})
+            for name, x in results.items()
         }
-        return print_json({"outputs": tensors} | ({"profile": results.profile} if profile else {}))
-    if profile:
-        rows = [(row["node"], row["op"], row["kind"], 1e3 * row["seconds"]) for row in results.profile]
-        print_table(
-            ["node", "operator", "ran as", "ms"], [*rows, ("total", "", "", sum(row[3] for row in rows))]
-        )
-        print()
-    first = {name: " ".join(map(str, x.ravel()[:5])) + " ..." * (x.size > 5) for name, x in results.items()}
-    return print_table(
-        ["output", "dtype", "shape", "values"], [(n, x.dtype, x.shape, first[n]) for n, x in results.items()]
-    )
+        print_json({"outputs": tensors} | ({"profile": results.profile} if profile else {}))
+    else:
+        print_results(results)
+
+
+def _steps(passes: list[str], settings: list[str] | None) -> list[tuple[str, dict[str, str]]]:
+    """Each pass with its options, from texts such as PASS.NAME=VALUE."""
+    chosen: dict[str, dict[str, str]] = {name: {} for name in passes}
+    for key, value in options.pairs(settings, "PASS.NAME=VALUE").items():
+        owner, _, name = key.rpartition(".")
+        if owner not in chosen:
+            raise typer.BadParameter(f"{key!r} must start with one of the passes: {', '.join(chosen)}")
+        chosen[owner][name] = value
+    return [(name, chosen[name]) for name in passes]
 
 
 def optimize(
@@ -133,32 +102,20 @@ def optimize(
     from opserve.formats.model import save
     from opserve.passes.driver import run_passes
     from opserve_client import Client
+    from opserve_service.cli.reports import print_pass_report
 
-    chosen: dict[str, dict[str, str]] = {name: {} for name in passes or ["optimize"]}
-    for key, value in options.pairs(option, "PASS.NAME=VALUE").items():
-        owner, _, name = key.rpartition(".")
-        if owner not in chosen:
-            raise typer.BadParameter(f"{key!r} must start with one of the passes: {', '.join(chosen)}")
-        chosen[owner][name] = value
-    steps, shapes = [(name, chosen[name]) for name in passes or chosen], options.shapes(shape)
+    steps, shapes = _steps(passes or ["optimize"], option), options.shapes(shape)
     if url:
-        reports = (
-            Client(url).graph(model).apply_passes(*steps, save_as=out, shapes=shapes, verify=verify).reports
-        )
+        stored = Client(url).graph(model).apply_passes(*steps, save_as=out, shapes=shapes, verify=verify)
+        reports = stored.reports
     else:
-        graph, reports = run_passes(_graph(model, None, plugin), steps, shapes, verify)
+        graph, reports = run_passes(load_graph(model, plugin), steps, shapes, verify)
         save(graph, f"{out}-symbol.json", f"{out}-0000.params")
     if json:
-        return print_json(reports)
-    for report in reports:
-        before, after = report["before"], report["after"]
-        line = f"{report['pass']}: " + ", ".join(
-            f"{before[k]:,} -> {after[k]:,} {k}" for k in ("nodes", "parameters")
-        )
-        print(line + (f", largest difference {report['verify']['max_difference']:.3g}" if verify else ""))
-        for skip in report["skipped"]:
-            print(printable(f"  left {skip['node']}: {skip['reason']}"))
-    return None
+        print_json(reports)
+    else:
+        for report in reports:
+            print_pass_report(report)
 
 
 def push(
@@ -175,13 +132,12 @@ def push(
     """Store a model on a server."""
     from opserve_client import Client
 
-    client, graph = Client(url or ""), _graph(model, None, None)
+    client, graph = Client(url or ""), load_graph(model)
     stored = client.put_graph(name, graph, if_match=if_match, batch_size=batch_size, batch_wait=batch_wait)
     missing = stored.info().missing_ops
     if json:
-        return print_json({"name": name, "digest": stored.digest, "missing_ops": missing})
-    return print(
-        printable(
-            f"{name} {stored.digest}" + (f"\nmissing operators: {', '.join(missing)}" if missing else "")
-        )
-    )
+        print_json({"name": name, "digest": stored.digest, "missing_ops": missing})
+    else:
+        print(f"{name} {stored.digest}")
+        if missing:
+            print(printable(f"missing operators: {', '.join(missing)}"))
