@@ -38,9 +38,9 @@ class _Client(HasMode[Mode]):
     ) -> None:
         """`api_key` defaults to $OPSERVE_API_KEY. Large uploads show `progress` if stderr is a terminal."""
         key = os.environ.get("OPSERVE_API_KEY") if api_key is None else api_key
-        headers = {"content-type": MSGPACK, "accept": MSGPACK} | (
-            {"authorization": f"Bearer {key}"} if key else {}
-        )
+        headers = {"content-type": MSGPACK, "accept": MSGPACK}
+        if key:
+            headers["authorization"] = f"Bearer {key}"
         http = self._http_class(
             base_url=url, headers=headers, timeout=httpx.Timeout(timeout, connect=10), verify=verify
         )

@@ -34,14 +34,14 @@ class RemoteGraph(HasMode[Mode]):
     async def _execute(self, inputs: Mapping[str, Array], **fields: Any) -> Outcome:
         action, request = ("backward", m.GraphBackward) if "wrt" in fields else ("forward", m.GraphForward)
         reply: Any = await self._post(action, request(inputs=dict(inputs), **fields), m.GraphOutputs)
-        tensors = (received_by_name(reply.aux), received_by_name(reply.grads))
         return Outcome(
-            [*map(received, reply.outputs)],
-            reply.output_names,
-            *tensors,
-            reply.seed,
-            reply.digest,
-            reply.profile,
+            outputs=[*map(received, reply.outputs)],
+            output_names=reply.output_names,
+            aux=received_by_name(reply.aux),
+            grads=received_by_name(reply.grads),
+            seed=reply.seed,
+            digest=reply.digest,
+            profile=reply.profile,
         )
 
     @remote
@@ -61,14 +61,10 @@ class RemoteGraph(HasMode[Mode]):
         digest: str | None = None,
     ) -> Results:
         """The outputs by name. `inputs` may override parameters, and `outputs` may name any nodes'."""
-        fields = {
-            "outputs": outputs,
-            "is_train": is_train,
-            "seed": seed,
-            "profile": profile,
-            "digest": digest,
-        }
-        return (await self._execute(host_arrays(inputs), **fields)).results()
+        outcome = await self._execute(
+            host_arrays(inputs), outputs=outputs, is_train=is_train, seed=seed, profile=profile, digest=digest
+        )
+        return outcome.results()
 
     @remote
     async def vjp(
@@ -104,9 +100,8 @@ class RemoteGraph(HasMode[Mode]):
         reply: Any = await self._post(
             "infer_shape", {"shapes": natives(shapes), "outputs": outputs}, m.GraphShapes
         )
-        arguments, aux = (
-            {k: received_shape(v) for k, v in named.items()} for named in (reply.arguments, reply.aux)
-        )
+        arguments = {name: received_shape(shape) for name, shape in reply.arguments.items()}
+        aux = {name: received_shape(shape) for name, shape in reply.aux.items()}
         return GraphShapes(arguments, aux, [*map(received_shape, reply.outputs)], reply.constraints)
 
     @remote

@@ -107,9 +107,8 @@ class RemoteOp(HasMode[Mode]):
         """The output, and a function from its gradient to the arguments', with this call's mode and seed."""
         outputs, saved = await self._forward_saving(sent(inputs), is_train, seed)
         # Copies, so that the caller is free to change its arrays before it calls backward.
-        saved.inputs, saved.outputs = (
-            [x.copy() if x is not None else x for x in xs] for xs in (saved.inputs, saved.outputs)
-        )
+        saved.inputs = [None if x is None else x.copy() for x in saved.inputs]
+        saved.outputs = [None if x is None else x.copy() for x in saved.outputs]
         count = len(outputs)
 
         async def backward(*out_grads: Any) -> Any:

@@ -22,6 +22,7 @@ _LARGE_UPLOAD = 64 << 20
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 5.0
 _NOT_STARTED = (429, 503)
 _PROXY_LOST_SERVER = 502
+_PROXY_ERRORS: dict[int, type[OpserveError]] = {502: Unavailable, 503: Unavailable, 504: Timeout}
 
 
 def path_of(*parts: str) -> str:
@@ -108,13 +109,7 @@ def _error_of(response: httpx.Response, body: Any) -> OpserveError:
     try:
         failure = wire.decode(body, Error, wire.MSGPACK).error
     except OpserveError:  # not from opserve, but from something on the way
-        kind = (
-            Unavailable
-            if response.status_code in (502, 503)
-            else Timeout
-            if response.status_code == 504
-            else OpserveError
-        )
+        kind = _PROXY_ERRORS.get(response.status_code, OpserveError)
         return kind(f"HTTP {response.status_code}: {bytes(body[:200]).decode(errors='replace')}")
     return error_for(failure.code, failure.message)
 

@@ -30,11 +30,9 @@ def received_by_name(tensors: Mapping[str, Any] | None) -> dict[str, Array]:
 
 
 def received_shape(shape: Sequence[int | str | None] | None) -> PartialShape | None:
-    return (
-        None
-        if shape is None
-        else tuple(parse_dimension(dim) if isinstance(dim, str) else dim for dim in shape)
-    )
+    if shape is None:
+        return None
+    return tuple(parse_dimension(dim) if isinstance(dim, str) else dim for dim in shape)
 
 
 def received_graph(reply: Any) -> Graph:

@@ -2,7 +2,7 @@
 
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
-from functools import lru_cache
+from functools import cached_property, lru_cache
 
 import msgspec
 
@@ -33,7 +33,14 @@ class Formulas(Mapping[str, DefinedOperator]):
     def __init__(self, folder: Folder, graphs: Graphs) -> None:
         self._folder, self._graphs = folder, graphs
 
+    @cached_property
+    def _shadowing(self) -> set[str]:
+        """Formulas that were stored before a built-in of their name appeared. No new one can be."""
+        return registry.builtins.keys() & self
+
     def __getitem__(self, name: str) -> DefinedOperator:
+        if name in registry.builtins and name not in self._shadowing:
+            raise KeyError(name)
         definition = self._folder.read(_KIND, name, Definition)
         if definition is None:
             raise KeyError(name)
@@ -59,7 +66,7 @@ class Formulas(Mapping[str, DefinedOperator]):
 
     def delete(self, name: str) -> None:
         with self._folder.writing():
-            if name not in list(self):
+            if name not in self._folder.names(_KIND):  # unread, so that a damaged one can be deleted
                 raise NotFound(unknown_name("formula operator", name, self))
             self._require_unused(name)
             self._folder.delete(_KIND, name)

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from opserve.arrays import DTYPES
+from opserve.arrays import DTYPES, Array
 from opserve.errors import Conflict, DigestMismatch, NotFound, StoreFailed, excerpt, unknown_name
 from opserve.formats.messages import GraphEntry
 from opserve.formats.model import read_model
@@ -93,14 +93,11 @@ class Graphs:
                 earlier, record = record, self.record(name)
                 if record == earlier:  # else it was replaced, and its blobs reclaimed, as we read
                     raise StoreFailed(f"the stored graph {name!r} is damaged: {error.strerror}") from None
-        args, aux = (
-            {
-                entry.name: np.ndarray(entry.shape, DTYPES[entry.dtype], weights, entry.offset)
-                for entry in group
-            }
-            for group in (manifest.args, manifest.aux)
-        )
-        return record, read_model(manifest.symbol, args=args, aux=aux)
+
+        def mapped(entries: list[_Placed]) -> dict[str, Array]:
+            return {x.name: np.ndarray(x.shape, DTYPES[x.dtype], weights, x.offset) for x in entries}
+
+        return record, read_model(manifest.symbol, args=mapped(manifest.args), aux=mapped(manifest.aux))
 
     def put(
         self,
