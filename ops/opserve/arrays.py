@@ -56,7 +56,7 @@ def read_only(array: Array) -> Array:
     if not isinstance(array, np.ndarray) or not array.flags.writeable:
         return array
     view = array.view()
-    view.flags.writeable = False
+    view.setflags(write=False)
     return view
 
 
@@ -65,10 +65,15 @@ def placeholder(shape: Sequence[int], dtype: DType, xp: Namespace = np) -> Array
     return xp.broadcast_to(xp.full((), np.nan if dtype.kind in "fc" else 0, dtype), tuple(shape))
 
 
+def widened(array: Array) -> Array:
+    """float16 as float32, in which sums keep their digits and matmul is quick. Others as they are."""
+    return array.astype("float32") if array.dtype == "float16" else array
+
+
 def sum_to_shape(grad: Array, shape: Sequence[int]) -> Array:
     """Undo broadcasting: add up a gradient over the axes that `shape` was stretched along."""
     if grad.shape == tuple(shape):
         return grad
     padded = (1,) * (grad.ndim - len(shape)) + tuple(shape)
     axes = tuple(axis for axis, size in enumerate(padded) if size == 1)
-    return grad.sum(axis=axes, keepdims=True).reshape(shape)
+    return widened(grad).sum(axis=axes, keepdims=True).reshape(shape)

@@ -6,10 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from opserve.arrays import Array, namespace, special
+from opserve.arrays import Array, namespace, special, sum_to_shape, widened
 from opserve.errors import ShapeMismatch
-from opserve.library.precision import widened
-from opserve.library.sums import unbroadcast
 from opserve.operators.builtin import builtin
 from opserve.operators.resources import Random
 from opserve.operators.shapes import Shape, require_rank, same, show
@@ -162,7 +160,7 @@ def _(grad: Array, data: Array, gamma: Array) -> Array:
 @leaky_relu.gradient("gamma", when=_of_type("prelu"))
 def _(grad: Array, data: Array, gamma_shape: Any) -> Array:
     aligned: Any = _aligned(gamma_shape, data.ndim)
-    return unbroadcast(widened(grad) * np.minimum(data, 0), aligned).reshape(gamma_shape)
+    return sum_to_shape(widened(grad) * np.minimum(data, 0), aligned).reshape(gamma_shape)
 
 
 @leaky_relu.gradient(when=_of_type("rrelu"))

@@ -6,8 +6,7 @@ queries, keys and values that it holds. Attention maps have shape (batch × head
 
 import math
 
-from opserve.arrays import Array, namespace
-from opserve.library.precision import widened
+from opserve.arrays import Array, namespace, widened
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Positive
 from opserve.operators.shapes import Dim, Shape, exact_quotient, require_rank

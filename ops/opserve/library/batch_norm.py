@@ -5,10 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import FLOAT32, Array, DType, namespace
+from opserve.arrays import FLOAT32, Array, DType, namespace, widened
 from opserve.errors import InvalidInput
 from opserve.library.normalization import Standardized, along
-from opserve.library.precision import widened
 from opserve.library.sums import other_axes, sum_except
 from opserve.operators.builtin import Builtin, Options, builtin
 from opserve.operators.schema import Aux

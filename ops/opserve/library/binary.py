@@ -7,8 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array, DType, namespace
-from opserve.library.sums import unbroadcast
+from opserve.arrays import Array, DType, namespace, sum_to_shape
 from opserve.operators.builtin import Builtin, builtin
 from opserve.operators.shapes import Shape
 
@@ -86,7 +85,7 @@ def _backward(
     """A row's gradient, unbroadcast. Its signature declares what the row reads, in the form's own names."""
 
     def backward(shape: tuple[int, ...], *values: Array) -> Array:
-        return unbroadcast(share(*values), shape)
+        return sum_to_shape(share(*values), shape)
 
     reads = [f"{argument}_shape", *(operands.get(name, name) for name in inspect.signature(share).parameters)]
     parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in reads]

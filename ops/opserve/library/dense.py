@@ -2,8 +2,7 @@
 
 import math
 
-from opserve.arrays import Array
-from opserve.library.precision import widened
+from opserve.arrays import Array, widened
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Positive
 from opserve.operators.shapes import Shape, product, require_rank

@@ -6,10 +6,9 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from opserve.arrays import Array, Namespace, namespace, special
+from opserve.arrays import Array, Namespace, namespace, special, widened
 from opserve.errors import ShapeMismatch
 from opserve.library.indexing.positions import checked
-from opserve.library.precision import widened
 from opserve.library.softmax import log_probabilities, probabilities
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Shape, product, require_rank, same, show

@@ -6,11 +6,10 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.arrays import Array, sum_to_shape, widened
 from opserve.errors import InvalidInput
 from opserve.library.pooling import pool_along
-from opserve.library.precision import widened
-from opserve.library.sums import sum_except, unbroadcast
+from opserve.library.sums import sum_except
 from opserve.library.windows import Slide
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Positive
@@ -179,7 +178,7 @@ def _(data: Shape, *, mode: str) -> Shape:
 def _(grad: Array, data: Array, *, mode: str, eps: float) -> Array:
     norm = _l2_norm(data, mode, eps)
     unit = data / norm
-    return (grad - unit * unbroadcast(grad * unit, norm.shape)) / norm
+    return (grad - unit * sum_to_shape(grad * unit, norm.shape)) / norm
 
 
 def _neighbor_sums(data: Array, nsize: int) -> Array:

@@ -6,9 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opserve.arrays import Array, namespace
+from opserve.arrays import Array, namespace, widened
 from opserve.errors import InvalidInput
-from opserve.library.precision import widened
 from opserve.library.windows import Layout, Margins, Slide, Window
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Positive

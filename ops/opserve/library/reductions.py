@@ -6,9 +6,8 @@ from typing import Any, Literal, TypeAlias, Unpack
 
 import numpy as np
 
-from opserve.arrays import Array, DType, Namespace, namespace
+from opserve.arrays import Array, DType, Namespace, namespace, widened
 from opserve.errors import InvalidInput, excerpt
-from opserve.library.precision import widened
 from opserve.operators.builtin import Builtin, Options, builtin
 from opserve.operators.shapes import Shape, normalize_axis, product, require, show
 

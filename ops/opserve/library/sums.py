@@ -1,9 +1,6 @@
-"""The sums that give a gradient to a tensor that was broadcast. They add up float16 in float32."""
+"""The sums that give a gradient to a vector that was broadcast. They add up float16 in float32."""
 
-from collections.abc import Sequence
-
-from opserve.arrays import Array, sum_to_shape
-from opserve.library.precision import widened
+from opserve.arrays import Array, widened
 
 
 def other_axes(axis: int, rank: int) -> tuple[int, ...]:
@@ -13,8 +10,3 @@ def other_axes(axis: int, rank: int) -> tuple[int, ...]:
 def sum_except(grad: Array, axis: int) -> Array:
     """The gradient of a vector that lay along one axis."""
     return widened(grad).sum(axis=other_axes(axis, grad.ndim))
-
-
-def unbroadcast(grad: Array, shape: Sequence[int]) -> Array:
-    """The gradient of a tensor of this shape."""
-    return grad if grad.shape == tuple(shape) else sum_to_shape(widened(grad), shape)

@@ -3,9 +3,8 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from opserve.arrays import Array, namespace
+from opserve.arrays import Array, namespace, widened
 from opserve.library.patches import convolve, convolve_transposed, correlate, patch_scratch
-from opserve.library.precision import widened
 from opserve.library.windows import Window
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count, Positive

@@ -6,11 +6,10 @@ from typing import Annotated, TypeAlias
 import msgspec
 import numpy as np
 
-from opserve.arrays import Array, Namespace, namespace
+from opserve.arrays import Array, Namespace, namespace, widened
 from opserve.errors import InvalidInput
 from opserve.library.detection.boxes import convert, decode, encode, overlaps
 from opserve.library.detection.suppression import best_first, survivors
-from opserve.library.precision import widened
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Shape, require, require_rank
 

@@ -5,10 +5,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from opserve.arrays import Array, Namespace, namespace
+from opserve.arrays import Array, Namespace, namespace, widened
 from opserve.errors import InvalidInput
 from opserve.library.detection.boxes import Format, convert, overlaps
-from opserve.library.precision import widened
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count
 from opserve.operators.shapes import Shape, require, require_rank

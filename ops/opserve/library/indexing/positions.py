@@ -2,9 +2,8 @@
 
 from typing import Literal, TypeAlias
 
-from opserve.arrays import Array, namespace
+from opserve.arrays import Array, namespace, widened
 from opserve.errors import InvalidInput
-from opserve.library.precision import widened
 
 Mode: TypeAlias = Literal["clip", "wrap", "raise"]
 

@@ -7,10 +7,9 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from opserve.arrays import Array, namespace
+from opserve.arrays import Array, namespace, widened
 from opserve.errors import InvalidInput
 from opserve.library.indexing.positions import checked
-from opserve.library.precision import widened
 from opserve.library.rnn.cells import CELLS, Cell, Clip, State, lstm_cell
 from opserve.library.rnn.scan import Scan
 from opserve.library.rnn.weights import Layout, Mode

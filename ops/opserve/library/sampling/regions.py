@@ -6,9 +6,8 @@ from typing import Annotated, TypeAlias
 
 import msgspec
 
-from opserve.arrays import Array, namespace
+from opserve.arrays import Array, namespace, widened
 from opserve.errors import InvalidInput
-from opserve.library.precision import widened
 from opserve.library.sampling.bins import Bins
 from opserve.library.sampling.points import Between, channels_first, channels_last
 from opserve.limits import limits

@@ -5,9 +5,8 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 import numpy as np
 
-from opserve.arrays import Array, namespace
+from opserve.arrays import Array, namespace, widened
 from opserve.errors import InvalidInput
-from opserve.library.precision import widened
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Positive
 from opserve.operators.shapes import Dim, Shape, require, require_rank

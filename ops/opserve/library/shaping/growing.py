@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Literal
 
-from opserve.arrays import Array, Namespace
+from opserve.arrays import Array, Namespace, sum_to_shape, widened
 from opserve.errors import InvalidInput, ShapeMismatch
-from opserve.library.precision import widened
 from opserve.library.shaping.slices import on_axis
-from opserve.library.sums import unbroadcast
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count
 from opserve.operators.shapes import (
@@ -43,7 +41,7 @@ def _(data: Shape, *, shape: tuple[int, ...]) -> Shape:
     return _stretch(data, tuple(size or dim for size, dim in zip(shape, data, strict=True)))
 
 
-broadcast_to.register_backward(lambda grad, data_shape: unbroadcast(grad, data_shape))
+broadcast_to.register_backward(lambda grad, data_shape: sum_to_shape(grad, data_shape))
 
 
 @builtin("broadcast_axis", aliases=["broadcast_axes"], accepts="anything")
@@ -70,7 +68,7 @@ def _(data: Shape, *, axis: tuple[int, ...], size: tuple[int, ...]) -> Shape:
     return tuple(dims)
 
 
-broadcast_axis.register_backward(lambda grad, data_shape: unbroadcast(grad, data_shape))
+broadcast_axis.register_backward(lambda grad, data_shape: sum_to_shape(grad, data_shape))
 
 
 @builtin("broadcast_like", accepts="anything", mixed=["rhs"])
@@ -99,7 +97,7 @@ def _(lhs: Shape, rhs: Shape, *, lhs_axes: tuple[int, ...] | None, rhs_axes: tup
     return _stretch(lhs, tuple(dims))
 
 
-broadcast_like.register_backward(lambda grad, lhs_shape: unbroadcast(grad, lhs_shape))
+broadcast_like.register_backward(lambda grad, lhs_shape: sum_to_shape(grad, lhs_shape))
 
 
 def _tiling(shape: Shape, reps: tuple[int, ...]) -> list[Shape]:
