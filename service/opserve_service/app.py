@@ -1,5 +1,6 @@
 """The FastAPI application: health, metrics, the web page, and the OpenAPI description of every route."""
 
+import asyncio
 import importlib.metadata
 from collections.abc import Callable
 from pathlib import Path
@@ -8,10 +9,11 @@ from fastapi import FastAPI, Request, Response
 from fastapi.staticfiles import StaticFiles
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 from starlette.exceptions import HTTPException
+from starlette.types import Message
 
-from opserve.errors import MethodNotAllowed, NotFound, OpserveError, Unavailable, excerpt
-from opserve_service.jobs import failure
-from opserve_service.media import negotiate
+from opserve.errors import MethodNotAllowed, NotFound, excerpt
+from opserve_service.exchange import Exchange
+from opserve_service.jobs import Answer, reported
 from opserve_service.metrics import Metrics
 from opserve_service.openapi import add_table_routes
 
@@ -25,7 +27,7 @@ def is_open(path: str) -> bool:
     return path in HEALTH_PATHS or path == "/" or path.startswith("/page/")
 
 
-def build_app(metrics: Metrics, trouble: Callable[[], str | None]) -> FastAPI:
+def build_app(metrics: Metrics, require_ready: Callable[[], None]) -> FastAPI:
     app = FastAPI(
         title="opserve",
         version=importlib.metadata.version("opserve"),
@@ -36,39 +38,25 @@ def build_app(metrics: Metrics, trouble: Callable[[], str | None]) -> FastAPI:
     )
 
     @app.exception_handler(HTTPException)
-    @app.exception_handler(OpserveError)
-    async def report(request: Request, error: Exception) -> Response:
-        path = request.scope["path"]
-        if isinstance(error, HTTPException):
-            wrong_method = error.status_code == 405
-            error = (
-                MethodNotAllowed(f"{excerpt(path)} takes GET")
-                if wrong_method
-                else NotFound(f"no route {excerpt(path)}")
-            )
-        assert isinstance(error, OpserveError)
-        headers = dict(request.scope["headers"])
-        _, accept = negotiate(headers.get(b"content-type", b""), headers.get(b"accept", b""))
-        answer = failure(error, accept, path.startswith("/v2"))
-        named = {name.decode(): value.decode() for name, value in answer.headers}
-        return Response(
-            b"".join(answer.pieces), answer.status, named | ({"allow": "GET"} if answer.status == 405 else {})
+    async def translate(request: Request, error: HTTPException) -> Response:
+        path = excerpt(request.scope["path"])
+        raise (
+            MethodNotAllowed(f"{path} takes GET")
+            if error.status_code == 405
+            else NotFound(f"no route {path}")
         )
 
-    @app.head("/healthz", include_in_schema=False)
     @app.get("/healthz")
     @app.get("/v2/health/live")
     async def alive() -> dict[str, bool]:
         """Succeed while the HTTP process answers, whatever its workers do."""
         return {"live": True}
 
-    @app.head("/readyz", include_in_schema=False)
     @app.get("/readyz", responses={503: {"description": "Starting, draining, or no worker can start."}})
     @app.get("/v2/health/ready", responses={503: {"description": "Not ready."}})
     async def ready() -> dict[str, bool]:
         """Succeed while calls can be served."""
-        if reason := trouble():
-            raise Unavailable(reason)
+        require_ready()
         return {"ready": True}
 
     @app.get("/metrics", response_class=Response)
@@ -83,3 +71,33 @@ def build_app(metrics: Metrics, trouble: Callable[[], str | None]) -> FastAPI:
     app.mount("/page", StaticFiles(directory=_PAGE))
     add_table_routes(app.openapi())  # FastAPI keeps this document, and serves it
     return app
+
+
+async def answer_through(app: FastAPI, exchange: Exchange) -> None:
+    """Call the application by ASGI. None of its routes reads a body, and their replies are small."""
+    sent: list[Message] = []
+
+    async def receive() -> Message:
+        return await asyncio.Future()
+
+    async def send(message: Message) -> None:
+        sent.append(message)
+
+    scope = {
+        "type": "http",
+        "method": "GET" if exchange.method == "HEAD" else exchange.method,
+        "path": exchange.path,
+        "query_string": exchange.query,
+        "headers": list(exchange.headers.items()),
+    }
+    try:
+        await app(scope, receive, send)
+    except Exception as error:
+        answer = exchange.failure(reported(error, exchange.request_id))
+        if answer.status == 405:
+            answer.headers.append((b"allow", b"GET"))
+    else:
+        start, pieces = sent[0], [message["body"] for message in sent[1:]]
+        headers = [header for header in start["headers"] if header[0] != b"content-length"]
+        answer = Answer(start["status"], pieces, sum(map(len, pieces)), headers)
+    exchange.resolve(answer)

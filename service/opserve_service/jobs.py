@@ -1,12 +1,14 @@
 """One request and its answer, as they pass between the HTTP process and a worker."""
 
+import logging
 from typing import Any
 
 import msgspec
 
-from opserve.errors import OpserveError
+from opserve.errors import OpserveError, TooLarge
 from opserve.formats import wire
 from opserve.formats.messages import Error, Failure
+from opserve_service.log import log
 
 
 class SharedBody(msgspec.Struct, array_like=True):
@@ -14,6 +16,7 @@ class SharedBody(msgspec.Struct, array_like=True):
 
     serial: int
     path: str
+    start: int
     length: int
 
 
@@ -39,6 +42,16 @@ class Answer(msgspec.Struct, array_like=True):
 def answer_with(message: Any, media_type: str, status: int = 200) -> Answer:
     pieces = wire.encode(message, media_type)
     return Answer(status, pieces, sum(map(len, pieces)), [(b"content-type", media_type.encode())])
+
+
+def reported(error: Exception, request_id: str) -> OpserveError:
+    """What the caller is told of an exception."""
+    if isinstance(error, OpserveError):
+        return error
+    if isinstance(error, MemoryError):
+        return TooLarge(f"out of memory: {error}")
+    log("internal error", logging.ERROR, error, request_id=request_id)
+    return OpserveError(f"an internal error ({type(error).__name__}); the log has request {request_id}")
 
 
 def failure(error: OpserveError, media_type: str, open_inference: bool = False) -> Answer:

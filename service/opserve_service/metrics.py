@@ -48,7 +48,7 @@ class Metrics:
         self.requests = _Requests()
         self.registry.register(self.requests)
         self.queue_length = Gauge("queue_length", "Calls waiting or running.", **ours)
-        self.queue_bytes = Gauge("queue_bytes", "Bytes of bodies being held.", **ours)
+        self.queue_bytes = Gauge("queue_bytes", "Bytes of large bodies being held.", **ours)
         self.workers = Gauge("workers", "Workers that are ready.", **ours)
         self.restarts = Counter("worker_restarts", "Workers replaced.", ["reason"], **ours)
         for reason in "crash", "timeout", "failed_start":
@@ -61,8 +61,8 @@ class Metrics:
         self._hits, self._misses = plans.labels("hit"), plans.labels("miss")
 
     def count_work(self, done: Answers, batched: bool) -> None:
-        if done.plan_hits or done.plan_misses:
-            self._hits.inc(done.plan_hits)
-            self._misses.inc(done.plan_misses)
+        if done.plan_lookups:
+            self._hits.inc(done.plan_lookups[0])
+            self._misses.inc(done.plan_lookups[1])
         for size in done.batch_sizes if batched else ():
             self._batch_size.observe(size)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Any, TypeVar
 
 from opserve.errors import MethodNotAllowed, excerpt
@@ -24,7 +24,7 @@ class Route:
     writes: bool = False  # changes the store
     carries_graph: bool = False  # has the larger size limit
 
-    @property
+    @cached_property
     def is_open_inference(self) -> bool:
         return self.path.startswith("/v2")
 

@@ -3,6 +3,7 @@
 import asyncio
 import math
 import socket
+from functools import partial
 from types import FrameType
 from typing import Any
 
@@ -11,6 +12,7 @@ import uvicorn
 from opserve.errors import Unavailable
 from opserve_service import host
 from opserve_service.access import Access
+from opserve_service.connection import Connection
 from opserve_service.gateway import Gateway
 from opserve_service.log import log, start_logging
 from opserve_service.settings import Settings
@@ -19,28 +21,28 @@ from opserve_service.settings import Settings
 class _Server(uvicorn.Server):
     def __init__(self, gateway: Gateway, **options: Any) -> None:
         options |= {"log_config": None, "access_log": False, "server_header": False}
-        options |= {"lifespan": "off", "ws": "none", "proxy_headers": False, "interface": "asgi3"}
+        options |= {"lifespan": "off", "ws": "none", "http": partial(Connection, gateway)}
         drain = math.ceil(gateway.settings.timeout + gateway.settings.client_timeout)
-        # Longer than proxies keep an idle connection, so that they are the ones to close it.
-        super().__init__(
-            uvicorn.Config(gateway, timeout_keep_alive=75, timeout_graceful_shutdown=drain, **options)
-        )
+        super().__init__(uvicorn.Config(gateway.app, timeout_graceful_shutdown=drain, **options))
         self.gateway = gateway
         self.failure: Unavailable | None = None
-        gateway.hang_up = self._hang_up
-
-    def _hang_up(self, client: Any) -> None:
-        """Closing would wait for a stalled reader to take what is buffered, perhaps for ever."""
-        connections: list[Any] = list(self.server_state.connections)
-        for connection in connections:
-            if connection.client == client:
-                connection.transport.abort()
 
     async def startup(self, sockets: list[socket.socket] | None = None) -> None:
         await super().startup(sockets)
-        self._background = [
-            asyncio.create_task(work) for work in (self._start_workers(), self.gateway.bodies.tend())
-        ]
+        self._background = [asyncio.create_task(work) for work in (self._start_workers(), self._tend())]
+
+    async def _tend(self) -> None:
+        """Give up on stalled clients and free idle memory. One timer for all is cheaper than one each."""
+        patience = self.gateway.settings.client_timeout
+        try:
+            while True:
+                await asyncio.sleep(min(1, patience / 4))
+                connections: list[Any] = list(self.server_state.connections)
+                for connection in connections:
+                    connection.check_patience(patience)
+                self.gateway.budget.free_idle_memory()
+        finally:
+            self.gateway.budget.slots.close_idle()
 
     async def _start_workers(self) -> None:
         address, port = self.servers[0].sockets[0].getsockname()[:2]

@@ -1,5 +1,6 @@
 """A server among failing operators, clients and processes."""
 
+import http.client
 import shutil
 import signal
 import socket
@@ -168,12 +169,8 @@ def test_a_slow_reader_gets_its_own_bytes(server, client):
         raw_request(server, msgpack.packb({"inputs": [tensor(own)]})) as connection,
         connection.makefile("rb") as reply,
     ):
-        length = int(
-            next(
-                line for line in iter(reply.readline, b"\r\n") if line.startswith(b"content-length")
-            ).split()[1]
-        )
-        assert reply.readline() == b"\r\n"
+        assert reply.readline().startswith(b"HTTP/1.1 200")
+        length = int(http.client.parse_headers(reply)["content-length"])
         parts = []
         for other in range(2, 18):
             assert (client.op("misbehave")(own * other) == other).all()

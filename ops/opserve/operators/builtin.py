@@ -59,6 +59,7 @@ class Builtin(FunctionOperator):
         offered = [*self._schema.tensors, *self._settings]
         with self._defining():
             self._hooks = {key: Hook(value, offered) for key, value in options.items() if callable(value)}
+        self._is_plain &= "arguments" not in self._hooks
         self._any_dtype = {*options.get("indices", ()), *options.get("labels", ())}
 
     def _ask(self, option: str, env: EnvArguments) -> Any:

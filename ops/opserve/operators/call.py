@@ -2,8 +2,11 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import repeat
+from operator import attrgetter, call
 from typing import Any, NamedTuple, TypeVar
 
+import msgspec
 import numpy as np
 
 from opserve.arrays import DTYPES, FLOAT32, Array, DType, Namespace, placeholder, read_only, to_host
@@ -23,6 +26,9 @@ T = TypeVar("T")
 _SCALAR = Kwarg.of("scalar", float, None)
 _REMEMBERED_SIGNATURES = 64
 
+_shape_of = attrgetter("shape")
+_quietly: Callable[..., Any] = np.errstate(all="ignore")(call)
+
 
 class Dependency(NamedTuple):
     """What backward reads, by name. `out_grads` names outputs."""
@@ -40,7 +46,7 @@ class Inferred:
     constraints: list[str]
 
 
-class Forward(NamedTuple):
+class Forward(msgspec.Struct):
     outputs: list[Array]
     aux: list[Array] | None  # all auxiliary states, if any changed
     seed: int | None  # if one was used
@@ -88,12 +94,12 @@ class Call:
 
     def _guard(self, action: Callable[..., T], *arguments: Any) -> T:
         """Run code of the operator's, and turn any failure into an error that names it."""
-        name = self.operator.name
         try:
             return action(*arguments)
         except OpserveError as error:
-            raise error.at(name) from error.__cause__
+            raise error.at(self.operator.name) from error.__cause__
         except Exception as error:
+            name = self.operator.name
             if not self.operator._trusted:
                 raise PluginFailed(f"{name}: {type(error).__name__}: {error}") from error
             if isinstance(error, MemoryError):
@@ -183,7 +189,7 @@ class Call:
         specs, count = self.expect(inputs), len(self.arguments)
         seed = resources.choose_seed(seed) if self.is_random else None
         if not self.aux:
-            return Forward(self.run(inputs, specs, seed, 0, xp), None, seed)
+            return Forward(self._guard(self._run, inputs, specs, seed, 0, xp), None, seed)
         before = inputs[count:]
         aux = [state.copy() for state in before]
         outputs = self.run([*inputs[:count], *aux], specs, seed, 0, xp)
@@ -201,11 +207,11 @@ class Call:
         count = len(self.arguments)
         if len(inputs) != len(self.inputs):
             inputs = self._padded(inputs, self.inputs)
-        env = self._env(xp, (), [spec.shape for spec in specs])
+        env = self._env(xp, (), [*map(_shape_of, specs)])
         results = self._invoke(self.operator.forward, env, seed, stream, [inputs[:count]], inputs[count:])
         if len(results) != len(specs):
             raise PluginFailed(f"returned {len(results)} result(s) for the outputs {self.outputs}")
-        return [self._conform(*each, xp) for each in zip(self.outputs, results, specs, strict=True)]
+        return [*map(self._conform, self.outputs, results, specs, repeat(xp))]
 
     def _invoke(
         self,
@@ -224,8 +230,7 @@ class Call:
         if self.resources:
             env.resource = [resources.acquire(kind, env.xp, seed, stream) for kind in self.resources]
         if self.operator._trusted:
-            with np.errstate(all="ignore"):
-                results = method(env, *groups, states)
+            results = _quietly(method, env, *groups, states)
         else:
             results = method(env, *[[*map(read_only, group)] for group in groups], states)
         if not isinstance(results, (list, tuple)):

@@ -57,6 +57,11 @@ class FunctionOperator(Operator):
             declared = dtypes if isinstance(dtypes, tuple | list) else [dtypes] * len(self._outputs)
             self._dtypes = [None if dtype is None else np.dtype(dtype) for dtype in declared]
             self._check_counts()
+        # Most functions take just their inputs and kwargs, and are spared a look-up by name at each call.
+        self._is_plain = self._forward.names == [
+            *self._schema.tensors,
+            *(k.name for k in self._schema.kwargs),
+        ]
 
     @contextmanager
     def _defining(self) -> Iterator[None]:
@@ -193,6 +198,8 @@ class FunctionOperator(Operator):
         return [usual if declared is None else declared for declared in self._dtypes]
 
     def forward(self, env: EnvArguments, inputs: Sequence[Array], aux: Sequence[Array]) -> Sequence[Array]:
+        if self._is_plain:
+            return _as_list(self._forward.function(*inputs, *aux, **env.kwargs))
         return _as_list(self._forward(env.kwargs, self._by_parameter(env, [*inputs, *aux])))
 
     def _active_gradients(self, env: EnvArguments) -> list[Gradient]:

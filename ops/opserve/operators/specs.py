@@ -15,14 +15,20 @@ class Spec(NamedTuple):
     dtype: Any
 
 
+_FIXED = frozenset({int})
+
+
 def is_fixed(shape: Sequence[Any] | None) -> bool:
-    return shape is not None and set(map(type, shape)) <= {int}
+    return shape is not None and _FIXED.issuperset(map(type, shape))
 
 
 def byte_count(specs: Sequence[Any]) -> int:
     """The size of those tensors or specs whose shape is known."""
-    sized = [spec for spec in specs if spec is not None and is_fixed(spec.shape)]
-    return sum([math.prod(spec.shape) * (4 if spec.dtype is None else spec.dtype.itemsize) for spec in sized])
+    count = 0
+    for spec in specs:
+        if spec is not None and is_fixed(spec.shape):
+            count += math.prod(spec.shape) * (4 if spec.dtype is None else spec.dtype.itemsize)
+    return count
 
 
 def fits(shape: tuple[int, ...], promised: PartialShape | None) -> bool:

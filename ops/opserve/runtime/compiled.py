@@ -20,9 +20,9 @@ MAX_PLANS = 64
 _lookups: Counter[str] = Counter()
 
 
-def plan_cache_counts() -> tuple[int, int]:
-    """Hits and misses since this was last asked."""
-    return _lookups.pop("hit", 0), _lookups.pop("miss", 0)
+def plan_cache_counts() -> tuple[int, int] | None:
+    """Hits and misses since this was last asked, if there were any."""
+    return (_lookups.pop("hit", 0), _lookups.pop("miss", 0)) if _lookups else None
 
 
 class CompiledGraph:

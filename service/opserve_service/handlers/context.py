@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import opserve
 from opserve.arrays import Array
-from opserve.errors import InvalidInput, OpserveError, TooLarge
+from opserve.errors import InvalidInput, OpserveError, TooLarge, excerpt
 from opserve.formats.messages import Env, Kwargs
 from opserve.formats.tensors import to_array
 from opserve.formats.wire import JSON
@@ -58,7 +58,7 @@ class Context:
         return open_device(self.device_name, self.settings.threads)
 
     def call(self, name: str, env: Env, input_count: int | None = None) -> Call:
-        kwargs: Mapping[str, Any] = as_map(env.kwargs)
+        kwargs: Mapping[str, Any] = as_map(env.kwargs) if env.kwargs else {}
         if env.scalar is not None:
             if "scalar" in kwargs:
                 raise InvalidInput("scalar is given twice, as a field and as a kwarg")
@@ -92,24 +92,22 @@ class Context:
             if name in also or self.store.graphs.intact(name) != loaded.record:
                 del self._graphs[name]
 
-    def array(self, tensor: Any, what: str, needs_data: bool = True) -> Array:
+    def _array(self, tensor: Any, what: str, key: int | str, needs_data: bool = True) -> Array:
         if tensor is None:
             return None
         try:
             array = to_array(tensor, self.may_shift)
         except OpserveError as error:
-            raise error.at(what) from None
+            raise error.at(f"{what}[{excerpt(key)}]") from None
         if needs_data and type(array) is Spec:
-            raise InvalidInput(f"{what} has no data")
+            raise InvalidInput(f"{what}[{excerpt(key)}] has no data")
         return array
 
     def arrays(self, tensors: Sequence[Any], what: str, needs_data: bool = True) -> list[Array]:
-        return [self.array(tensor, f"{what}[{index}]", needs_data) for index, tensor in enumerate(tensors)]
+        return [self._array(tensor, what, index, needs_data) for index, tensor in enumerate(tensors)]
 
     def named_arrays(self, tensors: Mapping[str, Any] | None, what: str) -> dict[str, Array]:
-        return {
-            name: self.array(tensor, f"{what}[{name[:100]!r}]") for name, tensor in (tensors or {}).items()
-        }
+        return {name: self._array(tensor, what, name) for name, tensor in (tensors or {}).items()}
 
     def check_result(self, job: Job, results: Sequence[Any], carries_graph: bool = False) -> None:
         """Refuse tensors, or specs of them, that would make too large a reply."""

@@ -3,12 +3,12 @@
 import logging
 from typing import Any
 
-from opserve.errors import BadBody, OpserveError, TooLarge
+from opserve.errors import BadBody, OpserveError
 from opserve.formats import wire
 from opserve.formats.messages import Describe
 from opserve_service.handlers.context import Context
 from opserve_service.handlers.forms import MULTIPART, read_upload
-from opserve_service.jobs import Answer, Job, answer_with, failure
+from opserve_service.jobs import Answer, Job, answer_with, failure, reported
 from opserve_service.log import log
 from opserve_service.routes import ROUTES
 
@@ -34,15 +34,7 @@ def execute(context: Context, job: Job) -> Answer:
         answer.batching = context.batching
         return answer
     except Exception as error:
-        if isinstance(error, OpserveError):
-            reported = error
-        elif isinstance(error, MemoryError):
-            reported = TooLarge(f"out of memory: {error}")
-        else:
-            reported = OpserveError(
-                f"an internal error ({type(error).__name__}); the log has request {job.request_id}"
-            )
-        if reported.status >= 500:
+        if isinstance(error, OpserveError) and error.status >= 500:
             context.ran_out_of_memory |= isinstance(error.__cause__, MemoryError)
-            log("call failed", logging.ERROR, error, request_id=job.request_id, code=reported.code)
-        return failure(reported, job.accept, ROUTES[job.route].is_open_inference)
+            log("call failed", logging.ERROR, error, request_id=job.request_id, code=error.code)
+        return failure(reported(error, job.request_id), job.accept, ROUTES[job.route].is_open_inference)

@@ -10,8 +10,7 @@ from opserve.formats.symbol import write_symbol
 from opserve.formats.tensors import dtype_name
 from opserve.graph.calling import Outcome
 from opserve.graph.graph import Graph
-from opserve.graph.inference import infer
-from opserve.graph.interface import infer_shapes, known_specs, required_inputs
+from opserve.graph.interface import infer_node_shapes, infer_shapes, required_inputs
 from opserve_service.handlers.context import Context, Loaded
 from opserve_service.jobs import Answer, Job, answer_with
 from opserve_service.routes import route
@@ -100,11 +99,10 @@ def delete_graph(context: Context, job: Job, body: None) -> m.Done:
 def infer_graph_shape(context: Context, job: Job, body: m.GraphInfer) -> dict[str, Any]:
     """Infer shapes throughout a graph. Dimensions may be names."""
     graph = context.graph(job.name).graph
-    reply = vars(infer_shapes(graph, body.shapes, body.outputs))
-    if body.per_node:
-        specs = infer(graph.nodes, known_specs(graph, body.shapes)).specs
-        reply["nodes"] = [[specs[value].shape for value in node.outputs] for node in graph.nodes]
-    return reply
+    if not body.per_node:
+        return vars(infer_shapes(graph, body.shapes, body.outputs))
+    shapes, nodes = infer_node_shapes(graph, body.shapes, body.outputs)
+    return vars(shapes) | {"nodes": nodes}
 
 
 def run(context: Context, job: Job, loaded: Loaded, inputs: dict[str, Any], **options: Any) -> Outcome:

@@ -101,8 +101,10 @@ def forward_op(context: Context, job: Job, body: m.OpForward[Any]) -> m.OpOutput
     expected = call.expect(inputs)
     context.check_result(job, expected)
     result = context.device.forward(call, inputs, body.seed)
-    if any(spec.shape != x.shape for spec, x in zip(expected, result.outputs, strict=True)):
-        context.check_result(job, result.outputs)  # its size depended on the data
+    for spec, output in zip(expected, result.outputs):  # noqa: B905
+        if spec.shape != output.shape:  # it depended on the data
+            context.check_result(job, result.outputs)
+            break
     if call.operator.batch_size > 1:
         context.batching = (call.operator.batch_size, call.operator.batch_wait)
     return m.OpOutputs(outputs=result.outputs, aux=result.aux, seed=result.seed)

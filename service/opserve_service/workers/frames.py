@@ -5,7 +5,7 @@ from typing import Any, Literal, TypeAlias
 import msgspec
 
 from opserve_service.catalog import Catalog
-from opserve_service.jobs import Answer
+from opserve_service.jobs import Answer, Job
 
 HEADER = 8
 
@@ -32,11 +32,11 @@ class Answers(msgspec.Struct, array_like=True, tag=3):
     answers: list[Answer]
     seconds: float
     batch_sizes: list[int]
-    plan_hits: int
-    plan_misses: int
+    plan_lookups: tuple[int, int] | None  # hits and misses
     retire: bool  # the worker is no longer fit to serve
 
 
+Bundles: TypeAlias = list[list[Job]]  # what a worker is sent, after its settings
 FromWorker: TypeAlias = Ready | Failed | Clock | Answers
 
 _encoder = msgspec.msgpack.Encoder()

@@ -24,7 +24,7 @@ from opserve_service.catalog import Catalog
 from opserve_service.handlers.batching import execute_together
 from opserve_service.handlers.context import Context
 from opserve_service.handlers.execute import execute
-from opserve_service.jobs import Answer, Job
+from opserve_service.jobs import Job
 from opserve_service.log import log, start_logging
 from opserve_service.settings import Settings
 from opserve_service.store import folder
@@ -75,32 +75,34 @@ class Worker:
         return context
 
     def serve(self, context: Context) -> None:
-        decoder = msgspec.msgpack.Decoder(list[Job])
-        while bundle := self.receive():
-            jobs, start = decoder.decode(bundle), time.perf_counter()
-            for job in jobs:
-                job.body = self.attachments.read(job.shared) if job.shared else job.body
-            # The jobs of a batch may be decoded again, here or after a crash, so their bodies must last.
-            context.may_shift = len(jobs) == 1
-            answers, sizes = (
-                execute_together(context, jobs, self.reset_clock)
-                if len(jobs) > 1
-                else ([execute(context, jobs[0])], [1])
-            )
-            for job, answer in zip(jobs, answers, strict=True):
-                self.place(job, answer)
-            retire = any(answer.status >= 500 for answer in answers) and not _is_healthy(context)
-            self.send(
-                frames.Answers(answers, time.perf_counter() - start, sizes, *plan_cache_counts(), retire)
-            )
-            if retire:
-                return
-            del jobs, answers, job, answer  # large results shouldn't wait in memory for the next call
+        decoder = msgspec.msgpack.Decoder(frames.Bundles)
+        while received := self.receive():
+            for jobs in decoder.decode(received):
+                if not self.answer(context, jobs):
+                    return
 
-    def place(self, job: Job, answer: Answer) -> None:
-        if job.shared and answer.length > THRESHOLD:
-            self.attachments.overwrite(job.shared, job.body, answer.pieces, answer.length)
-            answer.pieces = None
+    def answer(self, context: Context, jobs: list[Job]) -> bool:
+        """Whether the worker is still fit to serve."""
+        start, is_fit = time.perf_counter(), True
+        for job in jobs:
+            if job.shared:
+                job.body = self.attachments.read(job.shared)
+        # The jobs of a batch may be decoded again, here or after a crash, so their bodies must last.
+        context.may_shift = is_alone = len(jobs) == 1
+        if is_alone:
+            answers, sizes = [execute(context, jobs[0])], [1]
+        else:
+            answers, sizes = execute_together(context, jobs, self.reset_clock)
+        for index, answer in enumerate(answers):
+            if answer.length > THRESHOLD and (shared := jobs[index].shared):
+                self.attachments.overwrite(shared, jobs[index].body, answer.pieces, answer.length)
+                answer.pieces = None
+            if answer.status >= 500:
+                is_fit = is_fit and _is_healthy(context)
+        self.send(
+            frames.Answers(answers, time.perf_counter() - start, sizes, plan_cache_counts(), not is_fit)
+        )
+        return is_fit
 
 
 def _is_healthy(context: Context) -> bool:

@@ -16,6 +16,7 @@ import msgspec
 from opserve.errors import Unavailable
 from opserve_service.access import KEY_VARIABLES
 from opserve_service.catalog import Catalog
+from opserve_service.jobs import Job
 from opserve_service.settings import Settings
 from opserve_service.workers import frames
 
@@ -35,7 +36,7 @@ class WorkerProcess(asyncio.Protocol):
         self._on_answers = on_answers
         self._stopped_at: float | None = None
         self._received = bytearray()
-        self._outgoing = bytearray()
+        self._outgoing: frames.Bundles = []
         self._loop = asyncio.get_running_loop()
         self._ready: asyncio.Future[Catalog] = self._loop.create_future()
         self._hung_up = asyncio.Event()
@@ -102,30 +103,27 @@ class WorkerProcess(asyncio.Protocol):
     def elapsed(self) -> float:
         return (self._stopped_at or time.monotonic()) - self.started if self.bundles else 0
 
-    def send(self, bundle: Any) -> None:
+    def send(self, bundle: Any, jobs: list[Job]) -> None:
         if not self.bundles:
             self.started = time.monotonic()
         self.bundles.append(bundle)
         if not self._outgoing:  # one write for all that this turn of the event loop brings
             self._loop.call_soon(self._flush)
-        self._outgoing += frames.frame(bundle.jobs)
+        self._outgoing.append(jobs)
 
     def _flush(self) -> None:
-        outgoing, self._outgoing = self._outgoing, bytearray()
+        outgoing, self._outgoing = self._outgoing, []
         if not self._transport.is_closing():
-            self._transport.write(outgoing)
+            self._transport.write(frames.frame(outgoing))
 
     def data_received(self, data: bytes) -> None:
-        received = self._received
-        received += data
-        while len(received) >= frames.HEADER:
-            end = frames.HEADER + int.from_bytes(received[: frames.HEADER])
-            if len(received) < end:
-                break
-            with memoryview(received) as view:
-                message = _decoder.decode(view[frames.HEADER : end])
-            del received[:end]
-            self._handle(message)
+        self._received += data
+        taken = 0
+        with memoryview(self._received) as view:
+            while (end := (start := taken + frames.HEADER) + int.from_bytes(view[taken:start])) <= len(view):
+                self._handle(_decoder.decode(view[start:end]))
+                taken = end
+        del self._received[:taken]
 
     def _handle(self, message: frames.FromWorker) -> None:
         if type(message) is frames.Answers:

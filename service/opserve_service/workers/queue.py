@@ -3,12 +3,12 @@
 import asyncio
 import logging
 from collections import deque
-from collections.abc import Awaitable, Callable
-from dataclasses import dataclass, field
-from typing import Any
+from collections.abc import Callable
+from dataclasses import dataclass
+from itertools import filterfalse
 
-from opserve.errors import OpserveError, Overloaded, Timeout, WorkerDied
-from opserve_service.jobs import Answer, Job
+from opserve.errors import OpserveError, Overloaded, Timeout, Unavailable, WorkerDied
+from opserve_service.exchange import Exchange
 from opserve_service.log import log
 from opserve_service.metrics import Metrics
 from opserve_service.settings import Settings
@@ -21,29 +21,13 @@ _MOST_SENT_AHEAD = 32
 _MOST_TARGETS = 4096
 
 
-class ClientGone(Exception):
-    """Nobody is waiting for the answer any more."""
-
-
-@dataclass(eq=False, slots=True)
-class Ticket:
-    job: Job
-    answer: "asyncio.Future[Answer]"
-    until_disconnect: Callable[[], Awaitable[Any]]
-    watcher: "asyncio.Future[Any] | None" = None
-
-
 @dataclass(eq=False, slots=True)
 class Bundle:
     """One call, or calls of one target that a worker may run as a batch."""
 
     target: tuple[str, str]
-    tickets: list[Ticket] = field(default_factory=list)
+    calls: list[Exchange]
     timer: asyncio.TimerHandle | None = None  # while it waits to fill
-
-    @property
-    def jobs(self) -> list[Job]:
-        return [ticket.job for ticket in self.tickets]
 
 
 class Queue:
@@ -60,31 +44,24 @@ class Queue:
         if self.length >= self.settings.max_queue + self.settings.workers:
             raise Overloaded(f"the queue is full, with {self.settings.max_queue:,} calls waiting")
 
-    async def submit(self, job: Job, until_disconnect: Callable[[], Awaitable[Any]]) -> Answer:
+    def submit(self, exchange: Exchange) -> None:
         self.admit()
-        loop, target = asyncio.get_running_loop(), (job.route, job.name)
-        ticket = Ticket(job, loop.create_future(), until_disconnect)
-        if target in self._batching:
-            self._join(ticket, target, loop)
-        else:
-            self._waiting.append(Bundle(target, [ticket]))
-        self.dispatch()
         self.length += 1
-        try:
-            return await ticket.answer
-        finally:
-            self.length -= 1
-            if ticket.watcher:
-                ticket.watcher.cancel()
+        target = (exchange.job.route, exchange.job.name)
+        if target in self._batching:
+            self._join(exchange, target)
+        else:
+            self._waiting.append(Bundle(target, [exchange]))
+        self.dispatch()
 
-    def _join(self, ticket: Ticket, target: tuple[str, str], loop: asyncio.AbstractEventLoop) -> None:
+    def _join(self, exchange: Exchange, target: tuple[str, str]) -> None:
         """A bundle joins the queue when it is full or has waited, and goes on filling until it is sent."""
         size, wait = self._batching[target]
         if (bundle := self._filling.get(target)) is None:
-            bundle = self._filling[target] = Bundle(target)
-            bundle.timer = loop.call_later(wait, self._release, bundle)
-        bundle.tickets.append(ticket)
-        if len(bundle.tickets) >= size:
+            bundle = self._filling[target] = Bundle(target, [])
+            bundle.timer = asyncio.get_running_loop().call_later(wait, self._release, bundle)
+        bundle.calls.append(exchange)
+        if len(bundle.calls) >= size:
             del self._filling[target]
             self._release(bundle)
 
@@ -100,8 +77,8 @@ class Queue:
             bundle = self._waiting.popleft()
             if self._filling.get(bundle.target) is bundle:
                 del self._filling[bundle.target]
-            if bundle.tickets:
-                worker.send(bundle)
+            if bundle.calls:
+                worker.send(bundle, [exchange.job for exchange in bundle.calls])
 
     def _choose(self, bundle: Bundle) -> WorkerProcess | None:
         best = None
@@ -117,9 +94,7 @@ class Queue:
 
     def on_answers(self, worker: WorkerProcess, bundle: Bundle, done: Answers) -> None:
         target = bundle.target
-        for ticket, answer in zip(bundle.tickets, done.answers, strict=True):
-            if not ticket.answer.done():
-                ticket.answer.set_result(answer)
+        for answer in done.answers:
             if answer.batching:
                 self._batching[target] = answer.batching
             elif answer.status == 200:
@@ -135,23 +110,26 @@ class Queue:
             worker.retired = True
             self._put_back(worker)
         self.dispatch()
+        self.length -= len(bundle.calls)
+        for exchange, answer in zip(bundle.calls, done.answers, strict=True):
+            exchange.resolve(answer)
 
     def on_end(self, worker: WorkerProcess, how: str) -> None:
         """Blame the call that was running, and queue again those that were behind it."""
         self.workers.remove(worker)
-        running = worker.bundles.popleft() if worker.bundles else Bundle(("", ""))
+        running = worker.bundles.popleft() if worker.bundles else Bundle(("", ""), [])
         self._put_back(worker)
-        if len(running.tickets) > 1 or running is not worker.overdue is not None:
+        if len(running.calls) > 1 or running is not worker.overdue is not None:
             # In a batch any call may be at fault, so each runs again alone. So does one that only
             # began after the overdue call had, at the last moment, been answered.
-            self._waiting.extendleft(Bundle(running.target, [ticket]) for ticket in reversed(running.tickets))
-        elif running.tickets:
-            job, limit = running.tickets[0].job, self.settings.timeout
+            self._waiting.extendleft(Bundle(running.target, [call]) for call in reversed(running.calls))
+        elif running.calls:
+            job, limit = running.calls[0].job, self.settings.timeout
             error: OpserveError = WorkerDied(f"{job.name}: the worker {how} during this call")
             if worker.overdue:
                 error = Timeout(f"{job.name}: the call was stopped after the limit of {limit:g} seconds")
             log("call failed", logging.ERROR, request_id=job.request_id, code=error.code, message=str(error))
-            self._fail(running, error)
+            self._fail(running.calls, error)
         self._quick.discard(running.target)
         self.dispatch()
 
@@ -159,31 +137,28 @@ class Queue:
         self._waiting.extendleft(reversed(worker.bundles))
         worker.bundles.clear()
 
-    def _fail(self, bundle: Bundle, error: Exception) -> None:
-        for ticket in bundle.tickets:
-            if not ticket.answer.done():
-                ticket.answer.set_exception(error)
-        bundle.tickets = []
+    def _fail(self, calls: list[Exchange], error: OpserveError) -> None:
+        for exchange in calls:
+            self.length -= 1
+            exchange.resolve(exchange.failure(error))
+
+    def _take_out(self, is_taken: Callable[[Exchange], bool]) -> list[Exchange]:
+        """Of the calls that no worker has."""
+        taken: list[Exchange] = []
+        for bundle in *self._waiting, *self._filling.values():
+            taken += filter(is_taken, bundle.calls)
+            bundle.calls = list(filterfalse(is_taken, bundle.calls))
+        return taken
 
     def fail_all(self, error: OpserveError) -> None:
-        for bundle in *self._waiting, *self._filling.values():
-            self._fail(bundle, error)
+        self._fail(self._take_out(lambda _: True), error)
 
     def tick(self) -> None:
-        """Stop calls that are overdue, and drop those whose clients have left.
-
-        Watching for a disconnect takes a task, so only calls that are still waiting by now get one.
-        """
+        """Stop calls that are overdue, and drop those whose clients have left."""
         for worker in self.workers:
             if worker.elapsed > self.settings.timeout and not worker.overdue:
                 worker.overdue = worker.bundles[0]
                 worker.kill()
-        for bundle in self._waiting:
-            for ticket in list(bundle.tickets):
-                if ticket.watcher is None:
-                    ticket.watcher = asyncio.ensure_future(ticket.until_disconnect())
-                elif ticket.watcher.done():
-                    bundle.tickets.remove(ticket)
-                    self._fail(Bundle(bundle.target, [ticket]), ClientGone())
-        if any(not bundle.tickets for bundle in self._waiting):
-            self._waiting = deque(b for b in self._waiting if b.tickets or self._filling.get(b.target) is b)
+        if abandoned := self._take_out(lambda exchange: exchange.is_abandoned):
+            self._waiting = deque(b for b in self._waiting if b.calls or self._filling.get(b.target) is b)
+            self._fail(abandoned, Unavailable("the client has left"))

@@ -36,8 +36,8 @@ class Slot(_Mapping):
         super().__init__(descriptor)
         self.serial = next(_serials)
 
-    def holding(self, length: int) -> SharedBody:
-        return SharedBody(self.serial, self.path, length)
+    def holding(self, start: int, length: int) -> SharedBody:
+        return SharedBody(self.serial, self.path, start, length)
 
 
 class Slots:
@@ -77,7 +77,8 @@ class Attachments:
         return self._mapped[shared.serial]
 
     def read(self, shared: SharedBody) -> memoryview:
-        return self._mapping(shared).reserve(shared.length)[: shared.length]
+        end = shared.start + shared.length
+        return self._mapping(shared).reserve(end)[shared.start : end]
 
     def overwrite(self, shared: SharedBody, request: Any, pieces: Pieces, length: int) -> None:
         """Put an answer in its request's place. A result may be a view of the request, and is saved first."""
