@@ -3,7 +3,6 @@
 import hmac
 import ipaddress
 from dataclasses import dataclass
-from functools import lru_cache
 
 from opserve.errors import Forbidden, Unauthorized, excerpt
 
@@ -17,7 +16,6 @@ def is_loopback(host: str) -> bool:
         return host.lower().rstrip(".") == "localhost"
 
 
-@lru_cache(maxsize=64)
 def _host_is_known(header: bytes, allowed: tuple[str, ...]) -> bool:
     text = header.decode("latin-1").lower()
     name = text[1:].partition("]")[0] if text.startswith("[") else text.partition(":")[0]

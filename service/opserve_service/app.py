@@ -83,21 +83,22 @@ async def answer_through(app: FastAPI, exchange: Exchange) -> None:
     async def send(message: Message) -> None:
         sent.append(message)
 
+    head = exchange.head
     scope = {
         "type": "http",
-        "method": "GET" if exchange.method == "HEAD" else exchange.method,
-        "path": exchange.path,
-        "query_string": exchange.query,
-        "headers": list(exchange.headers.items()),
+        "method": "GET" if head.method == "HEAD" else head.method,
+        "path": head.path,
+        "query_string": head.query,
+        "headers": list(head.headers.items()),
     }
     try:
         await app(scope, receive, send)
     except Exception as error:
         answer = exchange.failure(reported(error, exchange.request_id))
         if answer.status == 405:
-            answer.headers.append((b"allow", b"GET"))
+            answer.add_header("allow", "GET")
     else:
         start, pieces = sent[0], [message["body"] for message in sent[1:]]
-        headers = [header for header in start["headers"] if header[0] != b"content-length"]
+        headers = b"".join(b"%s: %s\r\n" % pair for pair in start["headers"] if pair[0] != b"content-length")
         answer = Answer(start["status"], pieces, sum(map(len, pieces)), headers)
     exchange.resolve(answer)

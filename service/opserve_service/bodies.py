@@ -49,6 +49,10 @@ class Body:
         """A message mostly ends with a tensor's data, which is aligned if the end is."""
         return -self._declared % _ALIGNMENT
 
+    @property
+    def is_shared(self) -> bool:
+        return self._slot is not None
+
     def append(self, chunk: bytes) -> None:
         if self._slot is None:
             chunk = self._small + chunk

@@ -1,52 +1,47 @@
-"""HTTP/1.1 on one connection, as a protocol for uvicorn. httptools parses; requests are answered in order.
+"""HTTP/1.1 on one connection, as a protocol for uvicorn. Requests are taken one at a time.
 
-uvicorn's own protocol gives each request a task and copies its body three times, which costs more than a
+uvicorn's own protocol gives each request a task and copies its body several times, which costs more than a
 small call does. Here a call is a few callbacks, and a large body goes from the socket to shared memory.
 """
 
 import asyncio
 import logging
 import time
-from collections import deque
 from collections.abc import Iterator
 from http import HTTPStatus
 from typing import Any
 
-import httptools
 from uvicorn.server import ServerState
 
 from opserve.errors import BadBody, OpserveError, Stalled, TooLarge
 from opserve.formats.wire import chunks
+from opserve_service.chunked import ChunkedBody
 from opserve_service.exchange import Exchange
 from opserve_service.gateway import Gateway
+from opserve_service.heads import MAX_HEAD, Head, read_head
 from opserve_service.jobs import Answer
 from opserve_service.log import log
 from opserve_service.workers.shared import THRESHOLD
 
-_MAX_HEAD = 64 << 10
 _PIECE = 1 << 20  # of a reply; a client that takes none within its time-out has stalled
 _KEEP_ALIVE_SECONDS = 75  # longer than proxies keep an idle connection, so that they are the ones to close it
-_STATUS_LINES = {s.value: f"HTTP/1.1 {s.value} {s.phrase}\r\n".encode() for s in HTTPStatus}
+_STATUS_LINES = {code.value: f"HTTP/1.1 {code.value} {code.phrase}\r\n".encode() for code in HTTPStatus}
+_UNREADABLE = Head(b"GET / HTTP/1.1\r\n\r\n")
 
-_scratch = memoryview(bytearray(_MAX_HEAD))  # parsed as soon as it is filled, so one serves all
+_scratch = memoryview(bytearray(MAX_HEAD))  # emptied as soon as it is filled, so one serves all
 
 
 class Connection(asyncio.BufferedProtocol):
     def __init__(self, gateway: Gateway, server_state: ServerState, **_: Any) -> None:
         self._gateway, self._server = gateway, server_state
-        self._parser: Any = httptools.HttpRequestParser(self)
-        self._target = b""
-        self._headers: dict[bytes, bytes] = {}
-        self._exchanges: deque[Exchange] = deque()  # unanswered; only the first is served
-        self._incoming: Exchange | None = None  # whose body is arriving, perhaps after its refusal
-        self._body_left = 0  # of the incoming one's declared length
-        self._bypassing = False  # the rest of that body doesn't go through the parser
-        self._head_bytes = 0
-        self._outgoing: Iterator[memoryview] | None = None
+        self._received = b""  # and not yet taken
+        self._exchange: Exchange | None = None
+        # What is still to come of a body, perhaps after its request has been refused.
+        self._body_left = 0
+        self._chunked: ChunkedBody | None = None
+        self._outgoing: Iterator[memoryview] | None = None  # the rest of a large reply
         self._moved = time.monotonic()  # when the client last got anywhere
-        self._writable, self._reading, self._closing = True, True, False
-
-    # What the event loop and uvicorn call.
+        self._is_direct = self._is_closing = self._is_paused = self._is_congested = False
 
     def connection_made(self, transport: Any) -> None:
         self._transport: asyncio.Transport = transport
@@ -54,194 +49,165 @@ class Connection(asyncio.BufferedProtocol):
 
     def connection_lost(self, error: Exception | None) -> None:
         self._server.connections.discard(self)
-        self._parser = self._incoming = self._outgoing = None
-        for exchange in self._exchanges:
-            exchange.is_abandoned = True
-        self._advance()
+        self._stop_reading()
+        self._outgoing = None
+        if self._exchange:
+            self._exchange.is_abandoned = True
+            self._advance()
 
     def get_buffer(self, size_hint: int) -> memoryview:
-        if not self._bypassing:
-            return _scratch
-        body = self._incoming and self._incoming.body
-        return body.room(self._body_left) if body else _scratch[: self._body_left]
+        body = self._exchange.body if self._body_left and self._exchange else None
+        self._is_direct = body is not None and body.is_shared
+        return body.room(self._body_left) if body and self._is_direct else _scratch
 
     def buffer_updated(self, count: int) -> None:
-        if self._bypassing:
-            self._receive_body(count)
-        elif self._parser:
-            self._parse(_scratch[:count])
+        if self._body_left or not self._received:  # a head has one time-out for all its parts
+            self._moved = time.monotonic()
+        if self._is_direct:
+            self._body_left -= count
+            self._keep(count)
+        else:
+            self._received += _scratch[:count]
         self._advance()
 
     def pause_writing(self) -> None:
-        self._writable = False
+        self._is_congested = True
 
     def resume_writing(self) -> None:
-        self._writable, self._moved = True, time.monotonic()
+        self._is_congested, self._moved = False, time.monotonic()
         asyncio.get_running_loop().call_soon(self._advance)
 
     def shutdown(self) -> None:
-        self._closing = True
+        """uvicorn drains: finish the current request, and take no other."""
+        self._is_closing = True
         self._advance()
 
     def check_patience(self, seconds: float) -> None:
         """Give up on a client that keeps us waiting."""
-        waited = time.monotonic() - self._moved
+        waited, exchange = time.monotonic() - self._moved, self._exchange
         if waited < seconds:
             return
-        if not self._writable or self._transport.get_write_buffer_size():
-            request_id = self._exchanges[0].request_id if self._exchanges else None
-            log("client stalled", logging.WARNING, request_id=request_id)
+        if self._is_congested or self._transport.get_write_buffer_size():
+            log("client stalled", logging.WARNING, request_id=exchange and exchange.request_id)
             self._transport.abort()  # closing would wait for it to read, perhaps for ever
-        elif self._exchanges and self._exchanges[0] is not self._incoming:
-            return  # it waits for us
-        elif self._incoming or self._head_bytes:
+        elif self._body_left or self._chunked or (self._received and not exchange):
             self._give_up(Stalled(f"the request got no further in {seconds:g} seconds"))
             self._advance()
-        elif waited > _KEEP_ALIVE_SECONDS:
+        elif waited > _KEEP_ALIVE_SECONDS and not exchange:
             self._transport.close()
 
-    # Reading. The parser calls the `on_` methods.
+    def _advance(self) -> None:
+        """Take the current request as far as it can go, and then the next."""
+        while True:
+            if self._received:
+                self._read()
+            exchange = self._exchange
+            if exchange is None:
+                break
+            if not (exchange.answer or exchange.is_served or exchange.is_abandoned):
+                if self._body_left or self._chunked:
+                    break
+                self._gateway.serve(exchange)
+            if exchange.answer is None and exchange.is_served:
+                break
+            if exchange.answer and not exchange.is_abandoned and not self._write(exchange, exchange.answer):
+                break
+            self._exchange = None
+            self._gateway.finish(exchange)
+        if self._is_closing and not (exchange or self._body_left or self._chunked):
+            self._transport.close()  # not amid a refused body: the reset would take the refusal with it
+        elif self._is_paused != bool(exchange and self._received) and not self._transport.is_closing():
+            self._is_paused = not self._is_paused
+            (self._transport.pause_reading if self._is_paused else self._transport.resume_reading)()
 
-    def _parse(self, data: bytes | memoryview) -> None:
-        self._head_bytes += len(data)
+    def _read(self) -> None:
+        """Take what has been received, up to the end of the current request."""
         try:
-            self._parser.feed_data(data)
-        except httptools.HttpParserUpgrade as upgrade:
-            self._decline_upgrade(data[upgrade.args[0] :])
-        except httptools.HttpParserError as error:
-            self._give_up(BadBody(f"the request is not HTTP/1.1: {error}"))
-        if self._head_bytes > _MAX_HEAD:
-            self._give_up(TooLarge(f"the headers have more than {_MAX_HEAD:,} bytes"))
-        elif self._body_left > THRESHOLD and self._incoming:
-            self._bypassing, self._parser = True, httptools.HttpRequestParser(self)
-            self._keep(self._incoming, b"")  # so that making room can fail here, and not in `get_buffer`
-
-    def _decline_upgrade(self, rest: bytes | memoryview) -> None:
-        """Java's client offers HTTP/2 unasked. The parser stops at the offer, so it gets the head without."""
-        if self._headers.pop(b"upgrade", None) is None:
-            return self._give_up(BadBody("this server is no proxy"))
-        lines = [b"%s %s HTTP/1.1\r\n" % (self._parser.get_method(), self._target)]
-        lines += [b"%s: %s\r\n" % header for header in self._headers.items()]
-        self._parser = httptools.HttpRequestParser(self)
-        return self._parse(b"".join([*lines, b"\r\n", rest]))
-
-    def on_message_begin(self) -> None:
-        self._target, self._headers, self._moved = b"", {}, time.monotonic()
-
-    def on_url(self, part: bytes) -> None:
-        self._target += part
-
-    def on_header(self, name: bytes, value: bytes) -> None:
-        if self._incoming is None:  # else it is a trailer
-            self._headers[name.lower()] = value.rstrip()
-
-    def on_headers_complete(self) -> None:
-        parser = self._parser
-        if not parser.should_upgrade():
-            self._incoming = self._begin(parser.get_method(), self._target, self._headers)
-            self._body_left, self._head_bytes = self._incoming.declared_length, 0
-            self._closing |= not parser.should_keep_alive() or parser.get_http_version() != "1.1"
-            self._gateway.admit(self._incoming)
-
-    def on_body(self, chunk: bytes) -> None:
-        assert self._incoming is not None
-        self._body_left -= len(chunk)
-        self._head_bytes, self._moved = 0, time.monotonic()
-        self._keep(self._incoming, chunk)
-
-    def on_message_complete(self) -> None:
-        self._incoming, self._head_bytes, self._bypassing = None, 0, False
-
-    def _begin(self, method: bytes, target: bytes, headers: dict[bytes, bytes]) -> Exchange:
-        self._exchanges.append(exchange := Exchange(method, target, headers, self._advance))
-        self._gateway.identify(exchange)
-        return exchange
-
-    def _keep(self, exchange: Exchange, chunk: bytes) -> None:
-        try:
-            if exchange.body:
-                exchange.body.append(chunk)
+            if self._exchange is None:
+                self._read_body()  # of the last, if that was refused
+                if self._received and not self._is_closing:
+                    self._read_head()
+            self._read_body()
         except OpserveError as error:
-            exchange.refuse(error)
+            self._give_up(error)
 
-    def _receive_body(self, count: int) -> None:
-        assert self._incoming is not None
-        self._body_left -= count
-        self._moved = time.monotonic()
-        try:
-            if self._incoming.body:
-                self._incoming.body.grow(count)
-        except OpserveError as error:
-            self._incoming.refuse(error)
-        if not self._body_left:
-            self.on_message_complete()
+    def _read_head(self) -> None:
+        text, end, rest = self._received.partition(b"\r\n\r\n")
+        if len(text) > MAX_HEAD:
+            raise TooLarge(f"the headers have more than {MAX_HEAD:,} bytes")
+        if not end:
+            if not (text.isspace() or text.lstrip()[:1].isalpha()):
+                raise BadBody("the request is not HTTP/1.1")  # and may never end as a head does
+            return
+        head = read_head(text + end)
+        self._received, self._body_left, self._is_closing = rest, head.length, not head.keeps_alive
+        self._chunked = ChunkedBody() if head.is_chunked else None
+        self._exchange = exchange = Exchange(head, self._advance)
+        self._gateway.admit(exchange)
+        if head.expects_continue and exchange.answer:
+            self._is_closing = True  # the body may now follow, or not
+        elif head.expects_continue:
+            self._transport.write(_STATUS_LINES[100] + b"\r\n")
+
+    def _read_body(self) -> None:
+        if self._body_left:
+            part, self._received = self._received[: self._body_left], self._received[self._body_left :]
+            self._body_left -= len(part)
+            self._keep(part)
+        elif self._chunked and self._received:
+            part, self._received = self._chunked.decode(self._received)
+            self._keep(part)
+            if self._chunked.is_complete:
+                self._chunked = None
+
+    def _keep(self, arrived: bytes | int) -> None:
+        """Add to the body some bytes, or a count of those that came straight into its room."""
+        if (exchange := self._exchange) and (body := exchange.body):
+            try:
+                body.grow(arrived) if isinstance(arrived, int) else body.append(arrived)
+            except OpserveError as error:
+                exchange.refuse(error)
 
     def _give_up(self, error: OpserveError) -> None:
-        """Refuse the request that is arriving, and read no other."""
-        if self._incoming or not self._closing:
-            (self._incoming or self._begin(b"", b"/", {})).refuse(error)
-        self._parser, self._closing = None, True
-        self.on_message_complete()
+        """Refuse the request that is arriving, unless that has been done."""
+        if not (self._exchange or self._body_left or self._chunked):
+            self._exchange = Exchange(_UNREADABLE, self._advance)
+        if self._exchange:
+            self._exchange.refuse(error)
+        self._stop_reading()
 
-    # Answering.
+    def _stop_reading(self) -> None:
+        self._received, self._body_left, self._chunked, self._is_closing = b"", 0, None, True
 
-    def _advance(self) -> None:
-        """Take the first exchange as far as it can go, and then the next."""
-        exchanges = self._exchanges
-        while exchanges:
-            exchange = exchanges[0]
-            if exchange.answer is None and (exchange.is_served or not self._serve(exchange)):
-                break
-            if not (exchange.is_abandoned or self._write(exchange)):
-                break
-            self._gateway.finish(exchanges.popleft())
-        if self._transport.is_closing():
-            return
-        if self._closing and not exchanges and not self._incoming:
-            self._transport.close()  # not amid a refused body: the reset would take the refusal with it
-        elif self._reading != (len(exchanges) < 2):
-            self._reading = not self._reading
-            self._transport.resume_reading() if self._reading else self._transport.pause_reading()
-
-    def _serve(self, exchange: Exchange) -> bool:
-        """Whether it needs no more waiting for."""
-        if exchange.is_abandoned:
-            return True
-        if exchange is not self._incoming:
-            self._gateway.serve(exchange)
-        elif exchange.headers.pop(b"expect", b"").lower() == b"100-continue":
-            self._transport.write(_STATUS_LINES[100] + b"\r\n")
-        return exchange.answer is not None
-
-    def _write(self, exchange: Exchange) -> bool:
+    def _write(self, exchange: Exchange, answer: Answer) -> bool:
         """Whether the whole answer has gone to the transport."""
-        answer, transport = exchange.answer, self._transport
-        assert answer is not None
-        if not self._writable or transport.is_closing():
+        transport = self._transport
+        if self._is_congested or transport.is_closing():
             return False
         if self._outgoing is None:
-            self._moved, head = time.monotonic(), self._head(exchange, answer)
-            if exchange.method == "HEAD" or answer.length <= THRESHOLD:
-                transport.write(head if exchange.method == "HEAD" else b"".join([head, *answer.pieces]))
+            self._moved, head = time.monotonic(), self._reply_head(exchange, answer)
+            if exchange.head.method == "HEAD":
+                transport.write(head)
+                return True
+            if answer.length <= THRESHOLD:
+                transport.write(b"".join([head, *answer.pieces]))
                 return True
             transport.write(head)
             pieces = exchange.body.replace_with(answer) if exchange.body else answer.pieces
             self._outgoing = chunks(pieces, _PIECE)
         for piece in self._outgoing:
             transport.write(piece)
-            if not self._writable or transport.is_closing():
+            if self._is_congested or transport.is_closing():
                 return False
         self._outgoing = None
         return True
 
-    def _head(self, exchange: Exchange, answer: Answer) -> bytes:
-        headers = answer.headers + self._server.default_headers
-        # A client that waited for leave to send its body may now send it or not.
-        self._closing |= exchange is self._incoming and b"expect" in exchange.headers
-        if self._closing and len(self._exchanges) == 1:
-            headers.append((b"connection", b"close"))
+    def _reply_head(self, exchange: Exchange, answer: Answer) -> bytes:
+        lines = _STATUS_LINES[answer.status] + answer.headers
+        for header in self._server.default_headers:
+            lines += b"%s: %s\r\n" % header
+        if self._is_closing:
+            lines += b"connection: close\r\n"
         if answer.status != 304:
-            headers.append((b"content-length", b"%d" % answer.length))
-        lines = b"\r\n".join(map(b": ".join, headers))
-        request_id = exchange.request_id.encode()
-        return b"%s%s\r\nx-request-id: %s\r\n\r\n" % (_STATUS_LINES[answer.status], lines, request_id)
+            lines += b"content-length: %d\r\n" % answer.length
+        return b"%sx-request-id: %s\r\n\r\n" % (lines, exchange.request_id.encode())

@@ -5,10 +5,8 @@ The rest go on to FastAPI.
 """
 
 import asyncio
-import itertools
-import re
-import secrets
 import time
+from functools import lru_cache
 from typing import Any
 from urllib.parse import parse_qsl
 
@@ -23,6 +21,7 @@ from opserve_service.handlers.context import Context
 from opserve_service.handlers.execute import execute
 from opserve_service.handlers.forms import MULTIPART
 from opserve_service.handlers.open_inference import HEADER_LENGTH
+from opserve_service.heads import Head
 from opserve_service.jobs import Job
 from opserve_service.log import log
 from opserve_service.metrics import Metrics
@@ -33,7 +32,6 @@ from opserve_service.workers.shared import THRESHOLD
 from opserve_service.workers.supervisor import Supervisor
 
 _PASSED_ON = frozenset({b"if-match", b"content-encoding", HEADER_LENGTH.encode()})
-_REQUEST_ID = re.compile(rb"[\w.:-]{1,128}")
 _CLIENT_GONE = 499
 
 
@@ -47,7 +45,7 @@ class Gateway:
         self.draining = False
         self.app = build_app(self.metrics, self._require_ready)
         self._tasks: set[asyncio.Task[None]] = set()
-        self._ids = map(f"{secrets.token_hex(4)}-%x".__mod__, itertools.count())
+        self._check = lru_cache(maxsize=256)(self._check_headers)
         self.metrics.queue_length.set_function(lambda: self.queue.length)
         self.metrics.queue_bytes.set_function(lambda: self.budget.held)
         self.metrics.workers.set_function(lambda: sum(worker.is_reachable for worker in self.queue.workers))
@@ -59,41 +57,36 @@ class Gateway:
         if trouble := "draining" if self.draining else self.supervisor.trouble:
             raise Unavailable(f"the server isn't ready: {trouble}")
 
-    def identify(self, exchange: Exchange) -> None:
-        given = exchange.headers.get(b"x-request-id")
-        exchange.request_id = given.decode() if given and _REQUEST_ID.fullmatch(given) else next(self._ids)
-
     def admit(self, exchange: Exchange) -> None:
         """Judge a request by its head, so that no body is read in vain."""
-        path, headers = exchange.path, exchange.headers
+        head = exchange.head
         try:
-            if path not in HEALTH_PATHS:
-                self.access.check_host(headers.get(b"host", b""))
-            route, name = match(exchange.method, path)
+            route, name = match(head.method, head.path)
             exchange.route = route
-            if route or not is_open(path):
-                self.access.check_key(headers.get(b"authorization", b""), bool(route and route.writes))
+            accept, extras = self._check(head, route)
             if route:
-                self._prepare(exchange, route, name)
+                self._require_ready()
+                exchange.job = Job(route.name, name, exchange.request_id, head.media_type, accept, extras)
+                limit = self.settings.max_graph_bytes if route.carries_graph else self.settings.max_call_bytes
+                if THRESHOLD < head.length <= limit:
+                    self.queue.admit()
+                exchange.body = Body(self.budget, head.length, limit)
         except OpserveError as error:
             exchange.answer = exchange.failure(error)
             if isinstance(error, MethodNotAllowed):
-                exchange.answer.headers.append((b"allow", allowed_methods(path).encode()))
+                exchange.answer.add_header("allow", allowed_methods(head.path))
 
-    def _prepare(self, exchange: Exchange, route: Route, name: str) -> None:
-        self._require_ready()
-        accept = JSON if route.is_open_inference else exchange.accept
-        extras = _extras(exchange) if exchange.query or not _PASSED_ON.isdisjoint(exchange.headers) else {}
-        exchange.job = Job(route.name, name, exchange.request_id, exchange.media_type, accept, extras)
-        declared = 0
-        if route.body is not None:
-            declared = exchange.declared_length
-            if declared or b"transfer-encoding" in exchange.headers:
-                _check_media_type(route, exchange)
-        limit = self.settings.max_graph_bytes if route.carries_graph else self.settings.max_call_bytes
-        exchange.body = Body(self.budget, declared, limit)
-        if declared > THRESHOLD:
-            self.queue.admit()
+    def _check_headers(self, head: Head, route: Route | None) -> tuple[str, dict[str, str]]:
+        """The reply's media type, and the job's extras."""
+        if head.path not in HEALTH_PATHS:
+            self.access.check_host(head.headers.get(b"host", b""))
+        if route or not is_open(head.path):
+            self.access.check_key(head.headers.get(b"authorization", b""), bool(route and route.writes))
+        if route and route.is_open_inference:
+            return JSON, _extras(head)  # its clients send no Content-Type
+        if route and route.body and (head.length or head.is_chunked):
+            _check_media_type(head, route)
+        return head.accept, _extras(head)
 
     def serve(self, exchange: Exchange) -> None:
         """Answer a whole request, at once or through its `resolve`."""
@@ -119,23 +112,19 @@ class Gateway:
         status = exchange.answer.status if exchange.answer and not exchange.is_abandoned else _CLIENT_GONE
         self.metrics.requests.count(route.name if route else "other", status, seconds)
         if self.settings.access_log or (route and (status >= 400 or route.writes)):
-            fields: dict[str, Any] = {"method": exchange.method, "path": exchange.path[:300]}
+            fields: dict[str, Any] = {"method": exchange.head.method, "path": exchange.head.path[:300]}
             log("request", request_id=exchange.request_id, **fields, status=status, seconds=round(seconds, 6))
 
 
-def _extras(exchange: Exchange) -> dict[str, str]:
-    headers = {name.decode(): exchange.headers[name] for name in _PASSED_ON & exchange.headers.keys()}
-    query = {f"?{key}": value for key, value in parse_qsl(exchange.query.decode("latin-1"))}
-    return {name: value.decode("latin-1") for name, value in headers.items()} | query
+def _extras(head: Head) -> dict[str, str]:
+    names = head.headers.keys() & _PASSED_ON | ({b"content-type"} if head.media_type == MULTIPART else set())
+    passed_on = {name.decode(): head.headers[name].decode("latin-1") for name in names}
+    return passed_on | {f"?{key}": value for key, value in parse_qsl(head.query.decode("latin-1"))}
 
 
-def _check_media_type(route: Route, exchange: Exchange) -> None:
-    job = exchange.job
-    if route.is_open_inference:
-        return  # its clients send no Content-Type
-    if job.media_type == MULTIPART and route.name == "put_graph":
-        job.extras["content-type"] = exchange.headers[b"content-type"].decode("latin-1")
-    elif job.media_type not in (MSGPACK, JSON):
-        raise BadMediaType(f"Content-Type must be {MSGPACK} or {JSON}, got {excerpt(job.media_type)}")
-    if job.extras.get("content-encoding", "identity") != "identity":
+def _check_media_type(head: Head, route: Route) -> None:
+    is_upload = head.media_type == MULTIPART and route.name == "put_graph"
+    if head.media_type not in (MSGPACK, JSON) and not is_upload:
+        raise BadMediaType(f"Content-Type must be {MSGPACK} or {JSON}, got {excerpt(head.media_type)}")
+    if head.headers.get(b"content-encoding", b"identity") != b"identity":
         raise BadMediaType("this route takes no Content-Encoding")

@@ -10,6 +10,8 @@ from opserve.formats import wire
 from opserve.formats.messages import Error, Failure
 from opserve_service.log import log
 
+_CONTENT_TYPES = {kind: f"content-type: {kind}\r\n".encode() for kind in (wire.JSON, wire.MSGPACK)}
+
 
 class SharedBody(msgspec.Struct, array_like=True):
     """A body that lies in shared memory. The answer may take its place."""
@@ -35,13 +37,16 @@ class Answer(msgspec.Struct, array_like=True):
     status: int
     pieces: Any  # of the body; None if it lies in the job's shared memory
     length: int
-    headers: list[tuple[bytes, bytes]] = []
+    headers: bytes = b""  # as lines of HTTP
     batching: tuple[int, float] | None = None  # the size and wait that the operator or graph has opted for
+
+    def add_header(self, name: str, value: str) -> None:
+        self.headers += f"{name}: {value}\r\n".encode()
 
 
 def answer_with(message: Any, media_type: str, status: int = 200) -> Answer:
     pieces = wire.encode(message, media_type)
-    return Answer(status, pieces, sum(map(len, pieces)), [(b"content-type", media_type.encode())])
+    return Answer(status, pieces, sum(map(len, pieces)), _CONTENT_TYPES[media_type])
 
 
 def reported(error: Exception, request_id: str) -> OpserveError:
@@ -59,7 +64,7 @@ def failure(error: OpserveError, media_type: str, open_inference: bool = False) 
     message = {"error": text} if open_inference else Error(error=Failure(code=error.code, message=text))
     answer = answer_with(message, wire.JSON if open_inference else media_type, error.status)
     if error.status in (429, 503):
-        answer.headers.append((b"retry-after", b"1"))
+        answer.add_header("retry-after", "1")
     if error.status == 401:
-        answer.headers.append((b"www-authenticate", b"Bearer"))
+        answer.add_header("www-authenticate", "Bearer")
     return answer

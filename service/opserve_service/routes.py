@@ -10,7 +10,7 @@ from opserve.errors import MethodNotAllowed, excerpt
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Route:
     """`handler(context, job, body)` gives a reply message, or an `Answer` of its own making."""
 

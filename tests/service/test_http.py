@@ -74,6 +74,16 @@ def test_a_body_may_come_in_any_pieces(server, size):
         assert reply(stream) == negated(x)
 
 
+@pytest.mark.parametrize("held_back", range(1, 7))
+def test_a_request_may_follow_hard_on_a_refused_chunked_one(server, held_back):
+    refused = head("Transfer-Encoding: chunked", media_type="text/plain") + b"4\r\n\r\n\r\n\r\n0\r\n\r\n"
+    with connect(server) as (send, stream):
+        send(refused[:-held_back])
+        assert error(stream) == (415, "bad_media_type")
+        send(b"".join([refused[-held_back:], *call(x := floats(2))]))
+        assert reply(stream) == negated(x)
+
+
 @pytest.mark.parametrize("size", [3, 100_000])
 def test_an_offer_of_http_2_is_declined(server, size):
     offer = "Connection: Upgrade, HTTP2-Settings", "Upgrade: h2c", "HTTP2-Settings: AAMAAABk"
@@ -119,9 +129,12 @@ def test_replies_without_a_body(server):
         (head(target="CONNECT localhost:1"), (400, "bad_body")),
         (head("Content-Length: 1", "Content-Length: 2"), (400, "bad_body")),
         (head("Transfer-Encoding: chunked", media_type="application/json") + b"zz\r\n", (400, "bad_body")),
+        (head("Transfer-Encoding: gzip"), (400, "bad_body")),
+        (b"\x16\x03\x01\x02\x00\x01", (400, "bad_body")),
+        (head("Transfer-Encoding: chunked") + b"0\r\nSum: " + 66_000 * b"x", (413, "too_large")),
         (head("Cookie: " + "x" * 66_000)[:-4], (413, "too_large")),
     ],
-    ids=["no HTTP", "a tunnel", "two lengths", "a broken chunk", "endless headers"],
+    ids=["no HTTP", "tunnel", "two lengths", "bad chunk", "gzip", "TLS", "long trailers", "long headers"],
 )
 def test_a_broken_request_ends_its_connection(server, sent, expected):
     with connect(server) as (send, stream):

@@ -39,7 +39,7 @@ def info(job: Job, name: str, digest: str, graph: Graph, **more: Any) -> Answer:
     ]
     fields = {"inputs": inputs, "output_names": graph.output_names, "missing_ops": graph.missing_ops}
     answer = answer_with({"name": name, "digest": digest, **fields, **more}, job.accept)
-    answer.headers.append((b"etag", f'"{digest}"'.encode()))
+    answer.add_header("etag", f'"{digest}"')
     return answer
 
 
