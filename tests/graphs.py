@@ -141,6 +141,8 @@ class RandomGraph:
 
     def normalization(self, x):
         channels = x.shape[1]
+        if self.draw.rand() < 0.2:
+            return self.graph.add("InstanceNorm", x, self.weight(channels), self.weight(channels), eps=0.1)
         moving = [self.graph.alloc_aux("moving", self.draw.floats(channels, low, 2)) for low in (-2, 0.5)]
         return self.graph.add(
             "BatchNorm",
@@ -191,6 +193,7 @@ class RandomGraph:
                 },
             ),
             ("UpSampling", {"scale": 2, "sample_type": "nearest"}),
+            ("_contrib_BilinearResize2D", {"height": 11, "width": 6}),
             ("sum", {"axis": 0, "keepdims": True}),
         )
         return self.graph.add(op, x, **kwargs)

@@ -4,6 +4,7 @@ import os
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 
 import numpy as np
 import psutil
@@ -13,6 +14,7 @@ import opserve
 from opserve.graph.gradient import gradient_program
 from opserve.graph.interpreter import interpret, run_graph
 from opserve.kernels.cpu import compiler, launch, winograd
+from opserve.runtime import slicing
 from opserve.runtime.device import Cpu
 from opserve.runtime.warm import warm_up
 from tests.graphs import RandomGraph, assert_close, floats, network
@@ -29,6 +31,8 @@ TWINNED = {
     "LayerNorm",
     "Pad",
     "UpSampling",
+    "InstanceNorm",
+    "_contrib_BilinearResize2D",
 }
 
 
@@ -51,7 +55,9 @@ def single(op, x, *weights, **kwargs):
 
 
 @pytest.mark.parametrize("seed", range(25 if TARGET else 120))
-def test_kernels_on_random_graphs(seed):
+def test_kernels_on_random_graphs(monkeypatch, seed):
+    if seed % 2:
+        monkeypatch.setattr(slicing, "CACHED_FLOATS", 16)
     drawn = RandomGraph(seed)
     assert_close(
         opserve.compile(drawn.graph, threads=1 + seed % 3)(**drawn.inputs),
@@ -77,6 +83,40 @@ def test_kernels_on_the_operators_samples(row):
     for sample in map(row.draw, range(4 if TARGET else 20)):
         if all(x.dtype == "float32" for x in sample.inputs):
             assert single(row.op, *sample.inputs, **sample.kwargs)
+
+
+@pytest.mark.parametrize("fix_gamma", [True, False])
+@pytest.mark.parametrize("shape", [(3, 19, 7, 10), (1, 8, 4, 3)])
+def test_kernels_for_training(shape, fix_gamma):
+    graph, vector = opserve.Graph(), partial(floats, shape[1])
+    parameters = [graph.alloc_arg(name, vector(seed=seed)) for seed, name in enumerate(("gamma", "beta"))]
+    parameters += [graph.alloc_aux(name, 3 + vector()) for name in ("mean", "var")]
+    x = graph.add("relu", graph.add("BatchNorm", graph.input("data"), *parameters, fix_gamma=fix_gamma))
+    graph.outputs = [graph.add("Pooling", x, kernel=(3, 2), stride=(2, 1), pad=(1, 1))]
+    inputs, model = (
+        {"data": 10 + floats(*shape).round()} | graph.args,
+        opserve.compile(graph, threads=2),
+    )  # ties
+    request = [floats(*model(**inputs).shape)], list(inputs)
+    got = model._execute(inputs, is_train=True, backward=request, profile=True)
+    want = interpret(gradient_program(graph, inputs, *request, is_train=True), inputs | graph.aux, request[0])
+    assert_close([*got.outputs, *got.aux.values(), *got.grads.values()], want)
+    assert {row["kind"] for row in got.profile} == {"copy", "kernel"}
+
+
+def test_a_large_batch_goes_through_in_slices():
+    graph, images = opserve.Graph(), floats(7, 16, 96, 96)
+    layer = {"kernel": (1, 1), "num_filter": 16, "no_bias": True}
+    x = first = graph.add(
+        "Convolution", graph.input("data"), graph.alloc_arg("w", floats(16, 16, 1, 1)), **layer
+    )
+    for _ in range(2):
+        x = graph.add("Concat", x, graph.add("Pooling", x, kernel=(3, 3), pad=(1, 1)))
+    graph.outputs = [graph.add("Pooling", x, global_pool=True), first]
+    model = opserve.compile(graph)
+    assert_close(model(data=images), run_graph(graph, {"data": images}))
+    ((plan, *_),) = model._plans.values()
+    assert plan.arena_size < 3 * images.size  # the last Concat alone has four times as many
 
 
 @pytest.mark.parametrize("tile", [None, 2, 4])

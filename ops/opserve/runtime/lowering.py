@@ -13,9 +13,11 @@ from opserve.graph.steps import Forward, Step
 from opserve.kernels.cpu import elementwise
 from opserve.kernels.cpu.launch import Launch
 from opserve.kernels.cpu.views import Buffer, View
+from opserve.operators.specs import Spec
 from opserve.passes.fuse_elementwise import Chain
 from opserve.runtime.constants import Constants
 from opserve.runtime.planner import Planner
+from opserve.runtime.slicing import sliced
 
 CHANNELS_LAST = (0, 2, 3, 1)
 _DEEPEST_CONCAT = 64
@@ -43,11 +45,12 @@ class Lowering(Planner):
     """A CPU plan in the making. A value is a constant, an array at run time, or a view in the arena."""
 
     def __init__(self, program: Program, constants: Constants, threads: int) -> None:
-        super().__init__(program, constants, np)
+        super().__init__(program, constants, sliced(constants.fold(program), program, constants))
         self.threads = threads
         self.instructions: list[tuple[Node, Instruction]] = []
         self.buffers: set[Buffer] = set()
         self.views: dict[Value, View] = {}
+        self.for_backward: dict[Step, tuple[View, ...]] = {}  # what a forward rule leaves to its gradient
         self._arrays = {*program.variables.values(), *program.out_grads} - constants.keys()
         self._likely_orders: dict[Value, Sequence[int]] = {}
         self._reserved: dict[Value, View] = {}
@@ -83,6 +86,20 @@ class Lowering(Planner):
             self.views[value] = View.empty(self.shape(value), self._likely_orders.get(value))
             self._add(Import(value, self.views[value]), [self.views[value].address.owner])
         return self.views[value]
+
+    def value_in(self, view: View) -> Value:
+        """A value of the planner's own, for a formula to read."""
+        value = Value(self.node, 0)
+        self.views[value], self.program.specs[value] = view, Spec(view.shape, FLOAT32)
+        return value
+
+    def defer(self, value: Value, chain: Chain) -> None:
+        """Compute a formula, unless its one consumer may yet take it in."""
+        for source in chain.inputs:
+            self.view(source)
+        self.deferred[value] = chain
+        if self.only_consumer(value) is None:
+            self.view(value)
 
     def _compute(self, value: Value, chain: Chain) -> None:
         sources, shape = [self.view(source) for source in chain.inputs], self.shape(value)
@@ -131,8 +148,8 @@ class Lowering(Planner):
     def _room(self, value: Value, order: Sequence[int] | None, depth: int) -> View:
         if value in self._reserved:
             return self._reserved[value]
-        joins = (step for step in self._consumers[value] if isinstance(step, Forward) and step.op == "Concat")
-        concat = next(joins, None) if depth else None
+        joins = [step for step in self._consumers[value] if isinstance(step, Forward) and step.op == "Concat"]
+        concat = joins[-1] if joins and depth else None  # an earlier one's room would have to last till then
         room = None
         if concat is not None and len(concat.inputs) <= 256 and self.suits_kernels(concat):
             whole = self._room(concat.outputs[0], order, depth - 1)

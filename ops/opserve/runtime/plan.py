@@ -2,6 +2,7 @@
 
 import itertools
 import time
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
@@ -11,7 +12,7 @@ import numpy as np
 from opserve.arrays import Array
 from opserve.errors import OpserveError
 from opserve.graph.nodes import Node, Value
-from opserve.graph.program import Program
+from opserve.graph.program import Program, last_uses
 from opserve.graph.steps import Context
 from opserve.kernels.cpu.launch import Batch, Launch
 from opserve.limits import limits
@@ -25,6 +26,11 @@ class _Run(NamedTuple):
     arena: Arena
     arrays: dict[Value, Array]
     context: Context
+
+
+class _Uses(NamedTuple):
+    reads: list[Value]
+    outputs: list[Value]
 
 
 class _Call(NamedTuple):
@@ -44,7 +50,9 @@ class Plan:
         self._results = program.results
         self.arena_size = place(lowering.buffers)
         limits.check_memory(4 * self.arena_size)
-        self._dead = _last_reads([instruction for _, instruction in self._instructions], self._results)
+        self._dead = last_uses(
+            [_arrays_of(instruction) for _, instruction in self._instructions], self._results
+        )
         needed = {*self._results, *itertools.chain(*self._dead)}
         self._constants = {value: array for value, array in constants.items() if value in needed}
         self._inputs = {name: value for name, value in program.variables.items() if value not in constants}
@@ -86,6 +94,7 @@ class Plan:
         arrays = self._constants | {value: inputs[name] for name, value in self._inputs.items()}
         arrays.update(zip(self.program.out_grads, out_grads, strict=True))
         run = _Run(arena, arrays, Context(seed, np))
+        seconds: dict[tuple[Node, str], float] = defaultdict(float)
         for node, kind, action in self._calls if profile is None else self._calls_by_node:
             start = time.perf_counter()
             try:
@@ -93,7 +102,9 @@ class Plan:
             except OpserveError as error:
                 raise error.at(node._place) from error.__cause__
             if profile is not None:
-                profile.append(node._timing(kind, time.perf_counter() - start))
+                seconds[node, kind] += time.perf_counter() - start
+        if profile is not None:
+            profile += [node._timing(kind, total) for (node, kind), total in seconds.items()]
         views = self._result_views
         return [
             np.array(arena.array(views[value]) if value in views else arrays[value], order="C")
@@ -101,18 +112,12 @@ class Plan:
         ]
 
 
-def _last_reads(instructions: Sequence[Instruction], results: Sequence[Value]) -> list[list[Value]]:
-    """For each instruction, the arrays that it is the last to touch."""
-    needed, dead = set(results), []
-    for instruction in reversed(instructions):
-        touched: list[Value] = [instruction.value] if isinstance(instruction, Import) else []
-        if isinstance(instruction, Reference):
-            touched = [
-                v for v in instruction.step.reads if v not in instruction.views
-            ] + instruction.step.outputs
-        dead.append([value for value in dict.fromkeys(touched) if value not in needed])
-        needed.update(touched)
-    return dead[::-1]
+def _arrays_of(instruction: Instruction) -> _Uses:
+    """What it reads and writes outside the arena."""
+    if isinstance(instruction, Reference):
+        step = instruction.step
+        return _Uses([value for value in step.reads if value not in instruction.views], step.outputs)
+    return _Uses([instruction.value] if isinstance(instruction, Import) else [], [])
 
 
 def _run_batch(batch: Batch, run: _Run) -> None:

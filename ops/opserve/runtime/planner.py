@@ -3,8 +3,9 @@
 from collections import defaultdict
 from collections.abc import Mapping
 from functools import lru_cache
+from typing import Any
 
-from opserve.arrays import FLOAT32, Array, Namespace
+from opserve.arrays import FLOAT32, Array
 from opserve.expr.nodes import PrimExpr, size
 from opserve.expr.parser import parse_formula
 from opserve.graph.nodes import Node, Value
@@ -33,12 +34,19 @@ def plane_of(window: Window) -> tuple[Slide, Slide] | None:
     return (Slide(1, 1, 0, 1), *window.slides)[-2], window.slides[-1]
 
 
+def pooling_plane(shape: tuple[int, ...], kwargs: Mapping[str, Any]) -> tuple[Slide, Slide] | None:
+    """The same for a maximum, a sum or an average, of which no window lies wholly in the padding."""
+    slides = plane_of(Window.of_pooling(shape, **kwargs))
+    if slides is None or kwargs["pool_type"] == "lp":
+        return None
+    return slides if all(max(slide.before, slide.after) < slide.kernel for slide in slides) else None
+
+
 class Planner:
     node: Node  # the one being planned
 
-    def __init__(self, program: Program, constants: Constants, xp: Namespace) -> None:
-        self.program, self.constants = program, constants
-        self.steps = constants.fold(program, xp)
+    def __init__(self, program: Program, constants: Constants, steps: list[Step]) -> None:
+        self.program, self.constants, self.steps = program, constants, steps
         self.absorbed: set[Step] = set()  # fused into an earlier step's kernel
         # Elementwise values that are computed only if their consumer doesn't fuse them.
         self.deferred: dict[Value, Chain] = {}

@@ -37,7 +37,8 @@ MAX_TAPS = 1024
 _UNROLL = 4
 _TABLE_ENTRIES = 8192  # pointers that a task may keep on its stack
 _BLOCK_FLOATS = 48 * 1024  # the input that a block of pixels reads, which should stay in the second cache
-_SMALL_WEIGHTS = 24 * 1024  # floats of weights that stay there too, so that small blocks cost nothing
+_SMALL_WEIGHTS = 24 * 1024  # floats of weights that stay there too,
+_SMALL_BLOCK_FLOATS = 3 * 1024  # so that blocks which fit the first cache cost nothing
 
 
 class Taps(NamedTuple):
@@ -151,31 +152,30 @@ def _locate_pixels(
     source: Image, target: Image, layer: _Layer, finish: Finish, group: Staged, first: Staged, pixels: Staged
 ) -> PointerTable:
     """For each pixel: its output, its residual, and its input under each tap or, unpadded, the first."""
-    table = PointerTable(pixels * _entry_size(layer))
-    row = first // target.width
-    x, y, image = Cell(first % target.width), Cell(row % target.height), Cell(row // target.height)
-    for pixel in loop(0, pixels):
-        entry = pixel * _entry_size(layer)
-        for slot, tensor in enumerate((target, finish.residual)):
-            table[entry + slot] = tensor.at(image.value, y.value, x.value) + group * layer.target_group_stride
-        top, left = (
-            y.value * layer.down.stride - layer.down.pad,
-            x.value * layer.across.stride - layer.across.pad,
-        )
-        for i in loop(0, layer.down.count) if layer.padded else [0]:
-            for j in loop(0, layer.across.count) if layer.padded else [0]:
-                down, across = top + i * layer.down.dilation, left + j * layer.across.dilation
-                found = source.at(image.value, down, across) + group * layer.source_group_stride
-                if layer.padded:
-                    found = where(
-                        down.within(source.height) & across.within(source.width), found, layer.zeros
-                    )
-                table[entry + 2 + i * layer.across.count + j] = found
-        x.value += 1
-        with when(x.value.equals(target.width)):
-            x.value, y.value = 0, y.value + 1
-            with when(y.value.equals(target.height)):
-                y.value, image.value = 0, image.value + 1
+    size, down, across = _entry_size(layer), layer.down, layer.across
+    table, done = PointerTable(pixels * size), Cell(Int.of(0))
+    for row in loop(first // target.width, (first + pixels - 1) // target.width + 1):
+        image, y, x = row // target.height, row % target.height, first + done.value - row * target.width
+        start = done.value * size
+        done.value += at_most(target.width - x, pixels - done.value)
+        top, left = y * down.stride - down.pad, x * across.stride - across.pad
+        shift, step = group * layer.source_group_stride, across.stride * source.pixel_stride
+        walks = [
+            (Cell(tensor.at(image, y, x) + group * layer.target_group_stride), tensor.pixel_stride)
+            for tensor in (target, finish.residual)
+        ] + [(Cell(source.at(image, top, left) + shift), step)] * (not layer.padded)
+        for entry in loop(start, done.value * size, size):
+            for slot, (place, stride) in enumerate(walks):
+                table[entry + slot] = place.value
+                place.value += stride
+        for tap in loop(0, down.count * across.count) if layer.padded else ():
+            line = top + tap // across.count * down.dilation
+            column = Cell(left + tap % across.count * across.dilation)
+            place = Cell(source.at(image, line, column.value) + shift)
+            for entry in loop(start, done.value * size, size):
+                is_inside = line.within(source.height) & column.value.within(source.width)
+                table[entry + 2 + tap] = where(is_inside, place.value, layer.zeros)
+                place.value, column.value = place.value + step, column.value + across.stride
     return table
 
 
@@ -197,8 +197,8 @@ class _Tile:
     def accumulate(self, source: Image, layer: _Layer, weights: Staged, ahead: Cell) -> None:
         """`ahead` walks over the next panel, to have it in cache when its turn comes."""
         panel_row, whole = Cell(weights), layer.channels // _UNROLL * _UNROLL
-        # In a low tile each sum would wait for its last addition, so steps take turns on several sets.
-        spares = min(ROWS // len(self.entries), _UNROLL) - 1
+        # In a small tile each sum would wait for its last addition, so steps take turns on several sets.
+        spares = min(ROWS * TARGET.vectors // len(self.sums), _UNROLL) - 1
         sets = [self.sums, *([Cell(Vector.of(0)) for _ in self.sums] for _ in range(spares))]
         for i in _each_tap(layer.down):
             for j in _each_tap(layer.across):
@@ -284,7 +284,8 @@ def convolve(
     read_per_pixel = (
         filters.channels * min(window[0].count, window[0].stride) * min(window[1].count, window[1].stride)
     )
-    block = 8 * ROWS if depth * filters.filters <= _SMALL_WEIGHTS else _BLOCK_FLOATS // max(read_per_pixel, 1)
+    floats = _SMALL_BLOCK_FLOATS if depth * filters.filters <= _SMALL_WEIGHTS else _BLOCK_FLOATS
+    block = max(floats // max(read_per_pixel, 1), 8 * ROWS)
     block = min(block, _TABLE_ENTRIES // _entry_size(layer))
     blocks = -(-tiles // max(block // ROWS, 1))
     wanted = -(-task_count(work, threads, tiles * panels * filters.groups) // filters.groups)

@@ -14,7 +14,7 @@ from opserve.kernels.cpu.views import View
 from opserve.kernels.formulas import generalized
 
 _RANK = 4  # loops in the kernel; further axes are looped over by launching it again
-_ROW_PIECE = 1 << 14
+_PIECE = 1 << 12  # elements: a part of a long row, or several short ones
 
 
 class _Operand(NamedTuple):
@@ -29,24 +29,33 @@ def _apply_formula(
     sources: tuple[_Operand, ...],
     target: _Operand,
     shape: tuple[Staged, ...],
+    rows: Staged,  # in a piece
     tasks: Staged,
 ) -> None:
-    *outer, length = shape
-    pieces = (length + (_ROW_PIECE - 1)) // _ROW_PIECE
-    counts = (*outer, pieces)
+    *outer, height, length = shape
+    counts = (*outer, (height + rows - 1) // rows, (length + (_PIECE - 1)) // _PIECE)
     first, end = share(task, tasks, math.prod(counts))
     position = [Cell(first // math.prod(counts[axis + 1 :]) % count) for axis, count in enumerate(counts)]
-    adjacent = target.strides[-1].equals(1)
+    operands, adjacent = (*sources, target), target.strides[-1].equals(1)
     for source in sources:
         adjacent &= source.strides[-1].equals(1)
     for _ in loop(first, end):
-        start = [*(cell.value for cell in position[:-1]), position[-1].value * _ROW_PIECE]
-        *rows, out = (x.data + sum(map(operator.mul, start, x.strides)) for x in (*sources, target))
+        start = [
+            *(cell.value for cell in position[:-2]),
+            position[-2].value * rows,
+            position[-1].value * _PIECE,
+        ]
+        places = [Cell(x.data + sum(map(operator.mul, start, x.strides))) for x in operands]
         for all_adjacent in either(adjacent):
-            for offset, count in vector_loop(at_most(length - start[-1], _ROW_PIECE)):
-                steps = [1 if all_adjacent else x.strides[-1] for x in (*sources, target)]
-                loaded = [_load(row, offset, step, count) for row, step in zip(rows, steps, strict=False)]
-                _store(out, offset, steps[-1], count, _evaluate(formula, [*loaded, *constants]))
+            steps = [1 if all_adjacent else x.strides[-1] for x in operands]
+            for _ in loop(0, at_most(height - start[-2], rows)):
+                for offset, count in vector_loop(at_most(length - start[-1], _PIECE)):
+                    *reads, write = (
+                        (x.value, offset, step, count) for x, step in zip(places, steps, strict=True)
+                    )
+                    _store(*write, evaluate(formula, [*(_load(*read) for read in reads), *constants]))
+                for place, operand in zip(places, operands, strict=True):
+                    place.value += operand.strides[-2]
         _advance(position, counts)
 
 
@@ -78,7 +87,7 @@ def _store(row: Staged, offset: Staged, step: Staged, count: Staged, result: Vec
             (row + offset * step).scatter(result, step, count)
 
 
-def _evaluate(formula: PrimExpr, values: Sequence[Vector]) -> Staged:
+def evaluate(formula: PrimExpr, values: Sequence[Vector]) -> Staged:
     def leaf(part: PrimExpr) -> Staged:
         return values[int(part.name[1:])] if isinstance(part, Var) else int(float(part))
 
@@ -124,8 +133,10 @@ def apply_formula(
     *inputs, output = (_Operand(view.address, s) for view, s in zip((*sources, target), strides, strict=True))
     general, constants = generalized(formula, tuple(operands))
     work = target.size * (8 + 2 * size(formula))
-    tasks = task_count(work, threads, math.prod(shape[:-1]) * -(-shape[-1] // _ROW_PIECE))
-    yield Launch(_apply_formula, tasks, work, Static(general), constants, tuple(inputs), output, shape, tasks)
+    rows = -(-_PIECE // shape[-1])
+    tasks = task_count(work, threads, math.prod(shape[:-2]) * -(-shape[-2] // rows) * -(-shape[-1] // _PIECE))
+    arguments = Static(general), constants, tuple(inputs), output, shape, rows, tasks
+    yield Launch(_apply_formula, tasks, work, *arguments)
 
 
 def copy(source: View, target: View, threads: int) -> Iterator[Launch]:

@@ -1,5 +1,7 @@
 """Windows that keep channels apart: depthwise convolution and pooling. Vectors run along the channels."""
 
+import itertools
+from collections import defaultdict
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -12,92 +14,118 @@ from opserve.kernels.cpu.launch import Launch, Static, task_count
 from opserve.kernels.cpu.staging import (
     Cell,
     Int,
+    PointerTable,
     Staged,
     Vector,
     at_least,
     at_most,
-    either,
     fma,
     loop,
     share,
     vector_loop,
-    when,
     where,
 )
 from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import Address, Image, View, aligned_empty, round_up
 
 _MAX_UNROLLED = 7  # a larger width, stride or dilation gets no code of its own
-_PIXELS = 7  # neighbouring outputs share their loads and weights
 _WORK_PER_TAP = 4
 _FILLS = {"max": -np.inf, "sum": 0.0, "avg": 0.0, "depthwise": 0.0}
-_PADDING = {kind: np.full(LANES, fill, "float32") for kind, fill in _FILLS.items()}
 
 
 class _Window(NamedTuple):
     kind: str
     down: Taps
     across: Taps  # static where it is unrolled
-    padding: Staged
+    padding: Staged  # a pixel of it
     channels: Staged
-    weights: Staged  # depthwise: (taps + 1, channels rounded up to vectors), with the bias last
+    weights: Staged  # depthwise: (vectors of channels, 1 + taps, LANES), with the bias first
     counted: tuple[Staged, ...]  # avg: the rows, then the columns, that count towards the divisor
+
+    def weight(self, tap: Staged, channel: Staged) -> Staged:
+        if self.kind != "depthwise":
+            return None
+        return (self.weights + channel * (1 + self.down.count * self.across.count) + (1 + tap) * LANES).load()
+
+    def initial(self, channel: Staged) -> Staged:
+        return self.weight(-1, channel) if self.kind == "depthwise" else Vector.of(_FILLS[self.kind])
+
+    def add(self, total: Cell, value: Staged, weight: Staged) -> None:
+        if self.kind == "depthwise":
+            total.value = fma(value, weight, total.value)
+        else:
+            total.value = maximum(total.value, value) if self.kind == "max" else total.value + value
 
 
 def _slide(
     task: Staged, source: Image, target: Image, window: _Window, finish: Finish, rows: Staged, tasks: Staged
 ) -> None:
-    across = window.across
-    pixels = _PIXELS if isinstance(across.count, int) else 1
+    reader = (_Strip if isinstance(window.across.count, int) else _Single)(source, window)
     for row in loop(*share(task, tasks, rows)):
         image, y = row // target.height, row % target.height
-        for x in loop(0, target.width, pixels):
-            left = x * across.stride - across.pad
-            right = left + ((pixels - 1) * across.stride + (across.count - 1) * across.dilation)
-            for interior in either((left >= 0) & (right < source.width) & (x + pixels <= target.width)):
-                for channel, count in vector_loop(window.channels):
-                    sums = _reduce(source, window, (image, y, left), pixels, interior, channel, count)
-                    _write(sums, target, window, finish, (image, y, x), interior, channel, count)
+        for x in loop(0, target.width, reader.pixels):
+            reader.move_to(image, y, x)
+            for channel, count in vector_loop(window.channels):
+                sums = [Cell(window.initial(channel)) for _ in range(reader.pixels)]
+                reader.reduce(sums, channel, count)
+                _write(sums, target, window, finish, (image, y, x), channel, count)
 
 
-def _reduce(
-    source: Image,
-    window: _Window,
-    start: tuple[Staged, ...],
-    pixels: int,
-    interior: bool,
-    channel: Staged,
-    count: Staged,
-) -> list[Cell]:
-    (image, y, left), down, across = start, window.down, window.across
-    weight_stride = (window.channels + (LANES - 1)) // LANES * LANES
+class _Single:
+    """Reads the window of one output, whatever its size."""
 
-    def weight(tap: Staged) -> Staged:
-        return (window.weights + (tap * weight_stride + channel)).load()
+    pixels = 1
 
-    def taken(row: Staged, column: Staged) -> Staged:
-        place = source.at(image, row, left + column) + channel
-        return (
-            place if interior else where((left + column).within(source.width), place, window.padding)
-        ).load(count)
+    def __init__(self, source: Image, window: _Window) -> None:
+        self.source, self.window = source, window
 
-    is_depthwise = window.kind == "depthwise"
-    initial = weight(down.count * across.count) if is_depthwise else Vector.of(_FILLS[window.kind])
-    sums = [Cell(initial) for _ in range(pixels)]
-    for i in loop(0, down.count):
-        row = y * down.stride - down.pad + i * down.dilation
-        with when(row.within(source.height)):
-            for j in range(across.count) if pixels > 1 else loop(0, across.count):
-                factor = weight(i * across.count + j) if is_depthwise else None
-                for pixel, cell in enumerate(sums):  # the compiler merges loads of one column
-                    value = taken(row, pixel * across.stride + j * across.dilation)
-                    if is_depthwise:
-                        cell.value = fma(value, factor, cell.value)
-                    else:
-                        cell.value = (
-                            maximum(cell.value, value) if window.kind == "max" else cell.value + value
-                        )
-    return sums
+    def move_to(self, image: Staged, y: Staged, x: Staged) -> None:
+        down, across = self.window.down, self.window.across
+        self.image, self.top, self.left = image, y * down.stride - down.pad, x * across.stride - across.pad
+
+    def locate(self, tap_row: Staged, column: Staged) -> Staged:
+        """The channels of a pixel, or the padding that stands for it."""
+        y, x = self.top + tap_row * self.window.down.dilation, self.left + column
+        is_inside = y.within(self.source.height) & x.within(self.source.width)
+        return where(is_inside, self.source.at(self.image, y, x), self.window.padding)
+
+    def reduce(self, sums: list[Cell], channel: Staged, count: Staged) -> None:
+        window = self.window
+        for i in loop(0, window.down.count):
+            for j in loop(0, window.across.count):
+                value = (self.locate(i, j * window.across.dilation) + channel).load(count)
+                window.add(sums[0], value, window.weight(i * window.across.count + j, channel))
+
+
+class _Strip(_Single):
+    """Reads the small windows of neighbouring outputs, which share their addresses, loads and weights."""
+
+    pixels = 7
+
+    def __init__(self, source: Image, window: _Window) -> None:
+        super().__init__(source, window)
+        across = window.across
+        self.users: dict[int, list[tuple[int, int]]] = defaultdict(list)  # of each column: pixel and tap
+        for pixel, tap in itertools.product(range(self.pixels), range(across.count)):
+            self.users[pixel * across.stride + tap * across.dilation].append((pixel, tap))
+        self.table = PointerTable(window.down.count * len(self.users))
+
+    def move_to(self, image: Staged, y: Staged, x: Staged) -> None:
+        super().move_to(image, y, x)
+        for i in loop(0, self.window.down.count):
+            for slot, column in enumerate(self.users):
+                self.table[i * len(self.users) + slot] = self.locate(i, column)
+
+    def reduce(self, sums: list[Cell], channel: Staged, count: Staged) -> None:
+        window = self.window
+        for i in loop(0, window.down.count):
+            weights = [
+                window.weight(i * window.across.count + j, channel) for j in range(window.across.count)
+            ]
+            for slot, users in enumerate(self.users.values()):
+                value = (self.table[i * len(self.users) + slot] + channel).load(count)
+                for pixel, tap in users:
+                    window.add(sums[pixel], value, weights[tap])
 
 
 def _write(
@@ -106,13 +134,12 @@ def _write(
     window: _Window,
     finish: Finish,
     start: tuple[Staged, ...],
-    interior: bool,
     channel: Staged,
     count: Staged,
 ) -> None:
     image, y, x = start
     # Past the right edge, repeat the first column. It is stored last, so that its own sum stays.
-    columns = [x + j if interior else where(x + j < target.width, x + j, x) for j in range(len(sums))]
+    columns = [where(x + j < target.width, x + j, x) for j in range(len(sums))]
     if window.kind == "avg":
         height = _overlap(y, window.down, *window.counted[:2])
         for column, cell in zip(columns, sums, strict=True):
@@ -132,12 +159,16 @@ def _overlap(output: Int, taps: Taps, low: Staged, high: Staged) -> Staged:
     return at_most(start + taps.count, high) - at_least(start, low)
 
 
+def _padding(kind: str, source: View) -> Address:
+    return Address(np.full(source.shape[1], _FILLS[kind], "float32"))
+
+
 def _launch(
     source: View, target: View, window: _Window, epilogue: Epilogue, threads: int, unroll: bool
 ) -> Launch:
     across = window.across
     work = target.size * window.down.count * across.count * _WORK_PER_TAP
-    if unroll and max(across[:3]) <= _MAX_UNROLLED:
+    if unroll and max(window.down.count, *across[:3]) <= _MAX_UNROLLED:
         window = window._replace(
             across=Taps(Static(across.count), Static(across.stride), Static(across.dilation), across.pad)
         )
@@ -151,16 +182,17 @@ def _launch(
 def pack_depthwise(weight: Array, scale: Array, bias: Array) -> Address:
     """From weights of shape (channels, 1, height, width)."""
     channels = len(weight)
-    packed = aligned_empty((weight[0].size + 1, round_up(channels, LANES)))
-    packed[:] = 0
-    packed[:-1, :channels], packed[-1, :channels] = weight.reshape(channels, -1).T * scale, bias
+    rows = np.zeros((round_up(channels, LANES), 1 + weight[0].size), "float32")
+    rows[:channels] = np.column_stack([bias, weight.reshape(channels, -1) * scale[:, None]])
+    packed = aligned_empty((len(rows) // LANES, rows.shape[1], LANES))
+    packed[:] = rows.reshape(len(packed), LANES, -1).swapaxes(1, 2)
     return Address(packed)
 
 
 def depthwise(
     source: View, weights: Address, target: View, threads: int, window: tuple[Taps, Taps], epilogue: Epilogue
 ) -> Launch:
-    described = _Window("depthwise", *window, Address(_PADDING["depthwise"]), source.shape[1], weights, ())
+    described = _Window("depthwise", *window, _padding("depthwise", source), source.shape[1], weights, ())
     return _launch(source, target, described, epilogue, threads, unroll=True)
 
 
@@ -176,5 +208,5 @@ def pool(
     taps = window or (Taps(source.shape[2]), Taps(source.shape[3]))
     margins = [axis.pad if count_padding else 0 for axis in taps]
     counted = (-margins[0], source.shape[2] + margins[0], -margins[1], source.shape[3] + margins[1])
-    described = _Window(kind, *taps, Address(_PADDING[kind]), source.shape[1], None, counted)
+    described = _Window(kind, *taps, _padding(kind, source), source.shape[1], None, counted)
     return _launch(source, target, described, Epilogue(), threads, unroll=window is not None)

@@ -155,6 +155,11 @@ class Pointer(_Register):
     def broadcast(self) -> Vector:
         return Vector(_splat(building.get().load(self.ir, align=4)))
 
+    def integer(self) -> Int:
+        """The int32 that lies here in place of a float."""
+        builder = building.get()
+        return Int(builder.sext(builder.bitcast(builder.load(self.ir, align=4), I32), I64))
+
     def _spread(self, stride: Int, count: Staged) -> list[ir.Value]:
         # Lanes past `count` go to the first element, so that they stay in bounds.
         steps = (lane if count is None else where(count > lane, Int.of(lane), 0) for lane in range(LANES))

@@ -37,7 +37,7 @@ def _scratch(data: _Size, *, output_shape: _Size) -> int:
     return 2 * max(data[0] * data[1], 1) * max(data[2], output_shape[2]) * max(data[3], output_shape[3])
 
 
-def _neighbours(like: Array, old: int, new: int, align_corners: bool) -> tuple[Array, Array, Array]:
+def neighbours(like: Array, old: int, new: int, align_corners: bool) -> tuple[Array, Array, Array]:
     """For each new pixel: the old pixels before and after it, and the share of the latter."""
     xp = namespace(like)
     place = xp.arange(new, dtype=like.dtype)
@@ -51,7 +51,7 @@ def _neighbours(like: Array, old: int, new: int, align_corners: bool) -> tuple[A
 def _interpolate(data: Array, axis: int, size: int, align_corners: bool) -> Array:
     if size == data.shape[axis]:
         return data
-    before, after, share = _neighbours(data, data.shape[axis], size, align_corners)
+    before, after, share = neighbours(data, data.shape[axis], size, align_corners)
     output, rest = data.take(before, axis), data.take(after, axis)
     output *= _along(axis, 1 - share)
     rest *= _along(axis, share)
@@ -63,7 +63,7 @@ def _interpolate_backward(grad: Array, axis: int, size: int, align_corners: bool
     if size == grad.shape[axis]:
         return grad
     xp, grad = namespace(grad), grad.swapaxes(axis, -1)
-    before, after, share = _neighbours(grad, size, grad.shape[-1], align_corners)
+    before, after, share = neighbours(grad, size, grad.shape[-1], align_corners)
     total = xp.zeros((*grad.shape[:-1], size), grad.dtype)
     for source, weight in (before, 1 - share), (after, share):
         pixels, starts = xp.unique(source, return_index=True)  # sources ascend, so equal ones are adjacent

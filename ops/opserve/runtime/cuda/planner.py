@@ -14,7 +14,7 @@ from opserve.passes.fuse_elementwise import Chain
 from opserve.runtime.constants import Constants
 from opserve.runtime.cuda import kernels
 from opserve.runtime.cuda.driver import Driver
-from opserve.runtime.planner import RESHAPES, VIEWS, Planner, parse, plane_of
+from opserve.runtime.planner import RESHAPES, VIEWS, Planner, parse, plane_of, pooling_plane
 
 # References that call no library and read nothing back, and so may be part of a CUDA graph.
 _CAPTURABLE = frozenset({*RESHAPES, *VIEWS})
@@ -30,7 +30,7 @@ class DeviceCall(NamedTuple):
 
 class GpuPlanner(Planner):
     def __init__(self, program: Program, constants: Constants, driver: Driver) -> None:
-        super().__init__(program, constants, driver.xp)
+        super().__init__(program, constants, constants.fold(program, driver.xp))
         self.driver = driver
         self.calls: list[DeviceCall] = []
         for step in self.steps:
@@ -132,10 +132,8 @@ class GpuPlanner(Planner):
 
     def _pooling(self, step: Forward) -> bool:
         kwargs, kind = step.call.kwargs, step.call.kwargs["pool_type"]
-        slides = plane_of(Window.of_pooling(self.shape(step.inputs[0]), **kwargs))
-        if slides is None or kind == "lp":
-            return False
-        if any(not max(s.before, s.after) < s.kernel or s.kernel * s.stride >= 1 << 15 for s in slides):
+        slides = pooling_plane(self.shape(step.inputs[0]), kwargs)
+        if slides is None or any(slide.kernel * slide.stride >= 1 << 15 for slide in slides):
             return False
         kind = "avg with padding" if kind == "avg" and kwargs["count_include_pad"] is not False else kind
         self._kernel(

@@ -5,14 +5,17 @@ from collections.abc import Callable
 from opserve.graph.steps import Backward, Forward, Step
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.planner import RESHAPES, VIEWS
-from opserve.runtime.rules import layers, layout, pointwise, sequences, training
+from opserve.runtime.rules import layers, layout, pointwise, resampling, sequences, statistics, training
 
 _FORWARD: dict[str, Callable[[Lowering, Forward], bool]] = {
     "Convolution": lambda plan, step: layers.convolution(plan, step) or training.convolution(plan, step),
     "Deconvolution": layers.deconvolution,
     "FullyConnected": layers.fully_connected,
-    "Pooling": layers.pooling,
-    "_contrib_AdaptiveAvgPooling2D": layers.adaptive_pooling,
+    "Pooling": resampling.pooling,
+    "_contrib_AdaptiveAvgPooling2D": resampling.adaptive_pooling,
+    "_contrib_BilinearResize2D": resampling.bilinear_resize,
+    "InstanceNorm": statistics.instance_norm,
+    "BatchNorm": lambda plan, step: statistics.batch_norm(plan, step) or pointwise.elementwise(plan, step),
     "Concat": layout.concat,
     "Pad": layout.pad,
     "UpSampling": layout.upsampling,
@@ -25,11 +28,17 @@ _FORWARD: dict[str, Callable[[Lowering, Forward], bool]] = {
     "_contrib_interleaved_matmul_selfatt_qk": sequences.attention_scores,
     "_contrib_interleaved_matmul_selfatt_valatt": sequences.attention_values,
 }
+_BACKWARD: dict[str, Callable[[Lowering, Backward], bool]] = {
+    "Convolution": training.convolution_gradients,
+    "BatchNorm": statistics.batch_norm_gradients,
+    "Pooling": resampling.pooling_gradient,
+    **dict.fromkeys(("Activation", "relu"), pointwise.relu_gradient),
+    **dict.fromkeys(("elemwise_add", "add_n"), pointwise.sum_gradients),
+}
 
 
 def lower(plan: Lowering, step: Step) -> bool:
     if isinstance(step, Backward):
-        return step.op == "Convolution" and training.convolution_gradients(plan, step)
-    if not isinstance(step, Forward) or step.changes_state:
-        return False
+        return step.op in _BACKWARD and _BACKWARD[step.op](plan, step)
+    assert isinstance(step, Forward)
     return _FORWARD.get(step.op, pointwise.elementwise)(plan, step)

@@ -1,4 +1,4 @@
-"""Convolution, deconvolution, dense layers and pooling."""
+"""Convolution, deconvolution and dense layers, whose weights are constants."""
 
 import itertools
 import math
@@ -187,28 +187,4 @@ def fully_connected(plan: Lowering, step: Forward) -> bool:
     source, target = (as_pixels(plan.matrix(*pair)) for pair in ((source, features), (target, units)))
     epilogue = fused.epilogue.narrowed(lambda view: as_pixels(plan.matrix(view, units)))
     plan.emit(convolve(source, weights, target, plan.threads, epilogue=epilogue))
-    return True
-
-
-def pooling(plan: Lowering, step: Forward) -> bool:
-    kwargs = step.call.kwargs
-    slides = plane_of(Window.of_pooling(plan.shape(step.inputs[0]), **kwargs))
-    if slides is None or kwargs["pool_type"] == "lp":
-        return False
-    if any(max(slide.before, slide.after) >= slide.kernel for slide in slides):
-        return False  # a window that lies wholly in the padding
-    source, target = plan.image(planar(plan.view(step.inputs[0]))), image_output(plan, step.outputs[0])
-    taps, count_padding = (
-        None if kwargs["global_pool"] else taps_of(slides),
-        kwargs["count_include_pad"] is not False,
-    )
-    plan.emit(sliding.pool(kwargs["pool_type"], source, target, plan.threads, taps, count_padding))
-    return True
-
-
-def adaptive_pooling(plan: Lowering, step: Forward) -> bool:
-    if plan.shape(step.outputs[0])[2:] != (1, 1):
-        return False
-    source = plan.image(plan.view(step.inputs[0]))
-    plan.emit(sliding.pool("avg", source, image_output(plan, step.outputs[0]), plan.threads))
     return True

@@ -1,7 +1,7 @@
 """Elementwise operators, fused into chains that each run as one loop."""
 
 from opserve.expr.nodes import variables
-from opserve.graph.steps import Forward
+from opserve.graph.steps import Backward, Forward
 from opserve.kernels.cpu.elementwise import apply_formula
 from opserve.kernels.cpu.views import View
 from opserve.runtime.lowering import Lowering
@@ -20,11 +20,25 @@ def elementwise(plan: Lowering, step: Forward) -> bool:
     chain, output = plan.chain(step), step.outputs[0]
     if chain is None:
         return False
-    for value in chain.inputs:
-        plan.view(value)
-    plan.deferred[output] = chain
-    if plan.only_consumer(output) is None:
-        plan.view(output)
+    plan.defer(output, chain)
+    return True
+
+
+def relu_gradient(plan: Lowering, step: Backward) -> bool:
+    grad, _, output = step.inputs
+    if grad is None or output is None or step.call.kwargs.get("act_type", "relu") != "relu":
+        return False
+    operands = {"grad": plan.view(grad), "output": plan.view(output)}
+    target = plan.output(step.outputs[0], operands["output"].order)
+    compute(plan, "grad * where(output > 0, 1, 0)", target, **operands)
+    return True
+
+
+def sum_gradients(plan: Lowering, step: Backward) -> bool:
+    """Each term's gradient is the sum's own."""
+    if step.inputs[0] is None:
+        return False
+    plan.views.update(dict.fromkeys(step.outputs, plan.view(step.inputs[0])))
     return True
 
 

@@ -5,13 +5,13 @@ from dataclasses import replace
 
 from opserve.graph.steps import Backward, Step
 from opserve.kernels.cpu.convolution import PANEL, Taps, convolve
-from opserve.kernels.cpu.sliding import pool
 from opserve.kernels.cpu.views import View, round_up
 from opserve.library.windows import Slide, Window
 from opserve.runtime.lowering import CHANNELS_LAST, Lowering
 from opserve.runtime.rules.layers import phase_of, phases, planar_slides, taps_of
 from opserve.runtime.rules.layout import pad_into
 from opserve.runtime.rules.packing import pack_at_run_time
+from opserve.runtime.rules.statistics import as_vector, channel_sums
 
 
 def _slides(plan: Lowering, step: Step) -> tuple[Slide, Slide] | None:
@@ -55,7 +55,7 @@ def convolution_gradients(plan: Lowering, step: Backward) -> bool:
         elif name == "weight":
             plan.views[result] = _weight_gradient(plan, slides, grad, plan.view(step.inputs[1]))
         else:
-            plan.views[result] = _bias_gradient(plan, grad)
+            plan.views[result] = as_vector(channel_sums(plan, "x", x=grad))
     return True
 
 
@@ -84,13 +84,3 @@ def _weight_gradient(plan: Lowering, slides: tuple[Slide, Slide], grad: View, da
     target = View.empty((channels, grad.shape[1], *(slide.kernel for slide in slides)), CHANNELS_LAST)
     plan.emit(convolve(source, filters, target, plan.threads, (down, across)))
     return target.transposed(1, 0, 2, 3)
-
-
-def _bias_gradient(plan: Lowering, grad: View) -> View:
-    """Each image's sums, and then the sum of those."""
-    batch, filters = grad.shape[:2]
-    sums, total = View.empty((batch, filters, 1, 1)), View.empty((1, filters, 1, 1))
-    plan.emit(
-        [pool("sum", grad, sums, plan.threads), pool("sum", sums.transposed(2, 1, 0, 3), total, plan.threads)]
-    )
-    return View(total.address, (filters,), (1,))

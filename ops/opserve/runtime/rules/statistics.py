@@ -1,0 +1,120 @@
+"""Layers that standardize images by their own mean and variance: InstanceNorm, and BatchNorm in training."""
+
+import math
+
+import numpy as np
+
+from opserve.graph.nodes import Value
+from opserve.graph.steps import Backward, Forward, Step
+from opserve.kernels.cpu.sums import sum_rows
+from opserve.kernels.cpu.views import View
+from opserve.passes.fuse_elementwise import Chain
+from opserve.runtime.lowering import CHANNELS_LAST, Lowering
+from opserve.runtime.planner import parse
+from opserve.runtime.rules.pointwise import compute
+
+
+def channel_sums(plan: Lowering, text: str, per_image: bool = False, **operands: View) -> View:
+    """A formula summed over each image or over all, as (images or 1, channels, 1, 1)."""
+    batch, channels, height, _ = next(iter(operands.values())).shape
+    rows = View.empty((batch, channels, height, 1), CHANNELS_LAST)
+    plan.emit(sum_rows(parse(text, tuple(operands)), operands, rows, plan.threads))
+    groups, length = (batch, height) if per_image else (1, batch * height)
+    lines = View(rows.address, (groups, channels, 1, length), (length * channels, 1, 0, channels))
+    sums = View.empty((groups, channels, 1, 1))
+    plan.emit(sum_rows(parse("x", ("x",)), {"x": lines}, sums, plan.threads))
+    return sums
+
+
+def as_vector(sums: View) -> View:
+    return View(sums.address, sums.shape[1:2], sums.strides[1:2])
+
+
+def _per_channel(plan: Lowering, value: Value | None) -> View:
+    vector = plan.view(value)
+    return View(vector.address, (1, *vector.shape, 1, 1), (0, *vector.strides, 0, 0))
+
+
+def _derived(plan: Lowering, text: str, **operands: View | float) -> View:
+    """A formula of statistics, in the shape of the first."""
+    views = {k: v if isinstance(v, View) else View.of(np.array(v, "float32")) for k, v in operands.items()}
+    result = View.empty(next(iter(views.values())).shape)
+    compute(plan, text, result, **views)
+    return result
+
+
+def _moments(plan: Lowering, x: View, per_image: bool) -> tuple[View, View]:
+    count = math.prod(x.shape[2:]) * (1 if per_image else x.shape[0])
+    mean = _derived(plan, "sums / count", sums=channel_sums(plan, "x", per_image, x=x), count=count)
+    squares = channel_sums(plan, "(x - mean) ** 2", per_image, x=x, mean=mean)
+    return mean, _derived(plan, "sums / count", sums=squares, count=count)
+
+
+def _scaled(plan: Lowering, factor: View | float, variance: View, step: Step) -> View:
+    eps = step.call.kwargs["eps"]
+    return _derived(plan, "factor / sqrt(variance + eps)", variance=variance, factor=factor, eps=eps)
+
+
+def _gain(plan: Lowering, step: Step, gamma: Value | None) -> View | float:
+    return 1 if step.call.kwargs.get("fix_gamma") else _per_channel(plan, gamma)
+
+
+def _standardize(plan: Lowering, step: Forward, per_image: bool) -> tuple[View, View]:
+    x = plan.image(plan.view(step.inputs[0]))
+    mean, variance = _moments(plan, x, per_image)
+    scale = _scaled(plan, _gain(plan, step, step.inputs[1]), variance, step)
+    views = {"x": x, "mean": mean, "scale": scale, "beta": _per_channel(plan, step.inputs[2])}
+    formula = parse("(x - mean) * scale + beta", tuple(views))
+    plan.defer(step.outputs[0], Chain.link(formula, {name: plan.value_in(v) for name, v in views.items()}))
+    return mean, variance
+
+
+def instance_norm(plan: Lowering, step: Forward) -> bool:
+    if len(plan.shape(step.inputs[0])) != 4:
+        return False
+    _standardize(plan, step, per_image=True)
+    return True
+
+
+def batch_norm(plan: Lowering, step: Forward) -> bool:
+    kwargs = step.call.kwargs
+    if not step.call.is_train or kwargs["use_global_stats"] or kwargs["output_mean_var"]:
+        return False
+    if len(plan.shape(step.inputs[0])) != 4 or kwargs["axis"] != 1:
+        return False
+    plan.for_backward[step] = moments = _standardize(plan, step, per_image=False)
+    shares = {"kept": kwargs["momentum"], "taken": 1 - kwargs["momentum"]}
+    for before, moment, after in zip(step.inputs[3:], moments, step.outputs[1:], strict=True):
+        old = _per_channel(plan, before)
+        plan.views[after] = as_vector(
+            _derived(plan, "kept * old + taken * new", old=old, new=moment, **shares)
+        )
+    return True
+
+
+def batch_norm_gradients(plan: Lowering, step: Backward) -> bool:
+    if step.forward not in plan.for_backward or step.inputs[0] is None:
+        return False
+    mean, variance = plan.for_backward[step.forward]
+    grad, x = (plan.image(plan.view(value)) for value in step.inputs[:2])
+    total = channel_sums(plan, "x", x=grad)
+    product = channel_sums(plan, "grad * (x - mean)", grad=grad, x=x, mean=mean)
+    for name, result in zip(step.wrt, step.outputs, strict=True):
+        if name == "beta":
+            plan.views[result] = as_vector(total)
+        elif name == "gamma" and step.call.kwargs["fix_gamma"]:
+            plan.views[result] = as_vector(_derived(plan, "zero", like=total, zero=0))
+        elif name == "gamma":
+            plan.views[result] = as_vector(_scaled(plan, product, variance, step))
+        else:
+            count, eps = x.size // x.shape[1], step.call.kwargs["eps"]
+            terms = {
+                "shift": _derived(plan, "sums / count", sums=total, count=count),
+                "tilt": _derived(
+                    plan, "sums / count / (var + eps)", sums=product, count=count, var=variance, eps=eps
+                ),
+                "scale": _scaled(plan, _gain(plan, step, step.inputs[2]), variance, step),
+            }
+            formula = "(grad - shift - (x - mean) * tilt) * scale"
+            compute(plan, formula, plan.output(result, CHANNELS_LAST), grad=grad, x=x, mean=mean, **terms)
+    return True
