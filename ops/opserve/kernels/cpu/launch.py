@@ -26,6 +26,7 @@ from opserve.kernels.cpu.staging import (
     call,
     loop,
     repeat_while,
+    share,
     splat_bits,
     when,
 )
@@ -38,7 +39,9 @@ WORK_FOR_THREADS = 4_000_000
 WORK_FOR_TASK = 60_000
 _TASKS_PER_THREAD = 6
 _SPINS_BEFORE_YIELD = 2000
-_COUNTER_SPACING = 16  # a cache line for tasks claimed, and one for tasks done
+_COUNTER_SPACING = 8  # each has a cache line: one per thread for tasks claimed, and one for tasks done
+
+_Job = ctypes.c_int64 * 3  # the addresses of a table and its counters, and how many threads share them
 
 
 @dataclass(frozen=True)
@@ -119,37 +122,53 @@ def task_count(work: int, threads: int, most: int) -> int:
     return max(1, min(wanted, most))
 
 
-def _run_table(table: ir.Value, counters_address: ir.Value) -> None:
+def _run_table(job: ir.Value, seat: ir.Value) -> None:
     """What each thread runs: claim tasks of a launch until none is left, wait for all, go on to the next.
 
-    Nobody waits for a thread that hasn't arrived, so a late helper costs nothing.
+    A thread starts with its own share, so that it mostly reads what it wrote in the launch before, and then
+    helps with the others'. Nobody waits for a thread that hasn't arrived, so a late one costs nothing.
     """
-    builder = building.get()
-    counters = builder.inttoptr(counters_address, I64.as_pointer())
+    builder, header = building.get(), _words(job)
+    table, counters = (builder.inttoptr(next(header).ir, I64.as_pointer()) for _ in range(2))
+    seats = next(header)
     for index in loop(0, next(_words(table))):
         row = _words(table, 1 + 3 * index)
-        kernel, start, tasks = next(row), next(row), next(row)
-        claimed, done = (_word(counters, index * _COUNTER_SPACING + half) for half in (0, 8))
-        task = Cell(Int(builder.atomic_rmw("add", claimed, I64(1), "monotonic")))
-        for _ in repeat_while(lambda: task.value < tasks):  # noqa: B023
-            builder.call(
-                builder.inttoptr(kernel.ir, SIGNATURE.as_pointer()), [_word(table, start), task.value.ir]
-            )
-            builder.atomic_rmw("add", done, I64(1), "release")
-            task.value = Int(builder.atomic_rmw("add", claimed, I64(1), "monotonic"))
-        spins = Cell(Int.of(0))
-        for _ in repeat_while(lambda: Int(builder.load_atomic(done, "acquire", 8)) < tasks):  # noqa: B023
-            spins.value += 1
-            if IS_X86:
-                call("llvm.x86.sse2.pause", VOID)
-            with when(spins.value > _SPINS_BEFORE_YIELD):
-                call("sched_yield", I32)
+        kernel = builder.inttoptr(next(row).ir, SIGNATURE.as_pointer())
+        arguments, tasks, first_counter = _word(table, next(row)), next(row), index * (seats + 1)
+        done, finished = _word(counters, (first_counter + seats) * _COUNTER_SPACING), Cell(Int.of(0))
+        for turn in loop(Int(seat), Int(seat) + seats):
+            claimed = _word(counters, (first_counter + turn % seats) * _COUNTER_SPACING)
+            for task in _claims(claimed, *share(turn % seats, seats, tasks)):
+                builder.call(kernel, [arguments, task.ir])
+                finished.value += 1
+        with when(finished.value > 0):
+            builder.atomic_rmw("add", done, finished.value.ir, "release")
+        _wait_for(done, tasks)
+
+
+def _claims(counter: ir.Value, first: Int, end: Int) -> Iterator[Int]:
+    builder = building.get()
+    # Looking first leaves the counter's line shared, where a claim would take it from the other threads.
+    for _ in repeat_while(lambda: first + Int(builder.load_atomic(counter, "monotonic", 8)) < end):
+        task = first + Int(builder.atomic_rmw("add", counter, I64(1), "monotonic"))
+        with when(task < end):
+            yield task
+
+
+def _wait_for(counter: ir.Value, count: Int) -> None:
+    spins = Cell(Int.of(0))
+    for _ in repeat_while(lambda: Int(building.get().load_atomic(counter, "acquire", 8)) < count):
+        spins.value += 1
+        if IS_X86:
+            call("llvm.x86.sse2.pause", VOID)
+        with when(spins.value > _SPINS_BEFORE_YIELD):
+            call("sched_yield", I32)
 
 
 @cache
-def _runner() -> tuple[Callable[[int, int], None], Code]:
+def _runner() -> tuple[Callable[[Any, int], None], Code]:
     code = Code("runner", _run_table)
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_void_p)(code.address), code
+    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(code.address), code
 
 
 class _Helpers:
@@ -162,14 +181,16 @@ class _Helpers:
     def invite(self, count: int, job: tuple[Any, ...]) -> None:
         while self.count < count:
             self.count += 1
-            threading.Thread(target=self.serve, name="opserve-kernels", daemon=True).start()
+            threading.Thread(
+                target=self.serve, args=[self.count], name="opserve-kernels", daemon=True
+            ).start()
         for _ in range(count):
             self.jobs.put(job)
 
-    def serve(self) -> None:
+    def serve(self, seat: int) -> None:
         while True:
             job = self.jobs.get()  # holds the table and the counters alive
-            _runner()[0](*job[:2])
+            _runner()[0](job[0], seat)
             del job
 
 
@@ -196,7 +217,7 @@ class Batch:
                     table.append(leaf.owner.ctypes.data + 4 * leaf.offset)
         self._table, self._in_arena = np.array(table, "int64"), np.array(in_arena, "int64")
         self._bound: tuple[int, Any, int] = (0, self._table, self._table.ctypes.data)
-        self._counters = ctypes.c_int64 * (len(launches) * _COUNTER_SPACING)
+        self._counters = ctypes.c_int64 * (len(launches) * (self._helpers + 2) * _COUNTER_SPACING)
 
     def run(self, arena_address: int = 0) -> None:
         bound = self._bound
@@ -205,8 +226,8 @@ class Batch:
             table[self._in_arena] += arena_address
             bound = self._bound = (arena_address, table, table.ctypes.data)
         counters = self._counters()
-        job = (bound[2], ctypes.addressof(counters), bound, counters)
+        job = _Job(bound[2], ctypes.addressof(counters), self._helpers + 1)
         runner = _runner()[0]
         if self._helpers:
-            _helpers.invite(self._helpers, job)
-        runner(*job[:2])
+            _helpers.invite(self._helpers, (job, bound, counters))
+        runner(job, 0)
