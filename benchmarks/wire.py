@@ -20,7 +20,7 @@ from tests.servers import OPSERVE, Process, Server, free_port, nginx, wait_for
 
 HERE = Path(__file__).parent
 MSGPACK = {"content-type": "application/msgpack"}
-ROUNDS, SECONDS = 3, 2
+ROUNDS, SECONDS = 7, 2
 RAISED_THRESHOLDS = {"MALLOC_MMAP_THRESHOLD_": str(1 << 30), "MALLOC_TRIM_THRESHOLD_": str(1 << 30)}
 SCRIPT = """wrk.method = "POST"
 wrk.headers["Content-Type"] = "application/msgpack"

@@ -2,7 +2,7 @@
 
 import secrets
 from collections.abc import Iterable, Iterator
-from functools import cache
+from functools import cache, partial
 from typing import Any, TypeAlias
 
 import msgspec
@@ -66,26 +66,27 @@ def _json_value(value: Any) -> Any:
     return {"dtype": dtype_name(value.dtype), "shape": value.shape, "data": to_numbers(value)}
 
 
+def _packed_value(large: list[memoryview], value: Any) -> Any:
+    """A large tensor's data goes to the list, and leaves a mark in its place."""
+    if not isinstance(value, np.ndarray):
+        return _plain(value)
+    dtype = dtype_name(value.dtype)
+    if value.nbytes < _LARGE:
+        return {"dtype": dtype, "shape": value.shape, "data": value.tobytes()}
+    if value.nbytes >= 2**32:
+        raise TooLarge(f"a tensor has {value.nbytes:,} bytes, and msgpack holds less than 4 GiB")
+    large.append(to_bytes(value))
+    header = b"\xc6" + value.nbytes.to_bytes(4)  # bin 32
+    return {"dtype": dtype, "shape": value.shape, "data": msgspec.Raw(header + _MARK)}
+
+
 def encode(message: Any, media_type: str) -> Pieces:
     """The message in pieces, of which large tensors are views. Arrays become tensors."""
     if media_type == JSON:
         return [msgspec.json.encode(message, enc_hook=_json_value)]
     large: list[memoryview] = []
-
-    def packed(value: Any) -> Any:
-        if not isinstance(value, np.ndarray):
-            return _plain(value)
-        dtype = dtype_name(value.dtype)
-        if value.nbytes < _LARGE:
-            return {"dtype": dtype, "shape": value.shape, "data": value.tobytes()}
-        if value.nbytes >= 2**32:
-            raise TooLarge(f"a tensor has {value.nbytes:,} bytes, and msgpack holds less than 4 GiB")
-        large.append(to_bytes(value))
-        header = b"\xc6" + value.nbytes.to_bytes(4)  # bin 32
-        return {"dtype": dtype, "shape": value.shape, "data": msgspec.Raw(header + _MARK)}
-
     try:
-        encoded = msgspec.msgpack.encode(message, enc_hook=packed)
+        encoded = msgspec.msgpack.encode(message, enc_hook=partial(_packed_value, large))
     except (OverflowError, UnicodeEncodeError) as error:
         raise InvalidInput(f"a value can't be sent: {error}") from None
     if not large:

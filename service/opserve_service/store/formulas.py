@@ -3,6 +3,7 @@
 from collections import ChainMap
 from collections.abc import Iterator, Mapping
 from functools import cached_property, lru_cache
+from typing import Any
 
 import msgspec
 
@@ -38,13 +39,17 @@ class Formulas(Mapping[str, DefinedOperator]):
         """Formulas that were stored before a built-in of their name appeared. No new one can be."""
         return registry.builtins.keys() & self
 
-    def __getitem__(self, name: str) -> DefinedOperator:
+    def get(self, name: str, default: Any = None) -> Any:
         if name in registry.builtins and name not in self._shadowing:
-            raise KeyError(name)
+            return default
         definition = self._folder.read(_KIND, name, Definition)
-        if definition is None:
+        return default if definition is None else _operator(name, definition)
+
+    def __getitem__(self, name: str) -> DefinedOperator:
+        operator: DefinedOperator | None = self.get(name)
+        if operator is None:
             raise KeyError(name)
-        return _operator(name, definition)
+        return operator
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._folder.names(_KIND))
