@@ -65,6 +65,7 @@ def rates(targets, message, expected, connections):
             WORK / "post.lua",
             server.url + path,
         ]
+        server.http.post(path, content=body, headers=MSGPACK)  # it has been idle during the others' turns
         report = subprocess.run(command, capture_output=True, text=True, check=True).stdout
         assert "Non-2xx" not in report, report
         server.http.post(path, content=body, headers=MSGPACK)  # its queue is empty once this is answered

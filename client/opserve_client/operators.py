@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opserve.arrays import Array
+from opserve.errors import InvalidInput
 from opserve.formats import messages as m
 from opserve.formats.tensors import dtype_name
 from opserve.graph.calling import one_or_tuple, spread_grads
@@ -85,9 +86,12 @@ class RemoteOp(HasMode[Mode]):
             "inputs": saved.inputs,
             "outputs": saved.outputs,
         }
-        reply: Any = await self._post(
-            "backward", m.OpBackward, m.OpGrads, **tensors, wrt=wrt, is_train=saved.is_train, seed=saved.seed
-        )
+        mode = {"is_train": saved.is_train, "seed": saved.seed}
+        try:
+            reply: Any = await self._post("backward", m.OpBackward, m.OpGrads, **tensors, **mode, wrt=wrt)
+        except InvalidInput:
+            self._descriptions.clear()  # the operator may have been redefined, with other dependencies
+            raise
         return [*map(received, reply.in_grads)]
 
     @remote

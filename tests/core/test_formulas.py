@@ -81,3 +81,9 @@ def test_every_builtins_formula_is_that_builtin_also_at_its_kinks():
                         err_msg=f"{row.op} {sample.kwargs}",
                     )
     assert len(checked) > 60
+
+
+def test_a_broadcast_gradient_of_float16_is_summed_in_float32():
+    call, ones = Call(DefinedOperator("f", ["x", "y"], "x * y", {}), {}), np.ones((5000, 2), "float16")
+    grad = call.backward([ones], [ones, ones[0]])[1]
+    np.testing.assert_array_equal(grad, np.float16([5000, 5000]), strict=True)

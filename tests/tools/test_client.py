@@ -88,3 +88,22 @@ def test_a_server_that_is_not_there():
 def test_imports_stay_light(code, unwanted):
     check = f"{code}; import sys; sys.exit(any(name in sys.modules for name in {unwanted.split()}))"
     assert subprocess.run([sys.executable, "-c", check]).returncode == 0
+
+
+def test_an_operator_that_was_redefined_is_described_again(client):
+    client.define_op("changing", ["x"], "2 * x")
+    changing = client.op("changing")
+    assert changing.vjp([3])[1]([1]) == [2]
+    client.define_op("changing", ["x"], "x * x")
+    with pytest.raises(opserve.InvalidInput, match="needs the data"):
+        changing.vjp([3])[1]([1])
+    assert changing.vjp([3])[1]([1]) == [6]
+    client.delete_op("changing")
+
+
+def test_the_result_of_passes_keeps_its_batching(start):
+    server = start()
+    stored = server.client().put_graph("net", network(), batch_size=4)
+    stored.apply_passes("optimize", save_as="net")
+    stored(data=floats(1, 3, 6, 6))
+    assert server.metric("batch_size_count") == 1

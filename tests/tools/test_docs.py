@@ -18,6 +18,7 @@ from opserve.runtime.compiled import CompiledGraph
 from opserve_client.graphs import RemoteGraph
 from opserve_client.operators import RemoteOp
 from scripts.operator_page import page
+from tests.graphs import scaled
 from tests.servers import OPSERVE, ROOT, Server
 
 PAGES = [
@@ -57,6 +58,21 @@ def test_the_operator_page_is_current():
     assert (ROOT / "docs" / "operators.md").read_text() == page(), "run `make docs`"
 
 
+def things_with_fields(server):
+    graph = scaled(2)
+    model, value = opserve.compile(graph), graph.outputs[0]
+    yield from (graph, value, value.node, next(opserve.Pattern("broadcast_mul").find(graph)))
+    yield from (model.run({"data": [1]}), model.infer_shape({"data": (1,)}))
+    yield from (opserve.expr.Var("N"), opserve.expr.IntImm(1), opserve.expr.FloatImm(1))
+    with server.client() as client:
+        yield from (client.op("relu").run([1]), client.op("relu").infer_shape((1,)))
+
+
+def public_members(thing):
+    inherited = dir(dict) if isinstance(thing, dict) else ()
+    return [name for name in dir(thing) if not name.startswith("_") and name not in inherited]
+
+
 def surface(server):
     def described(name, thing):
         if inspect.isfunction(thing):
@@ -86,6 +102,7 @@ def surface(server):
         opserve.expr,
         opserve.testing,
         opserve.mxnet,
+        opserve.mxnet.nd,
         opserve.mxnet.operator,
         opserve_client,
     ):
@@ -93,6 +110,8 @@ def surface(server):
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
     for handed_out in CompiledGraph, RemoteOp, RemoteGraph:
         yield from (line for line in described(handed_out.__name__, handed_out) if "__init__" not in line)
+    for thing in things_with_fields(server):
+        yield f"{type(thing).__name__} has {' '.join(sorted(public_members(thing)))}"
     yield from (
         f"@op {name}"
         for name in [

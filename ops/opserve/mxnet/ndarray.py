@@ -9,6 +9,12 @@ import numpy as np
 from opserve.mxnet.array import NDArray, arithmetic, invoke
 from opserve.operators.registry import registry
 
+__all__ = [
+    "NDArray", "add", "array", "concatenate", "contrib", "divide", "empty", "equal", "full", "greater",
+    "greater_equal", "lesser", "lesser_equal", "linalg", "logical_and", "logical_or", "maximum", "minimum",
+    "modulo", "multiply", "not_equal", "ones", "power", "random", "subtract", "waitall", "zeros",
+]  # fmt: skip
+
 add = arithmetic(np.add)
 subtract = arithmetic(np.subtract)
 multiply = arithmetic(np.multiply)

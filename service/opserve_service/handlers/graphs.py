@@ -15,6 +15,7 @@ from opserve_service.handlers.context import Context, Loaded
 from opserve_service.jobs import Answer, Job, answer_with
 from opserve_service.routes import route
 from opserve_service.store.folder import check_name
+from opserve_service.store.graphs import Record
 
 
 def read_graph(context: Context, body: m.GraphBody[Any]) -> Graph:
@@ -48,6 +49,11 @@ def if_match(job: Job) -> list[str] | None:
     return None if header is None else [tag.strip().strip('"') for tag in header.split(",")]
 
 
+def batching_of(record: Record) -> dict[str, Any]:
+    """What a graph that is made from a stored one inherits."""
+    return {"batch_size": record.batch_size, "batch_wait": record.batch_wait}
+
+
 @route("GET", "/v1/graphs", reply=m.GraphList, in_gateway=True)
 def list_graphs(context: Context, job: Job, body: None) -> m.GraphList:
     """List the stored graphs."""
@@ -67,7 +73,7 @@ def put_graph(context: Context, job: Job, body: m.GraphUpload[Any]) -> Answer:
         raise InvalidInput("give `copy_of` or a graph, but not both")
     else:
         source, graph = context.store.graphs.load(body.copy_of)  # so that a damaged one isn't promoted
-        batching = {"batch_size": source.batch_size, "batch_wait": source.batch_wait} | batching
+        batching = batching_of(source) | batching
     record = context.store.graphs.put(job.name, graph, if_match(job), **batching)
     context.forget_stale_graphs()
     return info(job, job.name, record.digest, graph)

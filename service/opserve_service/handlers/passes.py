@@ -8,7 +8,7 @@ from opserve.formats.symbol import write_symbol
 from opserve.passes.custom import find_pass
 from opserve.passes.driver import run_pass, run_passes
 from opserve_service.handlers.context import Context, as_map
-from opserve_service.handlers.graphs import if_match, info, read_graph
+from opserve_service.handlers.graphs import batching_of, if_match, info, read_graph
 from opserve_service.jobs import Answer, Job
 from opserve_service.routes import route
 from opserve_service.store.folder import check_name
@@ -38,9 +38,9 @@ def apply_stored_passes(context: Context, job: Job, body: m.StoredPasses) -> Ans
     """Apply passes to a stored graph, and store the result. If any fails, nothing is stored."""
     if len(body.passes) > MAX_PASSES:
         raise TooLarge(f"{len(body.passes):,} passes; the limit is {MAX_PASSES}")
-    graph = context.graph(job.name).graph
+    source = context.graph(job.name)
     check_name(body.save_as)
     steps = [(choice.name, as_map(choice.options)) for choice in body.passes]
-    graph, reports = run_passes(graph, steps, body.shapes or {}, bool(body.verify))
-    record = context.store.graphs.put(body.save_as, graph, if_match(job))
+    graph, reports = run_passes(source.graph, steps, body.shapes or {}, bool(body.verify))
+    record = context.store.graphs.put(body.save_as, graph, if_match(job), **batching_of(source.record))
     return info(job, body.save_as, record.digest, graph, reports=reports)
