@@ -93,10 +93,8 @@ def test_kernels_for_training(shape, fix_gamma):
     parameters += [graph.alloc_aux(name, 3 + vector()) for name in ("mean", "var")]
     x = graph.add("relu", graph.add("BatchNorm", graph.input("data"), *parameters, fix_gamma=fix_gamma))
     graph.outputs = [graph.add("Pooling", x, kernel=(3, 2), stride=(2, 1), pad=(1, 1))]
-    inputs, model = (
-        {"data": 10 + floats(*shape).round()} | graph.args,
-        opserve.compile(graph, threads=2),
-    )  # ties
+    inputs = {"data": 10 + floats(*shape).round()} | graph.args  # rounded, so that maxima tie
+    model = opserve.compile(graph, threads=2)
     request = [floats(*model(**inputs).shape)], list(inputs)
     got = model._execute(inputs, is_train=True, backward=request, profile=True)
     want = interpret(gradient_program(graph, inputs, *request, is_train=True), inputs | graph.aux, request[0])
@@ -117,6 +115,44 @@ def test_a_large_batch_goes_through_in_slices():
     assert_close(model(data=images), run_graph(graph, {"data": images}))
     ((plan, *_),) = model._plans.values()
     assert plan.arena_size < 3 * images.size  # the last Concat alone has four times as many
+
+
+@pytest.mark.parametrize(
+    ("op", "shape", "kwargs"),
+    [
+        ("LeakyReLU", (4, 3), {"act_type": "prelu"}),
+        ("UpSampling", (4, 3, 6, 6), {"sample_type": "nearest", "scale": 2, "num_args": 2}),
+        ("Concat", (4, 3, 6, 6), {}),
+        ("broadcast_add", (4, 1, 1, 1), {}),
+    ],
+)
+def test_slices_leave_out_a_constant_that_differs_by_image(monkeypatch, op, shape, kwargs):
+    monkeypatch.setattr(slicing, "CACHED_FLOATS", 16)
+    graph, inputs = opserve.Graph(), {"data": floats(4, 3, 7, 7)}
+    x = graph.add("Pooling", graph.input("data"), kernel=(2, 2), pool_type="avg")
+    x = graph.add(op, x, graph.alloc_arg("constant", floats(*shape)), **kwargs)
+    graph.outputs = [graph.add("Pooling", x, kernel=(2, 2))]
+    assert_close([opserve.compile(graph)(**inputs)], run_graph(graph, inputs))
+
+
+@pytest.mark.parametrize("size", [(1024, 1024), (1, 1 << 20), (1 << 20, 1)])
+def test_kernels_sum_a_million_pixels_without_drift(size):
+    graph = opserve.Graph()
+    x, ones = graph.input("data"), graph.alloc_arg("ones", np.ones(2, "float32"))
+    graph.outputs = [
+        graph.add("Pooling", x, global_pool=True, pool_type="avg"),
+        graph.add("InstanceNorm", x, ones, ones),
+    ]
+    mean, standardized = opserve.compile(graph)(data=np.full((1, 2, *size), 0.7, "float32"))
+    np.testing.assert_allclose(mean, 0.7, rtol=1e-6)
+    np.testing.assert_allclose(standardized, 1, rtol=1e-5)
+
+
+def test_resizing_stays_inside_a_row_too_long_for_float32_to_count():
+    graph, row = opserve.Graph(), np.zeros((1, 1, 1, 2**24 + 4), "float32")
+    row[..., -1] = 7
+    graph.outputs = [graph.add("_contrib_BilinearResize2D", graph.input("data"), height=2, width=2)]
+    assert opserve.compile(graph)(data=row).tolist() == [[[[0, 7], [0, 7]]]]
 
 
 @pytest.mark.parametrize("tile", [None, 2, 4])

@@ -112,11 +112,8 @@ class Planner:
         data, rank = step.reads[0], len(self.shape(step.reads[0]))
         if affine := self.affine(step):
             scale, shift = (self.constant(along(vector, affine[0], rank)) for vector in affine[1:])
-            return parse("x * scale + shift", ("x", "scale", "shift")), {
-                "x": data,
-                "scale": scale,
-                "shift": shift,
-            }
+            names = {"x": data, "scale": scale, "shift": shift}
+            return parse("x * scale + shift", tuple(names)), names
         if step.op == "LeakyReLU" and len(step.reads) == 2:
             gamma = self.constants.get(step.reads[1])
             if gamma is not None and gamma.ndim == 1 and rank > 1:

@@ -3,7 +3,7 @@
 import itertools
 import math
 from collections.abc import Iterator
-from typing import Any
+from typing import cast
 
 from opserve.graph.nodes import Value
 from opserve.graph.program import Program
@@ -17,96 +17,110 @@ from opserve.runtime.constants import Constants
 CACHED_FLOATS = 1 << 19  # of a layer's input and output together
 _MOST_SLICES = 32  # each lengthens the plan
 _LAYERS = ("Convolution", "Deconvolution", "Pooling")
-# These treat each image alone, and their other inputs are weights.
-_PER_IMAGE = (*_LAYERS, "InstanceNorm", "UpSampling", "Pad")
 
 
 def sliced(steps: list[Step], program: Program, constants: Constants) -> list[Step]:
     """The same results, from steps of which some stand once for each slice of the batch."""
     if program.grads:
         return steps  # backward would have every layer's whole output put together again
-    last_readers = {value: step for step in steps for value in step.reads}
-    results, rewritten = set(program.results), list[Step]()
-    for batch, group in itertools.groupby(steps, lambda step: _batch_of(step, program, constants)):
-        run: list[Any] = list(group)
-        large = [index for index, step in enumerate(run) if batch > 1 and _gains(step, program, constants)]
-        if len(large) > 1:
-            # Up to the next layer, since what lies before that may be fused with the last large one.
-            layers = (i for i in range(large[-1] + 1, len(run)) if run[i].op in _LAYERS)
-            head = run[: next(layers, len(run))]
-            inside = set(head)
-            outputs = (step.outputs[0] for step in head)
-            needed = [value for value in outputs if value in results or last_readers[value] not in inside]
-            rewritten += _in_slices(head, batch, needed, program, constants)
-            del run[: len(head)]
-        rewritten += run
+    slicer = _Slicer(steps, program, constants)
+    rewritten: list[Step] = []
+    for batch, group in itertools.groupby(steps, slicer.batch_of):
+        run = list(group)
+        rewritten += slicer.rewrite(cast(list[Forward], run), batch) if batch > 1 else run
     return rewritten
 
 
-def _batch_of(step: Step, program: Program, constants: Constants) -> int:
-    """How many images a step takes, each on its own. 0 for any other step."""
-    if not isinstance(step, Forward) or step.op == "Custom" or step.call.is_random or len(step.outputs) > 1:
-        return 0
-    if not all(map(program.is_static, [*step.inputs, *step.outputs])):
-        return 0
-    shape, kwargs = program.specs[step.outputs[0]].shape, step.call.kwargs
-    varying = [value for value in step.reads if value not in constants]
-    shapes = {value: program.specs[value].shape for value in step.reads}
-    if (
-        len(shape) < 3
-        or not varying
-        or any(len(shapes[x]) != len(shape) or shapes[x][0] != shape[0] for x in varying)
-    ):
-        return 0
-    if step.op in _PER_IMAGE or (step.op == "BatchNorm" and kwargs["axis"] % len(shape)):
-        is_alone = varying == step.reads[:1]
-    elif step.op == "Concat":
-        is_alone = varying == step.reads and kwargs["dim"] % len(shape) > 0
-    else:
-        fixed = [shapes[value] for value in step.reads if value in constants]
-        is_elementwise = step.op == "LeakyReLU" or as_formula(step.call) is not None
-        is_alone = is_elementwise and all(len(x) < len(shape) or x[0] == 1 for x in fixed)
-    return int(shape[0]) if is_alone else 0
+def _keeps_images_apart(step: Forward, rank: int, fixed: dict[int, tuple[int, ...]]) -> bool:
+    """Whether it can take some of the images alone. `fixed` has its constants' shapes, by position."""
+    kwargs = step.call.kwargs
+    has_only_weights = list(fixed) == list(range(1, len(step.reads)))
+    match step.op:
+        case "Convolution" | "Deconvolution" | "Pooling" | "InstanceNorm" | "Pad":
+            return has_only_weights
+        case "BatchNorm":
+            return has_only_weights and kwargs["axis"] % rank != 0
+        case "UpSampling":
+            return has_only_weights if kwargs["sample_type"] == "bilinear" else not fixed
+        case "Concat":
+            return not fixed and kwargs["dim"] % rank != 0
+        case "LeakyReLU":  # a vector of slopes lies along the channels, and any others start with the batch
+            return all(len(shape) <= 1 or shape[0] == 1 for shape in fixed.values())
+    is_elementwise = as_formula(step.call) is not None
+    return is_elementwise and all(len(shape) < rank or shape[0] == 1 for shape in fixed.values())
 
 
-def _floats(step: Step, program: Program, constants: Constants) -> int:
-    return sum(math.prod(program.specs[x].shape) for x in step.reads + step.outputs if x not in constants)
+class _Slicer:
+    def __init__(self, steps: list[Step], program: Program, constants: Constants) -> None:
+        self._program, self._constants = program, constants
+        self._results = set(program.results)
+        self._last_readers = {value: step for step in steps for value in step.reads}
 
+    def batch_of(self, step: Step) -> int:
+        """How many images a step takes, each on its own. 0 for any other step."""
+        if not isinstance(step, Forward) or step.op == "Custom" or step.call.is_random:
+            return 0
+        if len(step.outputs) > 1 or not all(map(self._program.is_static, step.reads + step.outputs)):
+            return 0
+        output = self._shape(step.outputs[0])
+        images = [self._shape(value) for value in step.reads if value not in self._constants]
+        if len(output) < 3 or {(len(shape), shape[:1]) for shape in images} != {(len(output), output[:1])}:
+            return 0
+        fixed = {slot: self._shape(x) for slot, x in enumerate(step.reads) if x in self._constants}
+        return output[0] if _keeps_images_apart(step, len(output), fixed) else 0
 
-def _gains(step: Step, program: Program, constants: Constants) -> bool:
-    """Whether it is a layer whose batch overflows the cache, and whose weights are cheap to read again."""
-    floats, batch = _floats(step, program, constants), program.specs[step.outputs[0]].shape[0]
-    weights = sum(constants[value].size for value in step.reads if value in constants)
-    return step.op in _LAYERS and floats > 2 * CACHED_FLOATS and floats > 4 * batch * weights
+    def rewrite(self, run: list[Forward], batch: int) -> list[Forward]:
+        """Neighbouring steps on one batch, in slices for as far as that gains anything."""
+        large = [index for index, step in enumerate(run) if self._is_large_layer(step, batch)]
+        if len(large) < 2:
+            return run
+        # Up to the next layer, since what lies before that may be fused with the last large one.
+        end = next((i for i in range(large[-1] + 1, len(run)) if run[i].op in _LAYERS), len(run))
+        return [*self._in_slices(run[:end], batch), *run[end:]]
 
+    def _shape(self, value: Value) -> tuple[int, ...]:
+        return self._program.specs[value].shape  # type: ignore[no-any-return]
 
-def _in_slices(
-    run: list[Forward], batch: int, needed: list[Value], program: Program, constants: Constants
-) -> Iterator[Forward]:
-    largest = max(_floats(step, program, constants) for step in run)
-    size = max(batch * CACHED_FLOATS // largest, -(-batch // _MOST_SLICES))
-    slices: list[dict[Any, Value]] = []
-    for start in range(0, batch, size):
-        end, parts = min(start + size, batch), dict[Any, Value]()
+    def _floats(self, step: Step) -> int:
+        return sum(math.prod(self._shape(x)) for x in step.reads + step.outputs if x not in self._constants)
+
+    def _is_large_layer(self, step: Step, batch: int) -> bool:
+        """Whether its batch overflows the cache, and its weights are cheap to read again for each image."""
+        weights = sum(self._constants[value].size for value in step.reads if value in self._constants)
+        return step.op in _LAYERS and self._floats(step) > max(2 * CACHED_FLOATS, 4 * batch * weights)
+
+    def _in_slices(self, run: list[Forward], batch: int) -> Iterator[Forward]:
+        """The run for each slice, then a Concat for each of its values that is needed afterwards."""
+        size = max(batch * CACHED_FLOATS // max(map(self._floats, run)), math.ceil(batch / _MOST_SLICES))
+        slices: list[dict[Value, Value]] = []
+        for begin in range(0, batch, size):
+            slices.append({})
+            yield from self._on_slice(run, begin, min(begin + size, batch), slices[-1])
+        inside = set(run)
+        for value in (step.outputs[0] for step in run):
+            if value in self._results or self._last_readers[value] not in inside:
+                yield self._step(run[-1], "Concat", [parts[value] for parts in slices], value, dim=0)
+
+    def _on_slice(
+        self, run: list[Forward], begin: int, end: int, parts: dict[Value, Value]
+    ) -> Iterator[Forward]:
+        """The run on some of the images. `parts` is filled with what stands for each of its values."""
+        specs = self._program.specs
+
+        def new_part(whole: Value) -> Value:
+            parts[whole] = part = self._program.new_value(whole)
+            specs[part] = Spec((end - begin, *self._shape(whole)[1:]), specs[whole].dtype)
+            return part
+
         for step in run:
-            for value in dict.fromkeys(step.reads + step.outputs):
-                if value in constants or value in parts:
-                    continue
-                parts[value], (shape, dtype) = program.new_value(value), program.specs[value]
-                program.specs[parts[value]] = Spec((end - start, *shape[1:]), dtype)
-                if value not in step.outputs:
-                    yield _step(
-                        step, "slice_axis", [value], parts[value], program, axis=0, begin=start, end=end
-                    )
-            inputs, output = [parts.get(value, value) for value in step.inputs], parts[step.outputs[0]]
-            yield Forward(step.node, step.call, inputs, [output], step.stream, [program.specs[output]])
-        slices.append(parts)
-    for value in needed:
-        yield _step(run[-1], "Concat", [parts[value] for parts in slices], value, program, dim=0)
+            for value in step.reads:
+                if value not in self._constants and value not in parts:
+                    part = new_part(value)
+                    yield self._step(step, "slice_axis", [value], part, axis=0, begin=begin, end=end)
+            inputs = [value and parts.get(value, value) for value in step.inputs]
+            output = new_part(step.outputs[0])
+            yield Forward(step.node, step.call, inputs, [output], step.stream, [specs[output]])
 
-
-def _step(
-    beside: Step, op: str, inputs: list[Value], output: Value, program: Program, **kwargs: int
-) -> Forward:
-    call = Call(registry.builtins[op], kwargs, input_count=len(inputs))
-    return Forward(beside.node, call, list(inputs), [output], 0, [program.specs[output]])
+    def _step(self, beside: Step, op: str, inputs: list[Value], output: Value, **kwargs: int) -> Forward:
+        call = Call(registry.builtins[op], kwargs, input_count=len(inputs))
+        return Forward(beside.node, call, list(inputs), [output], 0, [self._program.specs[output]])

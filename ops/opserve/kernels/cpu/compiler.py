@@ -69,9 +69,8 @@ def _compile(build: Callable[[ir.Value, ir.Value], None]) -> bytes:
     parsed.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=2)
     # Kernels are unrolled and vectorized as written.
-    tuning.loop_unrolling = tuning.loop_vectorization = tuning.loop_interleaving = (
-        tuning.slp_vectorization
-    ) = False
+    tuning.loop_unrolling = tuning.loop_interleaving = False
+    tuning.loop_vectorization = tuning.slp_vectorization = False
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(parsed, passes)
     return bytes(machine.emit_object(parsed))

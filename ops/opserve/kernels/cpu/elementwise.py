@@ -72,10 +72,11 @@ def _load(row: Staged, offset: Staged, step: Staged, count: Staged) -> Staged:
     if isinstance(step, int):
         return (row + offset).load(count)
     loaded, first = Cell(Vector.of(0)), row + offset * step
-    for known in cases(step, (0, 1, 2)):
-        loaded.value = (
-            first.gather(step, count) if known == 2 else first.load(count) if known else row.broadcast()
-        )
+    for known in cases(step, (0, 1, 2)):  # the last stands for any other
+        if known == 0:
+            loaded.value = row.broadcast()
+        else:
+            loaded.value = first.load(count) if known == 1 else first.gather(step, count)
     return loaded.value
 
 

@@ -37,6 +37,28 @@ class Finish(NamedTuple):
                     cell.value = clamp(cell.value, bound)
 
 
+def write_row(
+    sums: Sequence[Cell],
+    target: Image,
+    finish: Finish | None,
+    start: tuple[Staged, ...],
+    channel: Staged,
+    count: Staged,
+) -> None:
+    """Finish and store one vector of channels of neighbouring pixels. `start` is an image, y and x."""
+    image, y, x = start
+    # Past the right edge, repeat the first column. It is stored last, so that its own sum stays.
+    columns = [where(x + j < target.width, x + j, x) for j in range(len(sums))]
+    if finish is not None:
+        finish.apply(
+            sums,
+            lambda j: (finish.residual.at(image, y, columns[j]) + channel).load(count),
+            lambda _: (finish.slope + channel).load(count),
+        )
+    for column, cell in reversed([*zip(columns, sums, strict=True)]):
+        (target.at(image, y, column) + channel).store(cell.value, count)
+
+
 @dataclass(frozen=True)
 class Epilogue:
     """Add a residual, multiply what is negative by a slope per channel, and clamp; each only if given."""

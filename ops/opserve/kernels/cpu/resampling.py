@@ -40,12 +40,14 @@ def _interpolate(
                 (target.at(image, y, x) + channel).store(_blend(upper, lower, down), count)
 
 
+def _table(size: int, before: Array, after: Array, part: Array) -> Address:
+    pixels = np.column_stack([before, after]).clip(0, size - 1)  # past 2**24, float32 may round one up
+    return Address(np.column_stack([pixels.astype("int32"), part.view("int32")]))
+
+
 def interpolate(source: View, target: View, threads: int, *axes: Sequence[Array]) -> Launch:
     """An axis gives, for each new pixel, the old pixels before and after it and the share of the latter."""
-    tables = tuple(
-        Address(np.column_stack([np.int32(before), np.int32(after), part.view("int32")]))
-        for before, after, part in axes
-    )
+    tables = tuple(_table(size, *axis) for size, axis in zip(source.shape[2:], axes, strict=True))
     work, rows = target.size * _WORK_PER_ELEMENT, target.shape[0] * target.shape[2]
     tasks = task_count(work, threads, rows)
     return Launch(
@@ -74,10 +76,8 @@ def _route(
             (target.at(image, y, x) + channel).store(Vector.of(0), count)
     for y, x in _pixels(grads):
         for channel, count in vector_loop(channels):
-            largest, unclaimed = (
-                Cell(Vector.of(-math.inf)),
-                Cell((grads.at(image, y, x) + channel).load(count)),
-            )
+            largest = Cell(Vector.of(-math.inf))
+            unclaimed = Cell((grads.at(image, y, x) + channel).load(count))
             for pixel in _window(source, down, across, y, x):
                 largest.value = maximum(largest.value, (source.at(image, *pixel) + channel).load(count))
             for pixel in _window(source, down, across, y, x):

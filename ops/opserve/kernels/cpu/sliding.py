@@ -2,6 +2,7 @@
 
 import itertools
 from collections import defaultdict
+from collections.abc import Iterator
 from typing import Literal, NamedTuple
 
 import numpy as np
@@ -9,11 +10,12 @@ import numpy as np
 from opserve.arrays import Array
 from opserve.kernels.cpu.convolution import Taps
 from opserve.kernels.cpu.elementary import maximum
-from opserve.kernels.cpu.epilogue import Epilogue, Finish
+from opserve.kernels.cpu.epilogue import Epilogue, Finish, write_row
 from opserve.kernels.cpu.launch import Launch, Static, task_count
 from opserve.kernels.cpu.staging import (
     Cell,
     Int,
+    LongSum,
     PointerTable,
     Staged,
     Vector,
@@ -58,9 +60,16 @@ class _Window(NamedTuple):
 
 
 def _slide(
-    task: Staged, source: Image, target: Image, window: _Window, finish: Finish, rows: Staged, tasks: Staged
+    task: Staged,
+    source: Image,
+    target: Image,
+    window: _Window,
+    finish: Finish | None,
+    rows: Staged,
+    tasks: Staged,
 ) -> None:
-    reader = (_Strip if isinstance(window.across.count, int) else _Single)(source, window)
+    is_unrolled = isinstance(window.across.count, int)
+    reader = _Strip(source, window) if is_unrolled else _Single(source, window)
     for row in loop(*share(task, tasks, rows)):
         image, y = row // target.height, row % target.height
         for x in loop(0, target.width, reader.pixels):
@@ -68,7 +77,9 @@ def _slide(
             for channel, count in vector_loop(window.channels):
                 sums = [Cell(window.initial(channel)) for _ in range(reader.pixels)]
                 reader.reduce(sums, channel, count)
-                _write(sums, target, window, finish, (image, y, x), channel, count)
+                if window.kind == "avg":
+                    _divide_by_areas(sums, window, y, x)
+                write_row(sums, target, finish, (image, y, x), channel, count)
 
 
 class _Single:
@@ -91,10 +102,20 @@ class _Single:
 
     def reduce(self, sums: list[Cell], channel: Staged, count: Staged) -> None:
         window = self.window
-        for i in loop(0, window.down.count):
-            for j in loop(0, window.across.count):
-                value = (self.locate(i, j * window.across.dilation) + channel).load(count)
-                window.add(sums[0], value, window.weight(i * window.across.count + j, channel))
+        if window.kind in ("sum", "avg"):
+            total = LongSum()
+            for _, pixel in self._taps():
+                total.add((pixel + channel).load(count))
+            sums[0].value = total.value
+        else:
+            for tap, pixel in self._taps():
+                window.add(sums[0], (pixel + channel).load(count), window.weight(tap, channel))
+
+    def _taps(self) -> Iterator[tuple[Staged, Staged]]:
+        down, across = self.window.down, self.window.across
+        for i in loop(0, down.count):
+            for j in loop(0, across.count):
+                yield i * across.count + j, self.locate(i, j * across.dilation)
 
 
 class _Strip(_Single):
@@ -128,30 +149,10 @@ class _Strip(_Single):
                     window.add(sums[pixel], value, weights[tap])
 
 
-def _write(
-    sums: list[Cell],
-    target: Image,
-    window: _Window,
-    finish: Finish,
-    start: tuple[Staged, ...],
-    channel: Staged,
-    count: Staged,
-) -> None:
-    image, y, x = start
-    # Past the right edge, repeat the first column. It is stored last, so that its own sum stays.
-    columns = [where(x + j < target.width, x + j, x) for j in range(len(sums))]
-    if window.kind == "avg":
-        height = _overlap(y, window.down, *window.counted[:2])
-        for column, cell in zip(columns, sums, strict=True):
-            cell.value /= (height * _overlap(column, window.across, *window.counted[2:])).to_vector()
-    if window.kind == "depthwise":
-        finish.apply(
-            sums,
-            lambda j: (finish.residual.at(image, y, columns[j]) + channel).load(count),
-            lambda _: (finish.slope + channel).load(count),
-        )
-    for column, cell in reversed([*zip(columns, sums, strict=True)]):
-        (target.at(image, y, column) + channel).store(cell.value, count)
+def _divide_by_areas(sums: list[Cell], window: _Window, y: Staged, x: Staged) -> None:
+    height = _overlap(y, window.down, *window.counted[:2])
+    for j, cell in enumerate(sums):
+        cell.value /= (height * _overlap(x + j, window.across, *window.counted[2:])).to_vector()
 
 
 def _overlap(output: Int, taps: Taps, low: Staged, high: Staged) -> Staged:
@@ -164,7 +165,7 @@ def _padding(kind: str, source: View) -> Address:
 
 
 def _launch(
-    source: View, target: View, window: _Window, epilogue: Epilogue, threads: int, unroll: bool
+    source: View, target: View, window: _Window, finish: Finish | None, threads: int, unroll: bool
 ) -> Launch:
     across = window.across
     work = target.size * window.down.count * across.count * _WORK_PER_TAP
@@ -174,9 +175,7 @@ def _launch(
         )
     rows = target.shape[0] * target.shape[2]
     tasks = task_count(work, threads, rows)
-    return Launch(
-        _slide, tasks, work, source.image(), target.image(), window, epilogue.finish(target), rows, tasks
-    )
+    return Launch(_slide, tasks, work, source.image(), target.image(), window, finish, rows, tasks)
 
 
 def pack_depthwise(weight: Array, scale: Array, bias: Array) -> Address:
@@ -193,7 +192,7 @@ def depthwise(
     source: View, weights: Address, target: View, threads: int, window: tuple[Taps, Taps], epilogue: Epilogue
 ) -> Launch:
     described = _Window("depthwise", *window, _padding("depthwise", source), source.shape[1], weights, ())
-    return _launch(source, target, described, epilogue, threads, unroll=True)
+    return _launch(source, target, described, epilogue.finish(target), threads, unroll=True)
 
 
 def pool(
@@ -209,4 +208,4 @@ def pool(
     margins = [axis.pad if count_padding else 0 for axis in taps]
     counted = (-margins[0], source.shape[2] + margins[0], -margins[1], source.shape[3] + margins[1])
     described = _Window(kind, *taps, _padding(kind, source), source.shape[1], None, counted)
-    return _launch(source, target, described, Epilogue(), threads, unroll=window is not None)
+    return _launch(source, target, described, None, threads, unroll=window is not None)

@@ -22,6 +22,7 @@ Staged: TypeAlias = Any  # a number or an address while planning; an Int, Vector
 
 BOOL, I32, I64, F32, VOID = ir.IntType(1), ir.IntType(32), ir.IntType(64), ir.FloatType(), ir.VoidType()
 FLOATS, INTS, MASK = (ir.VectorType(element, LANES) for element in (F32, I32, BOOL))
+DOUBLES = ir.VectorType(ir.DoubleType(), LANES)
 POINTER = F32.as_pointer()
 
 building: ContextVar[ir.IRBuilder] = ContextVar("building")
@@ -194,6 +195,21 @@ class Cell:
     @value.setter
     def value(self, value: Staged) -> None:
         building.get().store(self._kind.of(value).ir, self._slot)
+
+
+class LongSum:
+    """A sum of any number of vectors. It is kept in float64, since a million terms drift by 1% in float32."""
+
+    def __init__(self) -> None:
+        self._total = Cell(_Register(DOUBLES(None)))
+
+    def add(self, term: Vector) -> None:
+        builder = building.get()
+        self._total.value = _Register(builder.fadd(self._total.value.ir, builder.fpext(term.ir, DOUBLES)))
+
+    @property
+    def value(self) -> Vector:
+        return Vector(building.get().fptrunc(self._total.value.ir, FLOATS))
 
 
 class PointerTable:

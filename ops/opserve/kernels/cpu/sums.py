@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from opserve.expr.nodes import PrimExpr, size
 from opserve.kernels.cpu.elementwise import evaluate
 from opserve.kernels.cpu.launch import Launch, Static, task_count
-from opserve.kernels.cpu.staging import Cell, Staged, Vector, loop, share, vector_loop
+from opserve.kernels.cpu.staging import Cell, LongSum, Staged, loop, share, vector_loop
 from opserve.kernels.cpu.views import Image, View
 from opserve.kernels.formulas import generalized
 
@@ -23,9 +23,9 @@ def _sum_rows(
     for row in loop(*share(task, tasks, rows)):
         image, y = row // target.height, row % target.height
         for channel, count in vector_loop(channels):
-            total, places = Cell(Vector.of(0)), [Cell(x.at(image, y, 0) + channel) for x in sources]
+            total, places = LongSum(), [Cell(x.at(image, y, 0) + channel) for x in sources]
             for _ in loop(0, sources[0].width):
-                total.value += evaluate(formula, [*(place.value.load(count) for place in places), *constants])
+                total.add(evaluate(formula, [*(place.value.load(count) for place in places), *constants]))
                 for place, source in zip(places, sources, strict=True):
                     place.value += source.pixel_stride
             (target.at(image, y, 0) + channel).store(total.value, count)

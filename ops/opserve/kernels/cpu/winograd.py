@@ -14,7 +14,7 @@ from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from opserve.arrays import Array
 from opserve.kernels.cpu.convolution import PANEL, ROWS, Filters, Taps, convolve
-from opserve.kernels.cpu.epilogue import Epilogue, Finish
+from opserve.kernels.cpu.epilogue import Epilogue, Finish, write_row
 from opserve.kernels.cpu.launch import Launch, Static, task_count
 from opserve.kernels.cpu.staging import Cell, Staged, either, fma, loop, share, vector_loop, when, where
 from opserve.kernels.cpu.target import LANES
@@ -130,22 +130,7 @@ def _transform_output(
             for i, row in enumerate(zip(*columns, strict=True)):
                 with when(y + i < target.height):
                     sums = [Cell(value + offset) for value in _collect(tile, row)]
-                    _write_row(sums, target, finish, (image, y + i, x), channel, count)
-
-
-def _write_row(
-    sums: list[Cell], target: Image, finish: Finish, start: tuple[Staged, ...], channel: Staged, count: Staged
-) -> None:
-    image, y, x = start
-    # Past the right edge, repeat the first column. It is stored last, so that its own sum stays.
-    columns = [where(x + j < target.width, x + j, x) for j in range(len(sums))]
-    finish.apply(
-        sums,
-        lambda j: (finish.residual.at(image, y, columns[j]) + channel).load(count),
-        lambda _: (finish.slope + channel).load(count),
-    )
-    for column, cell in reversed([*zip(columns, sums, strict=True)]):
-        (target.at(image, y, column) + channel).store(cell.value, count)
+                    write_row(sums, target, finish, (image, y + i, x), channel, count)
 
 
 @dataclass(frozen=True)

@@ -54,10 +54,8 @@ class Fused:
 
     def _residual(self, plan: Lowering, step: Forward, axis: int) -> bool:
         others = [value for value in step.reads if value is not self.output]
-        if step.op not in ("elemwise_add", "broadcast_add", "add_n") or (len(step.reads), len(others)) != (
-            2,
-            1,
-        ):
+        is_sum = step.op in ("elemwise_add", "broadcast_add", "add_n")
+        if not is_sum or len(step.reads) != 2 or len(others) != 1:
             return False
         if not plan.is_ready(others[0]) or plan.shape(others[0]) != plan.shape(self.output):
             return False

@@ -98,10 +98,8 @@ def attention_scores(plan: Lowering, step: Forward) -> bool:
 
 def attention_values(plan: Lowering, step: Forward) -> bool:
     heads = step.call.kwargs["heads"]
-    values, attention = (
-        _heads(plan, plan.view(step.inputs[0]), heads, 3)[2],
-        plan.dense(plan.view(step.inputs[1])),
-    )
+    *_, values = _heads(plan, plan.view(step.inputs[0]), heads, 3)
+    attention = plan.dense(plan.view(step.inputs[1]))
     (result,) = _heads(plan, plan.output(step.outputs[0], in_place=False), heads, 1)
     _multiply_stacks(plan, attention, values, result)
     return True
@@ -112,9 +110,8 @@ def _dense_filters(weight: Array, bias: Array) -> Filters:
 
 
 def _pack_cell(weights: Weights) -> tuple[Filters, Filters]:
-    return _dense_filters(weights.input, weights.input_bias), _dense_filters(
-        weights.hidden, weights.hidden_bias
-    )
+    from_input = _dense_filters(weights.input, weights.input_bias)
+    return from_input, _dense_filters(weights.hidden, weights.hidden_bias)
 
 
 def rnn(plan: Lowering, step: Forward) -> bool:
@@ -168,9 +165,8 @@ def _scan(
     from_input = multiplied(data, filters[0], View.empty((*data.shape[:2], layout.gate_size)))
     from_hidden, hidden = View.empty((1, data.shape[1], layout.gate_size)), states[0]
     for time in times:
-        operands = gates("x", from_input.sliced(0, time, 1)) | gates(
-            "h", multiplied(hidden, filters[1], from_hidden)
-        )
+        multiplied(hidden, filters[1], from_hidden)
+        operands = gates("x", from_input.sliced(0, time, 1)) | gates("h", from_hidden)
         if layout.mode == "lstm":
             compute(plan, _NEXT_CELL, states[1], **operands, cell=states[1])
         previous, hidden = hidden, output.sliced(0, time, 1)
