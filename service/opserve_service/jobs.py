@@ -20,6 +20,7 @@ class SharedBody(msgspec.Struct, array_like=True):
     path: str
     start: int
     length: int
+    was_sent_ahead: bool = False  # of its turn, so that it runs again if its worker ends
 
 
 class Job(msgspec.Struct, array_like=True):

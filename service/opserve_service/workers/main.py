@@ -87,8 +87,9 @@ class Worker:
         for job in jobs:
             if job.shared:
                 job.body = self.attachments.read(job.shared)
-        # The jobs of a batch may be decoded again, here or after a crash, so their bodies must last.
-        context.may_shift = is_alone = len(jobs) == 1
+        # A job that is in a batch or was sent ahead may be decoded again, so its body must last.
+        is_alone, shared = len(jobs) == 1, jobs[0].shared
+        context.may_shift = is_alone and shared is not None and not shared.was_sent_ahead
         if is_alone:
             answers, sizes = [execute(context, jobs[0])], [1]
         else:
@@ -118,10 +119,7 @@ def main(connection: int, lifeline: int) -> None:
     # The lifeline closes when the server ends, however it ends. This then kills our whole process group,
     # even if a plugin is stuck in native code or has forked.
     subprocess.Popen(["/bin/sh", "-c", "trap '' TERM INT; read _; kill -s KILL 0"], stdin=lifeline)
-    for stop in (
-        signal.SIGTERM,
-        signal.SIGINT,
-    ):  # a service manager signals every process; the server drains us
+    for stop in signal.SIGTERM, signal.SIGINT:  # a service manager signals us too, but the server drains us
         signal.signal(stop, lambda *_: None)
     start_logging()
     host.keep_freed_memory()

@@ -106,6 +106,8 @@ class WorkerProcess(asyncio.Protocol):
     def send(self, bundle: Any, jobs: list[Job]) -> None:
         if not self.bundles:
             self.started = time.monotonic()
+        elif shared := jobs[0].shared:
+            shared.was_sent_ahead = True
         self.bundles.append(bundle)
         if not self._outgoing:  # one write for all that this turn of the event loop brings
             self._loop.call_soon(self._flush)

@@ -88,9 +88,9 @@ class Queue:
         if best is None or not best.bundles:
             return best
         quick = bundle.target in self._quick and best.bundles[-1].target in self._quick
-        return (
-            best if quick and len(best.bundles) < _MOST_SENT_AHEAD and best.elapsed < _QUICK_SECONDS else None
-        )
+        if quick and len(best.bundles) < _MOST_SENT_AHEAD and best.elapsed < _QUICK_SECONDS:
+            return best
+        return None
 
     def on_answers(self, worker: WorkerProcess, bundle: Bundle, done: Answers) -> None:
         target = bundle.target
@@ -119,7 +119,7 @@ class Queue:
         self.workers.remove(worker)
         running = worker.bundles.popleft() if worker.bundles else Bundle(("", ""), [])
         self._put_back(worker)
-        if len(running.calls) > 1 or running is not worker.overdue is not None:
+        if len(running.calls) > 1 or (worker.overdue and worker.overdue is not running):
             # In a batch any call may be at fault, so each runs again alone. So does one that only
             # began after the overdue call had, at the last moment, been answered.
             self._waiting.extendleft(Bundle(running.target, [call]) for call in reversed(running.calls))
