@@ -6,8 +6,10 @@ small call does. Here a call is a few callbacks, and a large body goes from the 
 
 import asyncio
 import logging
+import socket
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from http import HTTPStatus
 from typing import Any
 
@@ -81,6 +83,9 @@ class Connection(asyncio.BufferedProtocol):
         """uvicorn drains: finish the current request, and take no other."""
         self._is_closing = True
         self._advance()
+        transport = self._transport
+        if transport.is_closing() and not transport.get_write_buffer_size():
+            _skip_tls_goodbye(transport)
 
     def check_patience(self, seconds: float) -> None:
         """Give up on a client that keeps us waiting."""
@@ -97,6 +102,14 @@ class Connection(asyncio.BufferedProtocol):
             self._transport.close()
 
     def _advance(self) -> None:
+        try:
+            self._take_requests()
+        except Exception as error:  # our caller may have other clients to answer
+            request_id = self._exchange and self._exchange.request_id
+            log("internal error", logging.ERROR, error, request_id=request_id)
+            self._transport.abort()
+
+    def _take_requests(self) -> None:
         """Take the current request as far as it can go, and then the next."""
         while True:
             if self._received:
@@ -117,8 +130,11 @@ class Connection(asyncio.BufferedProtocol):
         if self._is_closing and not (exchange or self._body_left or self._chunked):
             self._transport.close()  # not amid a refused body: the reset would take the refusal with it
         elif self._is_paused != bool(exchange and self._received) and not self._transport.is_closing():
-            self._is_paused = not self._is_paused
-            (self._transport.pause_reading if self._is_paused else self._transport.resume_reading)()
+            self._is_paused = not self._is_paused  # a request that comes early waits in the socket
+            if self._is_paused:
+                self._transport.pause_reading()
+            else:
+                self._transport.resume_reading()
 
     def _read(self) -> None:
         """Take what has been received, up to the end of the current request."""
@@ -132,11 +148,12 @@ class Connection(asyncio.BufferedProtocol):
             self._give_up(error)
 
     def _read_head(self) -> None:
+        self._received = self._received.lstrip(b"\r\n")  # some clients end a body with a spare line
         text, end, rest = self._received.partition(b"\r\n\r\n")
         if len(text) > MAX_HEAD:
             raise TooLarge(f"the headers have more than {MAX_HEAD:,} bytes")
         if not end:
-            if not (text.isspace() or text.lstrip()[:1].isalpha()):
+            if text and (not text[:1].isalpha() or b"\n\n" in text):
                 raise BadBody("the request is not HTTP/1.1")  # and may never end as a head does
             return
         head = read_head(text + end)
@@ -164,7 +181,10 @@ class Connection(asyncio.BufferedProtocol):
         """Add to the body some bytes, or a count of those that came straight into its room."""
         if (exchange := self._exchange) and (body := exchange.body):
             try:
-                body.grow(arrived) if isinstance(arrived, int) else body.append(arrived)
+                if isinstance(arrived, int):
+                    body.grow(arrived)
+                else:
+                    body.append(arrived)
             except OpserveError as error:
                 exchange.refuse(error)
 
@@ -211,3 +231,10 @@ class Connection(asyncio.BufferedProtocol):
         if answer.status != 304:
             lines += b"content-length: %d\r\n" % answer.length
         return b"%sx-request-id: %s\r\n\r\n" % (lines, exchange.request_id.encode())
+
+
+def _skip_tls_goodbye(transport: asyncio.Transport) -> None:
+    """Closing TLS waits half a minute for the client's reply, which an idle one never gives."""
+    if transport.get_extra_info("sslcontext") and (wrapper := transport.get_extra_info("socket")):
+        with suppress(OSError), wrapper.dup() as duplicate:  # uvloop's wrapper has no shutdown
+            duplicate.shutdown(socket.SHUT_RD)

@@ -126,6 +126,7 @@ def test_replies_without_a_body(server):
     ("sent", "expected"),
     [
         (b"hello\r\n\r\n", (400, "bad_body")),
+        (b"GET /healthz HTTP/1.1\nHost: localhost\n\n", (400, "bad_body")),
         (head(target="CONNECT localhost:1"), (400, "bad_body")),
         (head("Content-Length: 1", "Content-Length: 2"), (400, "bad_body")),
         (head("Transfer-Encoding: chunked", media_type="application/json") + b"zz\r\n", (400, "bad_body")),
@@ -134,7 +135,7 @@ def test_replies_without_a_body(server):
         (head("Transfer-Encoding: chunked") + b"0\r\nSum: " + 66_000 * b"x", (413, "too_large")),
         (head("Cookie: " + "x" * 66_000)[:-4], (413, "too_large")),
     ],
-    ids=["no HTTP", "tunnel", "two lengths", "bad chunk", "gzip", "TLS", "long trailers", "long headers"],
+    ids=["no HTTP", "LF", "tunnel", "two lengths", "chunk", "gzip", "TLS", "long trailers", "long headers"],
 )
 def test_a_broken_request_ends_its_connection(server, sent, expected):
     with connect(server) as (send, stream):
@@ -147,9 +148,11 @@ def test_a_broken_request_ends_its_connection(server, sent, expected):
 def test_unfinished_headers_are_cut_off_and_an_idle_connection_is_not(start):
     server = start("--client-timeout", 0.3)
     with connect(server) as (send_later, idle), connect(server) as (send, stream):
+        send_later(b"".join([*call(x := floats(2)), b"\r\n\r\n"]))  # spare lines don't begin a request
+        assert reply(idle) == negated(x)
         send(head()[:20])
         assert (error(stream), stream.read()) == ((408, "stalled"), b"")
-        send_later(b"".join(call(x := floats(2))))
+        send_later(b"".join(call(x)))
         assert reply(idle) == negated(x)
         send_later(b"".join(call(floats(1 << 20)))[:-1])
         wait_for(lambda: server.metric("queue_bytes"))

@@ -137,6 +137,9 @@ def test_tls(start, tmp_path):
         f"https://127.0.0.1:{server.port}", verify=ssl.create_default_context(cafile=certificate)
     ) as client:
         assert client.op("relu")([-1]) == [0]
+        assert np.array_equal(client.op("negative")(large := floats(5_000_001)), -large)
+        server.process.terminate()
+        assert server.process.wait(20) == 0  # though the client keeps its connection
 
 
 def together(*calls):

@@ -1,5 +1,6 @@
 """A server among failing operators, clients and processes."""
 
+import asyncio
 import http.client
 import shutil
 import signal
@@ -14,6 +15,13 @@ import psutil
 import pytest
 
 import opserve
+from opserve.formats.wire import MSGPACK
+from opserve_service.handlers.context import Context
+from opserve_service.jobs import Job
+from opserve_service.settings import Settings
+from opserve_service.workers.main import Worker
+from opserve_service.workers.process import WorkerProcess
+from opserve_service.workers.shared import Slots
 from tests.graphs import floats, network
 from tests.servers import OPSERVE, wait_for
 from tests.service.test_routes import tensor
@@ -228,3 +236,47 @@ def test_compiling_is_not_held_against_a_call(start, tmp_path):
     server = start("--timeout", 0.5, env={"OPSERVE_CACHE_DIR": str(tmp_path / "empty")})
     assert server.client().put_graph("net", network())(data=floats(1, 3, 8, 8)).shape == (1, 5)
     assert any((tmp_path / "empty" / "kernels").iterdir())
+
+
+def test_a_reply_that_cannot_be_sent_fails_only_its_own_call(start, pool):
+    server = start("--workers", 1)
+    (worker,), process = server.workers, server.family[0]
+    tile, other = server.client().op("tile", reps=4), server.client().op("negative")
+    worker.suspend()
+    outgrows_its_slot = pool.submit(tile, floats(10_000))
+    wait_for(lambda: server.metric("queue_length") == 1)
+    behind = pool.submit(other, [1])
+    wait_for(lambda: server.metric("queue_length") == 2)
+    limit = process.rlimit(psutil.RLIMIT_NOFILE)
+    process.rlimit(psutil.RLIMIT_NOFILE, (3, limit[1]))  # mapping memory takes a descriptor
+    worker.resume()
+    try:
+        assert isinstance(outgrows_its_slot.exception(30), opserve.OpserveError)
+    finally:
+        process.rlimit(psutil.RLIMIT_NOFILE, limit)
+    assert behind.result(30) == [-1] and server.workers == [worker]
+    assert (server.metric("queue_length"), server.metric("queue_bytes")) == (0, 0)
+
+
+def test_a_call_that_was_sent_ahead_keeps_its_body_for_a_second_run(tmp_path, monkeypatch):
+    body, slots = msgpack.packb({"inputs": [tensor(floats(10_000))]}), Slots()
+    start = (1 - len(body)) % 4  # which leaves the tensor unaligned
+    (slot := slots.take()).reserve(start + len(body))[start : start + len(body)] = body
+    job = Job("forward_op", "sum", "id", MSGPACK, MSGPACK, {}, shared=slot.holding(start, len(body)))
+
+    async def send_behind_another():
+        process = WorkerProcess(None)
+        process.bundles.append("another")
+        process.send("ours", [job])
+
+    monkeypatch.setattr(WorkerProcess, "_flush", lambda _: None)
+    asyncio.run(send_behind_another())
+    ours, theirs = socket.socketpair()
+    with ours, theirs:
+        worker, sent = Worker(theirs), []
+        worker.send = sent.append
+        worker.answer(Context(Settings(store=str(tmp_path)), "cpu"), [job])
+        worker.incoming.close()
+    assert sent[0].answers[0].status == 200 and job.body == body
+    slots.give_back(slot)
+    slots.close_idle()
