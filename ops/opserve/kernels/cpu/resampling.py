@@ -40,14 +40,13 @@ def _interpolate(
                 (target.at(image, y, x) + channel).store(_blend(upper, lower, down), count)
 
 
-def _table(size: int, before: Array, after: Array, part: Array) -> Address:
-    pixels = np.column_stack([before, after]).clip(0, size - 1)  # past 2**24, float32 may round one up
-    return Address(np.column_stack([pixels.astype("int32"), part.view("int32")]))
+def _table(before: Array, after: Array, part: Array) -> Address:
+    return Address(np.column_stack([before.astype("int32"), after.astype("int32"), part.view("int32")]))
 
 
 def interpolate(source: View, target: View, threads: int, *axes: Sequence[Array]) -> Launch:
     """An axis gives, for each new pixel, the old pixels before and after it and the share of the latter."""
-    tables = tuple(_table(size, *axis) for size, axis in zip(source.shape[2:], axes, strict=True))
+    tables = tuple(_table(*axis) for axis in axes)
     work, rows = target.size * _WORK_PER_ELEMENT, target.shape[0] * target.shape[2]
     tasks = task_count(work, threads, rows)
     return Launch(

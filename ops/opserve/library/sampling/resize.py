@@ -44,7 +44,7 @@ def neighbours(like: Array, old: int, new: int, align_corners: bool) -> tuple[Ar
     if new > 1:  # in either alignment, MXNet takes a lone pixel from the corner
         place = place * ((old - 1) / (new - 1)) if align_corners else (place + 0.5) * (old / new) - 0.5
     place = place.clip(0, old - 1)
-    before = place.astype("int64")
+    before = xp.minimum(place.astype("int64"), old - 1)  # past 2**24, float32 may round up
     return before, xp.minimum(before + 1, old - 1), place - xp.floor(place)
 
 
