@@ -14,6 +14,7 @@ import opserve
 from opserve.graph.gradient import gradient_program
 from opserve.graph.interpreter import interpret, run_graph
 from opserve.kernels.cpu import compiler, launch, winograd
+from opserve.kernels.cpu.threads import side_by_side
 from opserve.runtime import slicing
 from opserve.runtime.device import Cpu
 from opserve.runtime.warm import warm_up
@@ -102,7 +103,8 @@ def test_kernels_for_training(shape, fix_gamma):
     assert {row["kind"] for row in got.profile} == {"copy", "kernel"}
 
 
-def test_a_large_batch_goes_through_in_slices():
+@pytest.mark.parametrize("threads", [1, 2, 3])
+def test_a_large_batch_goes_through_in_slices(threads):
     graph, images = opserve.Graph(), floats(7, 16, 96, 96)
     layer = {"kernel": (1, 1), "num_filter": 16, "no_bias": True}
     x = first = graph.add(
@@ -111,10 +113,15 @@ def test_a_large_batch_goes_through_in_slices():
     for _ in range(2):
         x = graph.add("Concat", x, graph.add("Pooling", x, kernel=(3, 3), pad=(1, 1)))
     graph.outputs = [graph.add("Pooling", x, global_pool=True), first]
-    model = opserve.compile(graph)
-    assert_close(model(data=images), run_graph(graph, {"data": images}))
+    model = opserve.compile(graph, threads=threads)
+    results = model.run({"data": images}, profile=True)
+    assert_close(results.values(), run_graph(graph, {"data": images}))
+    timed = [row["node"] for row in results.profile if row["kind"] == "kernel"]
+    assert len(timed) == len(set(timed)) and {
+        node.name for node in graph.nodes if node.op == "Pooling"
+    } <= set(timed)
     ((plan, *_),) = model._plans.values()
-    assert plan.arena_size < 3 * images.size  # the last Concat alone has four times as many
+    assert plan.arena_size < 4 * images.size  # as many as the last Concat alone has
 
 
 @pytest.mark.parametrize(
@@ -153,6 +160,14 @@ def test_resizing_stays_inside_a_row_too_long_for_float32_to_count():
     row[..., -1] = 7
     graph.outputs = [graph.add("_contrib_BilinearResize2D", graph.input("data"), height=2, width=2)]
     assert opserve.compile(graph)(data=row).tolist() == [[[[0, 7], [0, 7]]]]
+
+
+def test_work_side_by_side_is_done_once_and_a_failure_comes_back():
+    done = []
+    side_by_side(lambda item, lane: done.append((item, lane)), range(500), 3)
+    assert sorted(item for item, _ in done) == list(range(500)) and {lane for _, lane in done} <= {0, 1, 2}
+    with pytest.raises(ZeroDivisionError):
+        side_by_side(lambda item, lane: 1 / (item - 250), range(500), 3)
 
 
 @pytest.mark.parametrize("tile", [None, 2, 4])

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 import numpy as np
 
 from opserve.arrays import Array
-from opserve.kernels.cpu.views import ALIGNMENT, Buffer, View, aligned_empty, round_up
+from opserve.kernels.cpu.views import ALIGNMENT, Buffer, View, round_up
 
 _GAPS_TRIED = 200
 
@@ -33,9 +33,12 @@ def place(buffers: Iterable[Buffer]) -> int:
 
 
 class Arena:
-    def __init__(self, size: int) -> None:
-        self.floats = aligned_empty([size])
-        self.address: int = self.floats.ctypes.data
+    def __init__(self, floats: Array) -> None:
+        self.floats = floats
+        self.address: int = floats.ctypes.data
+
+    def part(self, start: int, size: int) -> "Arena":
+        return Arena(self.floats[start : start + size])
 
     def array(self, view: View) -> Array:
         """A view of a placed buffer, as an array."""

@@ -67,10 +67,10 @@ class Cpu:
         try:
             arena = self._idle.pop()
         except IndexError:
-            arena = Arena(0)
+            arena = Arena(aligned_empty([0]))
         if arena.floats.size < plan.arena_size:
             del arena  # before the larger one is made
-            arena = Arena(plan.arena_size)
+            arena = Arena(aligned_empty([plan.arena_size]))
         try:
             return plan.run(arena, inputs, out_grads, seed, profile)
         finally:

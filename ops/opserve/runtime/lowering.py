@@ -17,7 +17,7 @@ from opserve.operators.specs import Spec
 from opserve.passes.fuse_elementwise import Chain
 from opserve.runtime.constants import Constants
 from opserve.runtime.planner import Planner
-from opserve.runtime.slicing import sliced
+from opserve.runtime.slicing import Sliced, sliced
 
 CHANNELS_LAST = (0, 2, 3, 1)
 _DEEPEST_CONCAT = 64
@@ -37,7 +37,15 @@ class Reference(NamedTuple):
     views: dict[Value, View]
 
 
-Instruction: TypeAlias = Launch | Import | Reference
+class InSlices(NamedTuple):
+    """Run plans of a `Sliced` step's own. Its outputs, and those inputs that are in the arena, have views."""
+
+    step: Sliced
+    views: dict[Value, View]
+    scratch: Buffer  # for their arenas, whose size is known once they are planned
+
+
+Instruction: TypeAlias = Launch | Import | Reference | InSlices
 Rule: TypeAlias = Callable[["Lowering", Step], bool]
 
 
@@ -45,7 +53,7 @@ class Lowering(Planner):
     """A CPU plan in the making. A value is a constant, an array at run time, or a view in the arena."""
 
     def __init__(self, program: Program, constants: Constants, threads: int) -> None:
-        super().__init__(program, constants, sliced(constants.fold(program), program, constants))
+        super().__init__(program, constants, sliced(constants.fold(program), program, constants, threads))
         self.threads = threads
         self.instructions: list[tuple[Node, Instruction]] = []
         self.buffers: set[Buffer] = set()
@@ -56,16 +64,18 @@ class Lowering(Planner):
         self._reserved: dict[Value, View] = {}
         self._rearranged: dict[tuple[View, tuple[int, ...]], View] = {}
 
-    def run(self, rule: Rule) -> dict[Value, View]:
+    def run(self, rule: Rule, in_c_order: bool) -> dict[Value, View]:
         """Lower every step, and give the views of those results that end up in the arena."""
         for step in self.steps:
             self.node = step.node
-            if step not in self.absorbed and not (self.suits_kernels(step) and rule(self, step)):
+            if isinstance(step, Sliced):
+                self._in_slices(step)
+            elif step not in self.absorbed and not (self.suits_kernels(step) and rule(self, step)):
                 self._reference(step)
         in_arena = [
             value for value in self.program.results if value in self.views and not self.is_array(value)
         ]
-        results = {value: self.dense(self.views[value]) for value in in_arena}
+        results = {x: self.dense(self.views[x]) if in_c_order else self.views[x] for x in in_arena}
         self._note_use(view.address.owner for view in results.values())
         return results
 
@@ -166,6 +176,13 @@ class Lowering(Planner):
     def emit(self, launches: Launch | Iterable[Launch]) -> None:
         for launch in [launches] if isinstance(launches, Launch) else launches:
             self._add(launch, launch.buffers)
+
+    def _in_slices(self, step: Sliced) -> None:
+        views = {value: self.view(value) for value in step.reads if not self.is_array(value)}
+        for value in step.outputs:
+            views[value] = self.output(value, (0, *range(2, len(self.shape(value))), 1))
+        scratch = Buffer(0)
+        self._add(InSlices(step, views, scratch), [scratch, *(view.address.owner for view in views.values())])
 
     def _reference(self, step: Step) -> None:
         views = {value: self.view(value) for value in step.reads if not self.is_array(value)}

@@ -5,7 +5,7 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property, partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -15,17 +15,29 @@ from opserve.graph.nodes import Node, Value
 from opserve.graph.program import Program, last_uses
 from opserve.graph.steps import Context
 from opserve.kernels.cpu.launch import Batch, Launch
+from opserve.kernels.cpu.threads import side_by_side
+from opserve.kernels.cpu.views import View
 from opserve.limits import limits
 from opserve.runtime.arena import Arena, place
 from opserve.runtime.constants import Constants
-from opserve.runtime.lowering import Import, Instruction, Lowering, Reference
+from opserve.runtime.lowering import Import, InSlices, Instruction, Lowering, Reference
 from opserve.runtime.rules import lower
+
+_Seconds: TypeAlias = dict[tuple[Node, str], float]  # by node and kind of call
 
 
 class _Run(NamedTuple):
     arena: Arena
     arrays: dict[Value, Array]
     context: Context
+    seconds: _Seconds | None  # if it is profiled
+
+    def array(self, value: Value, views: Mapping[Value, View]) -> Array:
+        return self.arena.array(views[value]) if value in views else self.arrays[value]
+
+    def drop(self, dead: list[Value]) -> None:
+        for value in dead:
+            del self.arrays[value]
 
 
 class _Uses(NamedTuple):
@@ -42,12 +54,17 @@ class _Call(NamedTuple):
 class Plan:
     """Several threads may run one plan at once, each with an arena of its own."""
 
-    def __init__(self, program: Program, constants: Constants, threads: int) -> None:
+    def __init__(self, program: Program, constants: Constants, threads: int, in_c_order: bool = True) -> None:
         program.check_memory()
         lowering = Lowering(program, constants, threads)
-        self._result_views = lowering.run(lower)
+        self._result_views = lowering.run(lower, in_c_order)
         self.program, self._threads, self._instructions = program, threads, lowering.instructions
         self._results = program.results
+        self._slices = {
+            instruction.step: _Slices(instruction, program, constants, threads)
+            for _, instruction in self._instructions
+            if isinstance(instruction, InSlices)
+        }
         self.arena_size = place(lowering.buffers)
         limits.check_memory(4 * self.arena_size)
         self._dead = last_uses(
@@ -78,6 +95,8 @@ class Plan:
                 calls.append(_Call(node, "kernel", partial(_run_batch, Batch(launches, self._threads))))
             elif isinstance(first, Import):
                 calls.append(_Call(node, "copy", partial(_run_import, first, dead)))
+            elif isinstance(first, InSlices):
+                calls.append(_Call(node, "slices", partial(self._slices[first.step].run, dead)))
             else:
                 calls.append(_Call(node, "reference", partial(_run_reference, first, dead)))
         return calls
@@ -91,32 +110,78 @@ class Plan:
         profile: list[dict[str, Any]] | None = None,
     ) -> list[Array]:
         """The program's results, as arrays of their own. Each node's time is added to `profile`."""
+        seconds: _Seconds | None = None if profile is None else defaultdict(float)
+        results = self._execute(arena, inputs, out_grads, seed, seconds)
+        if profile is not None and seconds:
+            profile += [node._timing(kind, total) for (node, kind), total in seconds.items()]
+        return [np.array(result, order="C") for result in results]
+
+    def _execute(
+        self,
+        arena: Arena,
+        inputs: Mapping[str, Array],
+        out_grads: Sequence[Array],
+        seed: int | None,
+        seconds: _Seconds | None,
+    ) -> list[Array]:
+        """The results, which may be views of the arena or of the inputs."""
         arrays = self._constants | {value: inputs[name] for name, value in self._inputs.items()}
         arrays.update(zip(self.program.out_grads, out_grads, strict=True))
-        run = _Run(arena, arrays, Context(seed, np))
-        seconds: dict[tuple[Node, str], float] = defaultdict(float)
-        for node, kind, action in self._calls if profile is None else self._calls_by_node:
+        run = _Run(arena, arrays, Context(seed, np), seconds)
+        for node, kind, action in self._calls if seconds is None else self._calls_by_node:
+            if kind == "slices":  # their own plans name and time the nodes
+                action(run)
+                continue
             start = time.perf_counter()
             try:
                 action(run)
             except OpserveError as error:
                 raise error.at(node._place) from error.__cause__
-            if profile is not None:
+            if seconds is not None:
                 seconds[node, kind] += time.perf_counter() - start
-        if profile is not None:
-            profile += [node._timing(kind, total) for (node, kind), total in seconds.items()]
-        views = self._result_views
-        return [
-            np.array(arena.array(views[value]) if value in views else arrays[value], order="C")
-            for value in self._results
-        ]
+        return [run.array(value, self._result_views) for value in self._results]
+
+
+class _Slices:
+    """The plans of a `Sliced` step: one that each thread runs on its slices, and one for the images left."""
+
+    def __init__(self, instruction: InSlices, whole: Program, constants: Constants, threads: int) -> None:
+        self._instruction, self._threads, step = instruction, threads, instruction.step
+        self._one = Plan(step.program(whole, step.size), constants, 1, in_c_order=False)
+        left = whole.specs[step.outputs[0]].shape[0] - step.count * step.size
+        self._rest = Plan(step.program(whole, left), constants, threads, in_c_order=False) if left else None
+        instruction.scratch.size = max(
+            threads * self._one.arena_size, self._rest.arena_size if self._rest else 0
+        )
+
+    def run(self, dead: list[Value], run: _Run) -> None:
+        step, views, scratch = self._instruction
+        inputs, outputs = ([run.array(x, views) for x in values] for values in (step.reads, step.outputs))
+        timings: list[tuple[_Seconds, int]] = []
+
+        def take(plan: Plan, at_once: int, images: slice, lane: int) -> None:
+            arena = run.arena.part(scratch.offset + lane * plan.arena_size, plan.arena_size)
+            seconds: _Seconds | None = None if run.seconds is None else defaultdict(float)
+            given = {str(place): array[images] for place, array in enumerate(inputs)}
+            for output, result in zip(outputs, plan._execute(arena, given, (), None, seconds), strict=True):
+                output[images] = result
+            timings.append((seconds or {}, at_once))
+
+        slices = [slice(index * step.size, (index + 1) * step.size) for index in range(step.count)]
+        side_by_side(partial(take, self._one, self._threads), slices, self._threads)
+        if self._rest:
+            take(self._rest, 1, slice(slices[-1].stop, None), 0)
+        for seconds, at_once in timings:
+            for key, spent in seconds.items():
+                run.seconds[key] += spent / at_once  # type: ignore[index]
+        run.drop(dead)
 
 
 def _arrays_of(instruction: Instruction) -> _Uses:
     """What it reads and writes outside the arena."""
-    if isinstance(instruction, Reference):
-        step = instruction.step
-        return _Uses([value for value in step.reads if value not in instruction.views], step.outputs)
+    if isinstance(instruction, Reference | InSlices):
+        step, views = instruction[:2]
+        return _Uses([x for x in step.reads if x not in views], [x for x in step.outputs if x not in views])
     return _Uses([instruction.value] if isinstance(instruction, Import) else [], [])
 
 
@@ -126,19 +191,14 @@ def _run_batch(batch: Batch, run: _Run) -> None:
 
 def _run_import(instruction: Import, dead: list[Value], run: _Run) -> None:
     np.copyto(run.arena.array(instruction.view), run.arrays[instruction.value], casting="unsafe")
-    for value in dead:
-        del run.arrays[value]
+    run.drop(dead)
 
 
 def _run_reference(instruction: Reference, dead: list[Value], run: _Run) -> None:
     step, views = instruction
-    inputs = [
-        value and (run.arena.array(views[value]) if value in views else run.arrays[value])
-        for value in step.inputs
-    ]
+    inputs = [value and run.array(value, views) for value in step.inputs]
     for value, result in zip(step.outputs, step.run(inputs, run.context), strict=True):
         # A view of the arena would be overwritten, and a plugin may reuse what it returned.
         borrowed = not step.call.operator._trusted or np.may_share_memory(result, run.arena.floats)
         run.arrays[value] = result.copy(order="K") if borrowed else result
-    for value in dead:
-        del run.arrays[value]
+    run.drop(dead)

@@ -1,33 +1,49 @@
-"""Taking a large batch through a run of layers a few images at a time, so that they stay in the cache."""
+"""Taking a large batch through layers a few images at a time, so that they stay in one core's cache."""
 
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from typing import cast
 
+from opserve.arrays import FLOAT32
 from opserve.graph.nodes import Value
 from opserve.graph.program import Program
 from opserve.graph.steps import Forward, Step
-from opserve.operators.call import Call
 from opserve.operators.formula import as_formula
-from opserve.operators.registry import registry
 from opserve.operators.specs import Spec
 from opserve.runtime.constants import Constants
 
 CACHED_FLOATS = 1 << 19  # of a layer's input and output together
-_MOST_SLICES = 32  # each lengthens the plan
 _LAYERS = ("Convolution", "Deconvolution", "Pooling")
 
 
-def sliced(steps: list[Step], program: Program, constants: Constants) -> list[Step]:
-    """The same results, from steps of which some stand once for each slice of the batch."""
+@dataclass(eq=False)
+class Sliced(Step):
+    """Stands for a run of steps. Each thread takes slices of `size` images through them all, on its own."""
+
+    steps: list[Forward]
+    size: int
+    count: int  # of slices, a multiple of the threads. Any images after them go through together.
+
+    def program(self, whole: Program, images: int) -> Program:
+        """The steps for so many images. Its inputs are named by their positions."""
+        specs = {value: whole.specs[value] for step in self.steps for value in step.reads}
+        for value in *self.reads, *(step.outputs[0] for step in self.steps):
+            specs[value] = Spec((images, *whole.specs[value].shape[1:]), FLOAT32)
+        steps: list[Step] = [replace(step, specs=[specs[step.outputs[0]]]) for step in self.steps]
+        return Program({str(place): x for place, x in enumerate(self.reads)}, specs, self.outputs, steps)
+
+
+def sliced(steps: list[Step], program: Program, constants: Constants, threads: int) -> list[Step]:
+    """The steps, with a `Sliced` in place of each run that gains by it."""
     if program.grads:
         return steps  # backward would have every layer's whole output put together again
-    slicer = _Slicer(steps, program, constants)
+    slicer = _Slicer(steps, program, constants, threads)
     rewritten: list[Step] = []
     for batch, group in itertools.groupby(steps, slicer.batch_of):
         run = list(group)
-        rewritten += slicer.rewrite(cast(list[Forward], run), batch) if batch > 1 else run
+        rewritten += slicer.rewrite(cast(list[Forward], run), batch) if batch >= max(threads, 2) else run
     return rewritten
 
 
@@ -51,8 +67,8 @@ def _keeps_images_apart(step: Forward, rank: int, fixed: dict[int, tuple[int, ..
 
 
 class _Slicer:
-    def __init__(self, steps: list[Step], program: Program, constants: Constants) -> None:
-        self._program, self._constants = program, constants
+    def __init__(self, steps: list[Step], program: Program, constants: Constants, threads: int) -> None:
+        self._program, self._constants, self._threads = program, constants, threads
         self._results = set(program.results)
         self._last_readers = {value: step for step in steps for value in step.reads}
 
@@ -60,7 +76,7 @@ class _Slicer:
         """How many images a step takes, each on its own. 0 for any other step."""
         if not isinstance(step, Forward) or step.op == "Custom" or step.call.is_random:
             return 0
-        if len(step.outputs) > 1 or not all(map(self._program.is_static, step.reads + step.outputs)):
+        if len(step.outputs) > 1 or not all(map(self._is_plain, step.reads + step.outputs)):
             return 0
         output = self._shape(step.outputs[0])
         images = [self._shape(value) for value in step.reads if value not in self._constants]
@@ -69,14 +85,18 @@ class _Slicer:
         fixed = {slot: self._shape(x) for slot, x in enumerate(step.reads) if x in self._constants}
         return output[0] if _keeps_images_apart(step, len(output), fixed) else 0
 
-    def rewrite(self, run: list[Forward], batch: int) -> list[Forward]:
+    def rewrite(self, run: list[Forward], batch: int) -> Sequence[Step]:
         """Neighbouring steps on one batch, in slices for as far as that gains anything."""
         large = [index for index, step in enumerate(run) if self._is_large_layer(step, batch)]
         if len(large) < 2:
             return run
         # Up to the next layer, since what lies before that may be fused with the last large one.
         end = next((i for i in range(large[-1] + 1, len(run)) if run[i].op in _LAYERS), len(run))
-        return [*self._in_slices(run[:end], batch), *run[end:]]
+        return [self._in_slices(run[:end], batch), *run[end:]]
+
+    def _is_plain(self, value: Value) -> bool:
+        shape, dtype = self._program.specs[value]
+        return self._program.is_static(value) and dtype == FLOAT32 and 0 not in shape
 
     def _shape(self, value: Value) -> tuple[int, ...]:
         return self._program.specs[value].shape  # type: ignore[no-any-return]
@@ -89,38 +109,13 @@ class _Slicer:
         weights = sum(self._constants[value].size for value in step.reads if value in self._constants)
         return step.op in _LAYERS and self._floats(step) > max(2 * CACHED_FLOATS, 4 * batch * weights)
 
-    def _in_slices(self, run: list[Forward], batch: int) -> Iterator[Forward]:
-        """The run for each slice, then a Concat for each of its values that is needed afterwards."""
-        size = max(batch * CACHED_FLOATS // max(map(self._floats, run)), math.ceil(batch / _MOST_SLICES))
-        slices: list[dict[Value, Value]] = []
-        for begin in range(0, batch, size):
-            slices.append({})
-            yield from self._on_slice(run, begin, min(begin + size, batch), slices[-1])
-        inside = set(run)
-        for value in (step.outputs[0] for step in run):
-            if value in self._results or self._last_readers[value] not in inside:
-                yield self._step(run[-1], "Concat", [parts[value] for parts in slices], value, dim=0)
-
-    def _on_slice(
-        self, run: list[Forward], begin: int, end: int, parts: dict[Value, Value]
-    ) -> Iterator[Forward]:
-        """The run on some of the images. `parts` is filled with what stands for each of its values."""
-        specs = self._program.specs
-
-        def new_part(whole: Value) -> Value:
-            parts[whole] = part = self._program.new_value(whole)
-            specs[part] = Spec((end - begin, *self._shape(whole)[1:]), specs[whole].dtype)
-            return part
-
-        for step in run:
-            for value in step.reads:
-                if value not in self._constants and value not in parts:
-                    part = new_part(value)
-                    yield self._step(step, "slice_axis", [value], part, axis=0, begin=begin, end=end)
-            inputs = [value and parts.get(value, value) for value in step.inputs]
-            output = new_part(step.outputs[0])
-            yield Forward(step.node, step.call, inputs, [output], step.stream, [specs[output]])
-
-    def _step(self, beside: Step, op: str, inputs: list[Value], output: Value, **kwargs: int) -> Forward:
-        call = Call(registry.builtins[op], kwargs, input_count=len(inputs))
-        return Forward(beside.node, call, list(inputs), [output], 0, [self._program.specs[output]])
+    def _in_slices(self, run: list[Forward], batch: int) -> Sliced:
+        cached = batch * CACHED_FLOATS // max(map(self._floats, run))
+        size = max(1, min(cached, batch // self._threads))
+        count = batch // (size * self._threads) * self._threads
+        inside, made = set(run), dict.fromkeys(step.outputs[0] for step in run)
+        read = dict.fromkeys(
+            x for step in run for x in step.reads if x not in made and x not in self._constants
+        )
+        outputs = [x for x in made if x in self._results or self._last_readers[x] not in inside]
+        return Sliced(run[0].node, run[0].call, [*read], outputs, run, size, count)

@@ -1,10 +1,7 @@
 """Calling kernels: a launch holds one call's arguments, and a batch runs many with no Python in between."""
 
 import ctypes
-import os
-import queue
 import struct
-import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import cache, lru_cache
@@ -31,6 +28,7 @@ from opserve.kernels.cpu.staging import (
     when,
 )
 from opserve.kernels.cpu.target import IS_X86
+from opserve.kernels.cpu.threads import helpers
 from opserve.kernels.cpu.views import Address, Buffer
 
 # Work is counted in multiply-adds, or what takes as long. Less than this doesn't repay waking a thread,
@@ -166,36 +164,11 @@ def _wait_for(counter: ir.Value, count: Int) -> None:
 
 
 @cache
-def _runner() -> tuple[Callable[[Any, int], None], Code]:
+def _runner() -> Callable[[Any, int], None]:
     code = Code("runner", _run_table)
-    return ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(code.address), code
-
-
-class _Helpers:
-    """Threads that join in on batches. They sleep in between."""
-
-    def __init__(self) -> None:
-        self.jobs: queue.SimpleQueue[tuple[Any, ...]] = queue.SimpleQueue()
-        self.count = 0
-
-    def invite(self, count: int, job: tuple[Any, ...]) -> None:
-        while self.count < count:
-            self.count += 1
-            threading.Thread(
-                target=self.serve, args=[self.count], name="opserve-kernels", daemon=True
-            ).start()
-        for _ in range(count):
-            self.jobs.put(job)
-
-    def serve(self, seat: int) -> None:
-        while True:
-            job = self.jobs.get()  # holds the table and the counters alive
-            _runner()[0](job[0], seat)
-            del job
-
-
-_helpers = _Helpers()
-os.register_at_fork(after_in_child=_helpers.__init__)  # type: ignore[misc]
+    function: Any = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(code.address)
+    function.code = code  # two threads may each make one, and the cache keeps only the last
+    return function  # type: ignore[no-any-return]
 
 
 class Batch:
@@ -203,6 +176,7 @@ class Batch:
 
     def __init__(self, launches: Sequence[Launch], threads: int) -> None:
         self._launches = launches  # holds their code and constants alive
+        self._runner = _runner()
         self._helpers = threads - 1 if sum(launch.work for launch in launches) >= WORK_FOR_THREADS else 0
         table, in_arena = [len(launches), *[0] * (3 * len(launches))], []
         for index, launch in enumerate(launches):
@@ -227,7 +201,10 @@ class Batch:
             bound = self._bound = (arena_address, table, table.ctypes.data)
         counters = self._counters()
         job = _Job(bound[2], ctypes.addressof(counters), self._helpers + 1)
-        runner = _runner()[0]
+
+        def take_part(seat: int, alive: Any = (bound, counters)) -> None:  # for a helper that comes late
+            self._runner(job, seat)
+
         if self._helpers:
-            _helpers.invite(self._helpers, (job, bound, counters))
-        runner(job, 0)
+            helpers.invite(self._helpers, take_part)
+        take_part(0)
