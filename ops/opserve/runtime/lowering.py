@@ -1,6 +1,6 @@
 """Turning a program into instructions: kernels where a rule applies, and reference operators elsewhere."""
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias
 
 import numpy as np
@@ -45,6 +45,7 @@ class InSlices(NamedTuple):
     scratch: Buffer  # for their arenas, whose size is known once they are planned
 
 
+Views: TypeAlias = Mapping[Value, View]
 Instruction: TypeAlias = Launch | Import | Reference | InSlices
 Rule: TypeAlias = Callable[["Lowering", Step], bool]
 
@@ -52,7 +53,8 @@ Rule: TypeAlias = Callable[["Lowering", Step], bool]
 class Lowering(Planner):
     """A CPU plan in the making. A value is a constant, an array at run time, or a view in the arena."""
 
-    def __init__(self, program: Program, constants: Constants, threads: int) -> None:
+    def __init__(self, program: Program, constants: Constants, threads: int, outer: Views | None) -> None:
+        """A plan for slices takes inputs in the `outer` plan's layouts, and leaves results in its own."""
         super().__init__(program, constants, sliced(constants.fold(program), program, constants, threads))
         self.threads = threads
         self.instructions: list[tuple[Node, Instruction]] = []
@@ -60,11 +62,12 @@ class Lowering(Planner):
         self.views: dict[Value, View] = {}
         self.for_backward: dict[Step, tuple[View, ...]] = {}  # what a forward rule leaves to its gradient
         self._arrays = {*program.variables.values(), *program.out_grads} - constants.keys()
-        self._likely_orders: dict[Value, Sequence[int]] = {}
+        self._is_inner = outer is not None
+        self._likely_orders: dict[Value, Sequence[int]] = {x: view.order for x, view in (outer or {}).items()}
         self._reserved: dict[Value, View] = {}
         self._rearranged: dict[tuple[View, tuple[int, ...]], View] = {}
 
-    def run(self, rule: Rule, in_c_order: bool) -> dict[Value, View]:
+    def run(self, rule: Rule) -> dict[Value, View]:
         """Lower every step, and give the views of those results that end up in the arena."""
         for step in self.steps:
             self.node = step.node
@@ -75,7 +78,7 @@ class Lowering(Planner):
         in_arena = [
             value for value in self.program.results if value in self.views and not self.is_array(value)
         ]
-        results = {x: self.dense(self.views[x]) if in_c_order else self.views[x] for x in in_arena}
+        results = {x: self.views[x] if self._is_inner else self.dense(self.views[x]) for x in in_arena}
         self._note_use(view.address.owner for view in results.values())
         return results
 

@@ -16,11 +16,10 @@ from opserve.graph.program import Program, last_uses
 from opserve.graph.steps import Context
 from opserve.kernels.cpu.launch import Batch, Launch
 from opserve.kernels.cpu.threads import side_by_side
-from opserve.kernels.cpu.views import View
 from opserve.limits import limits
 from opserve.runtime.arena import Arena, place
 from opserve.runtime.constants import Constants
-from opserve.runtime.lowering import Import, InSlices, Instruction, Lowering, Reference
+from opserve.runtime.lowering import Import, InSlices, Instruction, Lowering, Reference, Views
 from opserve.runtime.rules import lower
 
 _Seconds: TypeAlias = dict[tuple[Node, str], float]  # by node and kind of call
@@ -32,7 +31,7 @@ class _Run(NamedTuple):
     context: Context
     seconds: _Seconds | None  # if it is profiled
 
-    def array(self, value: Value, views: Mapping[Value, View]) -> Array:
+    def array(self, value: Value, views: Views) -> Array:
         return self.arena.array(views[value]) if value in views else self.arrays[value]
 
     def drop(self, dead: list[Value]) -> None:
@@ -54,10 +53,12 @@ class _Call(NamedTuple):
 class Plan:
     """Several threads may run one plan at once, each with an arena of its own."""
 
-    def __init__(self, program: Program, constants: Constants, threads: int, in_c_order: bool = True) -> None:
+    def __init__(
+        self, program: Program, constants: Constants, threads: int, outer: Views | None = None
+    ) -> None:
         program.check_memory()
-        lowering = Lowering(program, constants, threads)
-        self._result_views = lowering.run(lower, in_c_order)
+        lowering = Lowering(program, constants, threads, outer)
+        self._result_views = lowering.run(lower)
         self.program, self._threads, self._instructions = program, threads, lowering.instructions
         self._results = program.results
         self._slices = {
@@ -147,9 +148,9 @@ class _Slices:
 
     def __init__(self, instruction: InSlices, whole: Program, constants: Constants, threads: int) -> None:
         self._instruction, self._threads, step = instruction, threads, instruction.step
-        self._one = Plan(step.program(whole, step.size), constants, 1, in_c_order=False)
+        self._one = Plan(step.program(whole, step.size), constants, 1, instruction.views)
         left = whole.specs[step.outputs[0]].shape[0] - step.count * step.size
-        self._rest = Plan(step.program(whole, left), constants, threads, in_c_order=False) if left else None
+        self._rest = Plan(step.program(whole, left), constants, threads, instruction.views) if left else None
         instruction.scratch.size = max(
             threads * self._one.arena_size, self._rest.arena_size if self._rest else 0
         )
