@@ -68,7 +68,7 @@ def test_gradients_match_finite_differences(seed):
     weights = [floats(*x.shape, seed=2).astype("float64") for x in outputs]
 
     def loss(step):
-        moved = {name: x + step * np.float64(directions.get(name, 0)) for name, x in wide.items()}
+        moved = {name: x + step * np.asarray(directions.get(name, 0), "float64") for name, x in wide.items()}
         return sum(np.sum(w * x) for w, x in zip(weights, model.run(moved, **options).values(), strict=True))
 
     slope = sum(np.sum(grad * directions[name]) for name, grad in backward(*weights).items())
