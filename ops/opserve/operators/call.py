@@ -189,7 +189,7 @@ class Call:
         specs, count = self.expect(inputs), len(self.arguments)
         seed = resources.choose_seed(seed) if self.is_random else None
         if not self.aux:
-            return Forward(self._guard(self._run, inputs, specs, seed, 0, xp), None, seed)
+            return Forward(self.run(inputs, specs, seed, 0, xp), None, seed)
         before = inputs[count:]
         aux = [state.copy() for state in before]
         outputs = self.run([*inputs[:count], *aux], specs, seed, 0, xp)

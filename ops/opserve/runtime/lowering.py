@@ -23,6 +23,10 @@ CHANNELS_LAST = (0, 2, 3, 1)
 _DEEPEST_CONCAT = 64
 
 
+def channels_last(rank: int) -> tuple[int, ...]:
+    return (0, *range(2, rank), 1)
+
+
 class Import(NamedTuple):
     """Copy an array into the arena."""
 
@@ -106,13 +110,8 @@ class Lowering(Planner):
         self.views[value], self.program.specs[value] = view, Spec(view.shape, FLOAT32)
         return value
 
-    def defer(self, value: Value, chain: Chain) -> None:
-        """Compute a formula, unless its one consumer may yet take it in."""
-        for source in chain.inputs:
-            self.view(source)
-        self.deferred[value] = chain
-        if self.only_consumer(value) is None:
-            self.view(value)
+    def materialize(self, value: Value) -> None:
+        self.view(value)
 
     def _compute(self, value: Value, chain: Chain) -> None:
         sources, shape = [self.view(source) for source in chain.inputs], self.shape(value)
@@ -183,7 +182,7 @@ class Lowering(Planner):
     def _in_slices(self, step: Sliced) -> None:
         views = {value: self.view(value) for value in step.reads if not self.is_array(value)}
         for value in step.outputs:
-            views[value] = self.output(value, (0, *range(2, len(self.shape(value))), 1))
+            views[value] = self.output(value, channels_last(len(self.shape(value))))
         scratch = Buffer(0)
         self._add(InSlices(step, views, scratch), [scratch, *(view.address.owner for view in views.values())])
 

@@ -91,6 +91,18 @@ class Planner:
             else None
         )
 
+    def defer(self, value: Value, chain: Chain) -> None:
+        """Compute a formula, unless its one consumer may yet take it in."""
+        for source in chain.inputs:
+            self.materialize(source)
+        self.deferred[value] = chain
+        if self.only_consumer(value) is None:
+            self.materialize(value)
+
+    def materialize(self, value: Value) -> None:
+        """Have a value where this device's kernels can read it, computing it if it was deferred."""
+        raise NotImplementedError
+
     def constant(self, array: Array) -> Value:
         value = Value(self.node, 0)
         self.constants[value], self.program.specs[value] = array.astype(FLOAT32), Spec(array.shape, FLOAT32)

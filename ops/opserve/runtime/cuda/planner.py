@@ -57,12 +57,12 @@ class GpuPlanner(Planner):
             return rules[step.op](step)
         chain = self.chain(step)
         if chain is not None:
-            self._defer(step.outputs[0], chain)
+            self.defer(step.outputs[0], chain)
         return chain is not None
 
     def _add(self, kind: str, reads: Sequence[Value], outputs: list[Value], run: Any) -> None:
         for value in reads:
-            self._compute(value)
+            self.materialize(value)
         self.calls.append(DeviceCall(self.node, kind, list(reads), outputs, run))
 
     def _kernel(
@@ -80,14 +80,7 @@ class GpuPlanner(Planner):
         kind = "view" if is_view else "reference" if step.call.operator.device_arrays else "host"
         self._add(kind, step.reads, step.outputs, run)
 
-    def _defer(self, value: Value, chain: Chain) -> None:
-        for source in chain.inputs:
-            self._compute(source)
-        self.deferred[value] = chain
-        if self.only_consumer(value) is None:
-            self._compute(value)
-
-    def _compute(self, value: Value) -> None:
+    def materialize(self, value: Value) -> None:
         if (chain := self.deferred.pop(value, None)) is not None:
             names = [f"arg{index}" for index in range(len(chain.inputs))]
             self._kernel(kernels.formula, (self.shape(value), chain.formula, names), chain.inputs, value)
@@ -107,7 +100,7 @@ class GpuPlanner(Planner):
             self.program.specs[aligned] = self.program.specs[vector]._replace(shape=shape)
             self._add("view", [vector], [aligned], lambda arrays, _, shape=shape: [arrays[0].reshape(shape)])
         if vectors:
-            self._defer(output, Chain.link(parse(formula, tuple(operands)), operands))
+            self.defer(output, Chain.link(parse(formula, tuple(operands)), operands))
         return True
 
     def _convolution(self, step: Forward) -> bool:

@@ -17,7 +17,7 @@ from opserve.kernels.cpu.epilogue import Epilogue
 from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import View
 from opserve.library.windows import Slide, Window
-from opserve.runtime.lowering import CHANNELS_LAST, Lowering
+from opserve.runtime.lowering import CHANNELS_LAST, Lowering, channels_last
 from opserve.runtime.planner import plane_of
 from opserve.runtime.rules.fusion import Fused
 from opserve.runtime.rules.layout import pad_into
@@ -43,7 +43,7 @@ def taps_of(slides: Sequence[Slide]) -> tuple[Taps, Taps]:
 
 
 def image_output(plan: Lowering, value: Any) -> View:
-    return planar(plan.output(value, CHANNELS_LAST if len(plan.shape(value)) == 4 else (0, 2, 1)))
+    return planar(plan.output(value, channels_last(len(plan.shape(value)))))
 
 
 def _images(plan: Lowering, fused: Fused) -> tuple[View, Epilogue]:

@@ -1,5 +1,7 @@
 """Elementwise operators, fused into chains that each run as one loop."""
 
+import numpy as np
+
 from opserve.expr.nodes import variables
 from opserve.graph.steps import Backward, Forward
 from opserve.kernels.cpu.elementwise import apply_formula
@@ -10,10 +12,15 @@ from opserve.runtime.planner import parse
 _MOST_TERMS = 8
 
 
-def compute(plan: Lowering, text: str, target: View, **operands: View) -> None:
+def compute(plan: Lowering, text: str, target: View, **operands: View | float) -> None:
     formula = parse(text, tuple(operands))
     used = {variable.name for variable in variables(formula)}
-    plan.emit(apply_formula(formula, {k: v for k, v in operands.items() if k in used}, target, plan.threads))
+    views = {
+        name: operand if isinstance(operand, View) else View.of(np.array(operand, "float32"))
+        for name, operand in operands.items()
+        if name in used
+    }
+    plan.emit(apply_formula(formula, views, target, plan.threads))
 
 
 def elementwise(plan: Lowering, step: Forward) -> bool:

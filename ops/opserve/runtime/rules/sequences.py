@@ -90,8 +90,8 @@ def _multiply_stacks(plan: Lowering, left: View, right: View, target: View) -> N
 def attention_scores(plan: Lowering, step: Forward) -> bool:
     queries, keys, _ = _heads(plan, plan.view(step.inputs[0]), step.call.kwargs["heads"], 3)
     scores = plan.output(step.outputs[0], in_place=False)
-    scaled, root = View.empty(queries.shape), View.of(np.array(math.sqrt(keys.shape[2]), "float32"))
-    compute(plan, "x / root", scaled, x=queries, root=root)
+    scaled = View.empty(queries.shape)
+    compute(plan, "x / root", scaled, x=queries, root=math.sqrt(keys.shape[2]))
     _multiply_stacks(plan, scaled, keys.transposed(0, 2, 1), scores)
     return True
 

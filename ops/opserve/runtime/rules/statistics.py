@@ -2,8 +2,6 @@
 
 import math
 
-import numpy as np
-
 from opserve.graph.nodes import Value
 from opserve.graph.steps import Backward, Forward, Step
 from opserve.kernels.cpu.sums import sum_rows
@@ -37,9 +35,8 @@ def _per_channel(plan: Lowering, value: Value | None) -> View:
 
 def _derived(plan: Lowering, text: str, **operands: View | float) -> View:
     """A formula of statistics, in the shape of the first."""
-    views = {k: v if isinstance(v, View) else View.of(np.array(v, "float32")) for k, v in operands.items()}
-    result = View.empty(next(iter(views.values())).shape)
-    compute(plan, text, result, **views)
+    result = View.empty(next(x for x in operands.values() if isinstance(x, View)).shape)
+    compute(plan, text, result, **operands)
     return result
 
 
