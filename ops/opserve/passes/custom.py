@@ -2,15 +2,17 @@
 
 import inspect
 import warnings
-from collections.abc import Callable, Mapping
-from typing import Any, Self
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Self, TypeAlias
 
-from opserve.errors import NotFound, unknown_name
+from opserve.errors import InvalidInput, NotFound, unknown_name
 from opserve.facade import Facade
 from opserve.graph.graph import Graph
 from opserve.operators.kwargs import REQUIRED, Kwarg, parse_kwargs
 from opserve.operators.registry import Origins
 from opserve.operators.schema import annotations
+
+Samples: TypeAlias = Sequence[Mapping[str, Any]]  # each is the inputs of one call, by name
 
 passes: dict[str, "CustomPass"] = {}
 _origins = Origins("a pass")
@@ -34,7 +36,9 @@ class CustomPass(Facade):
         if kinds[:1] != [False] or not all(kinds[1:]):
             raise TypeError(f"pass {self.name!r} must take the graph, then only options after a *")
         hints = annotations(body)
-        self.options = [Kwarg.of(p.name, hints.get(p.name, REQUIRED), p.default) for p in parameters[1:]]
+        options = {parameter.name: parameter for parameter in parameters[1:]}
+        self._samples = options.pop("samples", None)  # arrays, and so no option that is read from text
+        self.options = [Kwarg.of(name, hints.get(name, REQUIRED), p.default) for name, p in options.items()]
         self.doc, self._body = inspect.getdoc(body) or "", body
         if not self.is_builtin:
             _origins.claim(self.name, body)
@@ -43,14 +47,19 @@ class CustomPass(Facade):
         passes[self.name] = self
         return self
 
-    def edit(self, graph: Graph, options: Mapping[str, Any]) -> Graph:
-        result = self._body(graph, **parse_kwargs(self.options, options))
+    def edit(self, graph: Graph, options: Mapping[str, Any], samples: Samples | None = None) -> Graph:
+        parsed = parse_kwargs(self.options, options)
+        if self._samples is not None and samples:
+            parsed["samples"] = samples
+        elif self._samples is not None and self._samples.default is REQUIRED:
+            raise InvalidInput("it needs `samples`, a list of {input name: array}")
+        result = self._body(graph, **parsed)
         return result if isinstance(result, Graph) else graph
 
-    def __call__(self, graph: Graph, /, **options: Any) -> Graph:
+    def __call__(self, graph: Graph, /, *, samples: Samples | None = None, **options: Any) -> Graph:
         from opserve.passes.driver import run_pass  # the driver is written in terms of this class
 
-        return run_pass(self, graph, options)[0]
+        return run_pass(self, graph, options, samples=samples)[0]
 
 
 def graph_pass(body: Callable[..., Graph | None]) -> CustomPass:

@@ -13,7 +13,7 @@ from opserve.graph.interface import known_specs, listed
 from opserve.graph.nodes import Value
 from opserve.graph.parameters import attach_parameters
 from opserve.limits import limits
-from opserve.passes.custom import CustomPass, find_pass
+from opserve.passes.custom import CustomPass, Samples, find_pass
 from opserve.passes.output_names import restore_output_names
 from opserve.passes.verify import compare_on_samples, require_within
 
@@ -27,14 +27,16 @@ def apply_pass(
     *,
     shapes: Mapping[str, Any] | None = None,
     verify: bool | float = False,
+    samples: Samples | None = None,
     **options: Any,
 ) -> Graph:
     """The graph as a registered pass leaves it, with the pass's `report`. The original stays as it is.
 
     `verify` compares the two on sample inputs. As a number, it is the tolerance: the largest difference
-    allowed, as a share of the largest output.
+    allowed, as a share of the largest output. `samples` are inputs of your own, for verifying and for a
+    pass that has an option of that name.
     """
-    return run_pass(find_pass(name), graph, options, shapes, verify)[0]
+    return run_pass(find_pass(name), graph, options, shapes, verify, samples)[0]
 
 
 def run_passes(
@@ -42,10 +44,11 @@ def run_passes(
     steps: Sequence[tuple[str, Mapping[str, Any]]],
     shapes: Mapping[str, Any],
     verify: bool | float,
+    samples: Samples | None = None,
 ) -> tuple[Graph, list[dict[str, Any]]]:
     reports = []
     for chosen, options in [(find_pass(name), options) for name, options in steps]:
-        graph, report = run_pass(chosen, graph, options, shapes, verify)
+        graph, report = run_pass(chosen, graph, options, shapes, verify, samples)
         reports.append(report)
         remaining = {node.name for node in graph.nodes if node.is_variable}
         shapes = {name: shape for name, shape in shapes.items() if name in remaining}
@@ -58,6 +61,7 @@ def run_pass(
     options: Mapping[str, Any],
     shapes: Mapping[str, Any] | None = None,
     verify: bool | float = False,
+    samples: Samples | None = None,
 ) -> tuple[Graph, dict[str, Any]]:
     shapes = shapes or {}
     working = graph.copy()
@@ -66,7 +70,7 @@ def run_pass(
     annotate(working.nodes, known_specs(working, shapes))
     heads = [(value, value.name) for value in working.outputs]
     try:
-        working = chosen.edit(working, options)
+        working = chosen.edit(working, options, samples)
     except NotFound as error:  # an operator that the body named, not anything that the caller did
         raise PluginFailed(f"pass {chosen.name}: {error}") from error
     except OpserveError as error:
