@@ -10,6 +10,7 @@ import numpy as np
 
 from opserve.arrays import Array, read_only
 from opserve.errors import InvalidGraph
+from opserve.files import replacing
 from opserve.formats.archives import is_archive, unpacked
 from opserve.formats.checkpoint import find_checkpoint, is_onnx
 from opserve.formats.footprint import check_json
@@ -70,13 +71,16 @@ def save(
         with full_install("writing ONNX"):
             from opserve.formats.onnx.writing import save_onnx
 
-        save_onnx(graph, Path(symbol), shapes or {}, dtypes or {})
+        with replacing(symbol) as (draft,):
+            save_onnx(graph, draft, shapes or {}, dtypes or {})
         return
-    pieces = params_file(graph) if params is not None else []  # fails before any file is touched
-    Path(symbol).write_bytes(symbol_file(graph))
+    contents = [(symbol, [symbol_file(graph)])]
     if params is not None:
-        with Path(params).open("wb") as file:
-            file.writelines(pieces)
+        contents.append((params, params_file(graph)))
+    with replacing(*(path for path, _ in contents)) as drafts:
+        for draft, (_, pieces) in zip(drafts, contents, strict=True):
+            with draft.open("wb") as file:
+                file.writelines(pieces)
 
 
 def symbol_file(graph: Graph) -> bytes:

@@ -24,6 +24,7 @@ def new(
 ) -> None:
     """Write a project to start from: a traced operator, its test, its requirements and its Dockerfile."""
     from opserve.errors import Conflict, InvalidInput, excerpt
+    from opserve.files import replacing
 
     name, operator = folder.name, folder.name.replace("-", "_")
     if folder.exists():
@@ -36,11 +37,13 @@ def new(
     if keyword.iskeyword(operator) or operator in _IMPORTED:
         raise InvalidInput(f"{name!r} can't name a project, since Python code already uses that word")
 
-    folder.mkdir(parents=True)
-    for source in Path(__file__).with_name("template").glob("*.in"):
-        template = Template(source.read_text(encoding="utf-8"))
-        text = template.safe_substitute(name=name, operator=operator, image=name.lower())
-        (folder / source.stem).write_text(text, encoding="utf-8")
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    with replacing(folder) as (draft,):
+        draft.mkdir()
+        for source in Path(__file__).with_name("template").glob("*.in"):
+            template = Template(source.read_text(encoding="utf-8"))
+            text = template.safe_substitute(name=name, operator=operator, image=name.lower())
+            (draft / source.stem).write_text(text, encoding="utf-8")
     place = printable(shlex.quote(str(folder)))
     print(f"Wrote the operator {operator} in {place}. Its README.md has the next steps, starting with:")
     print(f"  cd {place}\n  opserve serve --plugin ops.py --reload")
