@@ -4,8 +4,10 @@ from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
 from opserve.arrays import Array
+from opserve.budget import Cache, Cost
 from opserve.graph.graph import Graph
 from opserve.graph.interpreter import interpreted
+from opserve.graph.plan_cache import BYTES_PER_STEP
 from opserve.graph.runner import Runner
 from opserve.graph.splicing import add_expansion
 from opserve.operators.base import DTypes, EnvArguments, Shapes
@@ -21,7 +23,9 @@ from opserve.tracing.trace import Symbol
 
 _GRAPHS_KEPT = 256
 
-_graphs: dict[Any, Graph] = {}
+_graphs = Cache[Graph](
+    lambda graph: Cost(BYTES_PER_STEP * len(graph.nodes), [*graph.args.values()]), _GRAPHS_KEPT
+)
 
 
 def runner_for(env: EnvArguments, graph: Graph) -> Runner:
@@ -81,11 +85,7 @@ class Composite(Expanding):
             None if x is None else graph.input(str(place), x.shape, x.dtype) for place, x in enumerate(inputs)
         ]
         graph.outputs = add_expansion(graph, expansion, values)
-        if is_general:
-            if len(_graphs) >= _GRAPHS_KEPT:
-                del _graphs[next(iter(_graphs))]
-            _graphs[key] = graph
-        return graph
+        return _graphs.put(key, graph) if is_general else graph
 
     def runner_and_inputs(
         self, env: EnvArguments, inputs: Sequence[Array]

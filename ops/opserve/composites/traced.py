@@ -51,7 +51,7 @@ class TracedOperator(FunctionComposite):
         def attempt(code: Callable[..., Any]) -> Expansion:
             return self.expand_with(lambda env, tensors: self._results(code, env, tensors), env, inputs)
 
-        settings = (repr(env.kwargs), env.is_train)
+        settings = hash((repr(env.kwargs), env.is_train))
         try:
             expansion = trace_users_code(
                 self._forward.function, attempt, inputs, settings not in self._found_pure

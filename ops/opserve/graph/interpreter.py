@@ -16,7 +16,7 @@ from opserve.operators.call import Context
 class _Plan(NamedTuple):
     program: Program
     parameters: Mapping[str, Array]
-    folded_bytes: int = 0
+    arrays: Sequence[Array] = ()
 
 
 class Interpreter:

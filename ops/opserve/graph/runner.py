@@ -30,7 +30,7 @@ class Backend(Protocol):
     """One graph's place on a device. Arrays go in and come out on the host."""
 
     def plan(self, program: Program, parameters: Mapping[str, Array]) -> Any:
-        """Something with the `program`, and the `folded_bytes` that it holds."""
+        """Something with the `program`, and the `arrays` that it has made and holds."""
 
     def run(
         self,

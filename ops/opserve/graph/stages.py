@@ -68,6 +68,17 @@ class Stage:
         return len(self._reads)
 
     @property
+    def step_count(self) -> int:
+        return len(self._whole.steps)
+
+    @property
+    def arrays(self) -> list[Array]:
+        """Those that tracing has made."""
+        symbols = (*self._whole.constants.values(), *self._symbols.values())
+        parameters = set(map(id, self._fixed.values()))
+        return [x.contents for x in symbols if x.contents is not None and id(x.contents) not in parameters]
+
+    @property
     def work(self) -> Counter[str]:
         """The operators that a run computes with. Constants, views and users' code aren't counted."""
         steps = (x for x in self.whole().steps if x.outputs[0] in self._varying and x.node.op != "Custom")

@@ -1,5 +1,6 @@
 """A graph that runs in this process."""
 
+import copy
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
@@ -57,7 +58,8 @@ class CompiledGraph:
         **named: Any,
     ) -> tuple[Any, BackwardFunction]:
         """The output, and a function from its gradient to those of `wrt` (by default, the inputs)."""
-        arrays = self._runner.settled(named_tensors({**(inputs or {}), **named}))
+        # Backward reads the inputs, and by then the caller may have put the next batch into them.
+        arrays = self._runner.settled(copy.deepcopy(named_tensors({**(inputs or {}), **named})))
         forward, rest = self._runner.vjp(
             arrays, outputs, is_train, seed, list(arrays if wrt is None else wrt)
         )

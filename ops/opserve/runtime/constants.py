@@ -1,11 +1,12 @@
 """The part of a program that doesn't depend on its inputs' values, computed while planning."""
 
 import hashlib
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from collections import defaultdict
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, fields, is_dataclass
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import numpy as np
 
@@ -17,18 +18,68 @@ from opserve.graph.steps import Forward, Step
 from opserve.limits import limits
 from opserve.operators.call import Context
 from opserve.operators.specs import byte_count
+from opserve.tracing.trace import digest_of
 
 T = TypeVar("T")
+
+# A float32 copy, its packed form, and room for Winograd's larger one in some layers.
+_DERIVED_BYTES_PER_WEIGHT = 16
 
 
 @dataclass(eq=False)
 class Held:
-    """Something that the plans of one graph share. It lives as long as one of them holds it."""
+    """Something that plans share. It lives as long as one of them holds it."""
 
     content: Any
+    charged: list[Array]  # those of its arrays that count against the budget
 
 
-Shared: TypeAlias = WeakValueDictionary[Hashable, Held]
+_Store: TypeAlias = WeakValueDictionary[Hashable, Held]
+_by_device: dict[Hashable, _Store] = defaultdict(WeakValueDictionary)
+
+
+class Shared:
+    """What one graph's plans have made of constants.
+
+    What comes of its parameters is part of the model, and up to an allowance isn't charged to the budget: a
+    model larger than that would be packed again for every call. The rest is shared by all graphs.
+    """
+
+    def __init__(self, device: Hashable) -> None:
+        self._stores = {True: _Store(), False: _by_device[device]}
+        self._weights: dict[str, int] = {}
+        self._allowance, self._spent = 0, [0]
+
+    def allow_for(self, parameters: Mapping[str, Array]) -> None:
+        self._weights.update((name, array.size) for name, array in parameters.items())
+        self._allowance = _DERIVED_BYTES_PER_WEIGHT * sum(self._weights.values())
+
+    def get(self, key: Hashable, is_the_models: bool) -> Held | None:
+        return self._stores[is_the_models].get(key)
+
+    def add(self, key: Hashable, is_the_models: bool, content: Any) -> Held:
+        held = Held(content, [*_arrays_in(content)])
+        size = sum(array.nbytes for array in held.charged)
+        if is_the_models and self._spent[0] + size <= self._allowance:
+            held.charged = []
+            _spend(self._spent, size)
+            finalize(held, _spend, self._spent, -size)
+        return self._stores[is_the_models].setdefault(key, held)
+
+
+def _spend(total: list[int], size: int) -> None:
+    total[0] += size
+
+
+def _arrays_in(content: Any) -> Iterator[Array]:
+    """The arrays that own the memory of an array, or of packed weights."""
+    if hasattr(content, "nbytes") and not isinstance(content, np.generic):
+        yield content.base if hasattr(content.base, "nbytes") else content
+    elif is_dataclass(content):
+        yield from _arrays_in([getattr(content, field.name) for field in fields(content)])
+    elif isinstance(content, list | tuple):
+        for item in content:
+            yield from _arrays_in(item)
 
 
 class Constants(dict[Value, Array]):
@@ -43,8 +94,10 @@ class Constants(dict[Value, Array]):
     ) -> None:
         named = {name: value for name, value in program.variables.items() if name in parameters}
         super().__init__({value: parameters[name] for name, value in named.items()})
-        self._keys: dict[Value, Hashable] = {value: name for name, value in named.items()}
+        self._keys: dict[Value, Hashable] = {x: digest_of(self[x]) or name for name, x in named.items()}
+        self._of_model = {value for value, key in self._keys.items() if isinstance(key, str)}
         self._shared = shared
+        shared.allow_for({name: self[value] for name, value in named.items() if value in self._of_model})
         self.held: list[Held] = []
         self.folded_bytes = 0  # of what this plan was the first to compute, and keeps
         for value, symbol in program.constants.items():
@@ -55,8 +108,8 @@ class Constants(dict[Value, Array]):
         """Something made from constants, such as packed weights. `key` and `sources` determine it."""
         if not all(value in self._keys for value in sources):
             return make()
-        key = (key, *(self._keys[value] for value in sources))
-        self.held.append(held := self._shared.get(key) or self._shared.setdefault(key, Held(make())))
+        place = (key, *(self._keys[value] for value in sources)), not self._of_model.isdisjoint(sources)
+        self.held.append(held := self._shared.get(*place) or self._shared.add(*place, make()))
         return held.content  # type: ignore[no-any-return]
 
     def fold(self, program: Program, xp: Namespace = np) -> list[Step]:
@@ -67,7 +120,7 @@ class Constants(dict[Value, Array]):
         wanted = [value for step in foldable for value in step.outputs if value in read]
         for step in foldable:
             for value in step.outputs:
-                if held := self._shared.get(self._keys[value]):
+                if held := self._shared.get(self._keys[value], value in self._of_model):
                     self[value] = held.content
                     self.held.append(held)
         if lacking := [value for value in wanted if value not in self]:
@@ -92,6 +145,8 @@ class Constants(dict[Value, Array]):
         recipe = repr((id(call.operator), call.kwargs, call.is_train, step.specs, sources))
         digest = hashlib.sha256(recipe.encode()).digest()
         self._keys.update((value, (digest, index)) for index, value in enumerate(step.outputs))
+        if not self._of_model.isdisjoint(step.reads):
+            self._of_model.update(step.outputs)
         return True
 
     def _compute(self, steps: Sequence[Step], kept: list[Value], program: Program, xp: Namespace) -> None:
@@ -107,5 +162,7 @@ class Constants(dict[Value, Array]):
             size += byte_count(results) - byte_count([live.pop(value, None) for value in dead])
         self.folded_bytes += size
         for value in kept:
-            self.held.append(held := self._shared.setdefault(self._keys[value], Held(live[value])))
+            self.held.append(
+                held := self._shared.add(self._keys[value], value in self._of_model, live[value])
+            )
             self[value] = held.content

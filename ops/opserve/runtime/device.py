@@ -47,7 +47,7 @@ class Cpu:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._shared, self._engine = Shared(), Engine(partial(Cpu, threads))
+        self._shared, self._engine = Shared("cpu"), Engine(partial(Cpu, threads))
 
     def plan(self, program: Program, parameters: Mapping[str, Array]) -> Plan:
         program = widened(program)

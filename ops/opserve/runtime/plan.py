@@ -48,8 +48,9 @@ class Plan:
         }
         self.arena_size = place(buffer for buffer in lowering.buffers if not buffer.is_outside)
         self._borrowed, self._owned = lowering.borrowed, lowering.owned
-        self._held, self.folded_bytes = constants.held, constants.folded_bytes
-        limits.check_memory(self.arena_size + self.folded_bytes)
+        self._held = constants.held
+        self.arrays = [array for held in self._held for array in held.charged]
+        limits.check_memory(self.arena_size + constants.folded_bytes)
         self._dead = last_uses(
             [_arrays_of(instruction) for _, instruction in self._instructions], self._results
         )

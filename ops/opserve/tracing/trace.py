@@ -7,20 +7,22 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any, NoReturn, Self
-from weakref import WeakValueDictionary
+from weakref import WeakValueDictionary, finalize
 
 import numpy as np
 
 from opserve.arrays import DTYPES, Array, DType
+from opserve.budget import Cache, Cost
 from opserve.errors import PluginFailed, TooLarge
 from opserve.expr.nodes import PrimExpr
 from opserve.limits import limits
 from opserve.operators.base import Operator
 from opserve.operators.call import Call
+from opserve.operators.kwargs import GraphValued
 from opserve.operators.shapes import Hole, Shape
 from opserve.operators.specs import is_fixed
 
-_CALLS_KEPT = 4096
+_CALLS_KEPT, _BYTES_PER_CALL = 4096, 2048
 
 
 class Untraceable(PluginFailed):
@@ -89,11 +91,9 @@ class Trace:
 
     def bind(self, operator: Operator, kwargs: Mapping[str, Any], input_count: int) -> Call:
         key = (operator, repr(kwargs), self.is_train, input_count)
-        if (call := _calls.get(key)) is None:
-            if len(_calls) >= _CALLS_KEPT:
-                _calls.clear()
-            call = _calls[key] = Call(operator, kwargs, is_train=self.is_train, input_count=input_count)
-        return call
+        return _calls.get(key) or _calls.put(
+            key, Call(operator, kwargs, is_train=self.is_train, input_count=input_count)
+        )
 
     def record(self, call: Call, inputs: Sequence[Symbol | None]) -> list[Symbol]:
         """Add a call, unless it has been made before, and give its outputs."""
@@ -130,6 +130,8 @@ class Trace:
             if (stored := _arrays.get(digest)) is None:
                 stored = _arrays[digest] = array.copy()
                 stored.flags.writeable = False
+                _digests[id(stored)] = digest
+                finalize(stored, _digests.pop, id(stored))
             self._constants[digest] = Symbol(array.shape, array.dtype, None, stored, True, digest)
         return self._constants[digest]
 
@@ -143,9 +145,22 @@ def _inferred(equation: Equation) -> Iterable[Sequence[Any]]:
     return zip(shapes, dtypes, strict=True)
 
 
+def _cost_of(call: Call) -> Cost:
+    """A kwarg may be a long list, or a graph with constants."""
+    graphs = (x for x in call.kwargs.values() if isinstance(x, GraphValued))
+    constants = [x for graph in graphs for x in graph.args.values() if digest_of(x)]  # type: ignore[attr-defined]
+    return Cost(_BYTES_PER_CALL + 16 * len(repr(call.kwargs)), constants)
+
+
+def digest_of(array: Array) -> bytes | None:
+    """The digest of an array that is one of the traces' constants."""
+    return _digests.get(id(array))
+
+
 _current: ContextVar[Trace | None] = ContextVar("trace", default=None)
-_calls: dict[Any, Call] = {}
+_calls = Cache(_cost_of, _CALLS_KEPT)
 _arrays: WeakValueDictionary[bytes, Array] = WeakValueDictionary()
+_digests: dict[int, bytes] = {}  # by the ids of those arrays
 
 
 def is_tracing() -> bool:

@@ -15,6 +15,7 @@ from opserve.formats.wire import JSON
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import with_inner
 from opserve.graph.runner import Runner
+from opserve.limits import limits
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
 from opserve.operators.specs import Spec, byte_count
@@ -111,12 +112,16 @@ class Context:
             self.forget_stale_graphs(name)
             record, graph = self.store.graphs.load(name)
             self._graphs[name] = Loaded(record, graph, Runner(graph, self._open_device()), _operators(record))
-            if len(self._graphs) > _GRAPHS_KEPT:
+            while len(self._graphs) > 1 and self._holds_too_many_graphs():
                 self._graphs.popitem(last=False)
         self._graphs.move_to_end(name)
         if more := self._graphs[name].own_timeouts:
             self.set_timeout(self.settings.timeout + more)
         return self._graphs[name]
+
+    def _holds_too_many_graphs(self) -> bool:
+        weights = [array for loaded in self._graphs.values() for array in loaded.graph.parameters().values()]
+        return len(self._graphs) > _GRAPHS_KEPT or byte_count(weights) > limits.memory
 
     def forget_stale_graphs(self, *also: str) -> None:
         for name, loaded in list(self._graphs.items()):

@@ -32,7 +32,8 @@ class GpuPlan:
         program.check_memory()
         self.program, self._driver, self._engine = program, driver, engine
         self._calls = GpuPlanner(program, constants, driver).calls
-        self._held, self.folded_bytes = constants.held, constants.folded_bytes
+        self._held = constants.held
+        self.arrays = [array for held in self._held for array in held.charged]
         self._dead = last_uses(self._calls, program.results)
         needed = {*program.results, *(value for call in self._calls for value in call.reads)}
         self._constants = {value: array for value, array in constants.items() if value in needed}
@@ -68,7 +69,7 @@ class Gpu:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._weights: dict[str, Array] = {}
-        self._shared, self._engine = Shared(), Engine(partial(Gpu, driver))
+        self._shared, self._engine = Shared(driver), Engine(partial(Gpu, driver))
 
     @contextmanager
     def _working(self) -> Iterator[None]:
