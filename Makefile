@@ -45,7 +45,8 @@ bench: .venv/has-test .venv/has-bench .venv/has-torch .venv-mxnet/ready
 	$(BIN)/python -m benchmarks $(ARGS)
 
 test-gpu: .venv/has-test .venv/has-cuda
-	OPSERVE_TEST_GPU=1 $(BIN)/pytest -q tests/core/test_gpu.py
+	OPSERVE_TEST_GPU=1 $(BIN)/pytest -q -n auto --maxprocesses 12 --dist worksteal -m "not slow" \
+		tests/core/test_gpu.py tests/tracing tests/onnx
 
 bench-gpu: .venv/has-cuda .venv/has-torch
 	$(BIN)/python -m benchmarks.gpu

@@ -4,6 +4,7 @@ import atexit
 import contextlib
 import ctypes
 import functools
+import os
 import shutil
 import subprocess
 import tempfile
@@ -15,6 +16,7 @@ import numpy as np
 from opserve.runtime.cuda.driver import Driver
 from opserve.testing import strict
 
+ON_REAL_GPU = os.environ.get("OPSERVE_TEST_GPU") == "1"
 AS_HOST_CODE = """
 #include <math.h>
 #define __global__

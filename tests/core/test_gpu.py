@@ -1,7 +1,6 @@
 """The GPU back end against the CPU's answers: on a stand-in or, under `make test-gpu`, on a real one."""
 
 import importlib.util
-import os
 import re
 import shutil
 import subprocess
@@ -16,20 +15,21 @@ from opserve.kernels.formulas import generalized
 from opserve.operators.call import Call
 from opserve.runtime.cuda import driver
 from opserve.runtime.device import open_device
-from tests.core.stand_in_gpu import StandInDriver
+from tests.core.stand_in_gpu import ON_REAL_GPU, StandInDriver
 from tests.core.test_formulas import FORMULAS, defined
 from tests.graphs import RandomGraph, assert_close, floats, network, seeds
 from tests.operators import table
 from tests.servers import OPSERVE, ROOT
+from tests.tracing.compare import traced
 
-REAL = os.environ.get("OPSERVE_TEST_GPU") == "1"
 IMAGE = {"data": floats(2, 3, 6, 6)}
-stand_in_only = pytest.mark.skipif(REAL, reason="looks inside the stand-in")
+stand_in_only = pytest.mark.skipif(ON_REAL_GPU, reason="looks inside the stand-in")
+real_only = pytest.mark.skipif(not ON_REAL_GPU, reason="needs a GPU")
 
 
 @pytest.fixture
 def gpu(monkeypatch):
-    if REAL:
+    if ON_REAL_GPU:
         return driver.open_driver(0)
     if not shutil.which("g++"):
         pytest.skip("the stand-in needs g++")
@@ -38,7 +38,7 @@ def gpu(monkeypatch):
     return stand_in
 
 
-@pytest.mark.parametrize("seed", range(200) if REAL else seeds(16, 40))
+@pytest.mark.parametrize("seed", range(200) if ON_REAL_GPU else seeds(16, 40))
 def test_random_graphs_first_eagerly_then_replayed(gpu, seed):
     drawn = RandomGraph(seed)
     model = opserve.compile(drawn.graph, device="cuda")
@@ -57,10 +57,11 @@ def test_graph_gradients(gpu, seed):
 
 
 @pytest.mark.sweep
-def test_every_operator_forward_and_backward(gpu):
+@pytest.mark.parametrize("part", range(8))
+def test_every_operator_forward_and_backward(gpu, part):
     device = open_device("cuda")
-    for row in table.load_rows():
-        for sample in map(row.draw, range(row.recorded if REAL else 1)):
+    for row in list(table.load_rows())[part::8]:
+        for sample in map(row.draw, range(row.recorded if ON_REAL_GPU else 1)):
             call = table.bind(row.op, sample)
             ours, theirs = (
                 run(sample.inputs, 0).outputs
@@ -85,6 +86,24 @@ def test_formulas(gpu, text):
     call, inputs = Call(defined(text), {}), [floats(3, 1, 5), floats(4, 1, seed=1)]
     got = open_device("cuda").forward(call, inputs, None).outputs[0]
     np.testing.assert_allclose(got, call.forward(inputs).outputs[0], rtol=1e-5, atol=1e-6)
+
+
+@pytest.mark.parametrize("function", [np.log, np.log2, np.sign, lambda x: x > 0, np.cumsum, np.max])
+def test_subnormal_numbers_are_kept(gpu, function):
+    x = np.float32([1e-40, 3e-42])
+    got = opserve.compile(traced(lambda x: function(x)), "cuda")(x0=x)
+    np.testing.assert_allclose(got, function(x), rtol=1e-5)
+
+
+@real_only
+def test_a_server_runs_operators_graphs_and_gradients_there(start):
+    graph, x = opserve.apply_pass("strip_training", network()), floats(5000)
+    with start("--device", "cuda", "--workers", 2).client() as client:
+        model = client.put_graph("network", graph)
+        for _ in range(6):
+            assert_close([model(**IMAGE)], run_graph(graph, IMAGE))
+        y, backward = client.op("exp").vjp(x)
+        assert_close([y, backward(x)], [np.exp(x), x * np.exp(x)])
 
 
 def test_a_plugin_gets_host_copies_and_the_profile_shows_it(gpu):

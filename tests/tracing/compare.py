@@ -10,7 +10,7 @@ import opserve
 from opserve.composites.derivatives import Linearized
 from opserve.graph.runner import Runner
 from opserve.runtime.cuda.device import Gpu
-from tests.core.stand_in_gpu import StandInDriver
+from tests.core.stand_in_gpu import ON_REAL_GPU, StandInDriver
 
 _serial = itertools.count()
 _in_forward_mode = set()
@@ -115,6 +115,9 @@ def assert_shapes(graph, inputs, want, may_be_unknown):
 
 
 def on_stand_in_gpu(graph):
+    """Or, under `make test-gpu`, on a real one."""
+    if ON_REAL_GPU:
+        return opserve.compile(graph, "cuda")
     model = opserve.compile(graph)
     model._runner = Runner(graph, Gpu(StandInDriver()))
     return model

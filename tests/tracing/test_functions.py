@@ -208,7 +208,7 @@ CASES = {
         np.trapezoid(x, dx=0.1),
     ),
     "interp": lambda x, y, n: (
-        np.interp(x * 3, y[:, 0].cumsum(), x[:, 1]),
+        np.interp(x * 3, y[:, 0].cumsum(dtype=float), x[:, 1]),
         np.interp(n, [1, 2], y[0, :2], -1, y[1, 1]),
         np.interp(x, y[0], x[0], period=1.5),
         np.interp(0.5, [0], x[0, :1]),

@@ -25,6 +25,21 @@ class Matrices(NamedTuple):
     stride: int = 0
 
 
+@cache
+def _keep_subnormals(compiler: Any) -> None:
+    """CuPy compiles every kernel to take a float32 below 1.2e-38 for 0, and has no option against that.
+
+    `log(1e-40)` would be -inf. The kernels that are compiled without the flag get cache keys of their own.
+    """
+    compile_source, cache_key = compiler._compile_using_nvrtc_no_warning, compiler._get_cupy_cache_key
+
+    def compile_exactly(source: str, options: Sequence[str] = (), *rest: Any, **named: Any) -> Any:
+        return compile_source(source, tuple(x for x in options if x != "-ftz=true"), *rest, **named)
+
+    compiler._compile_using_nvrtc_no_warning = compile_exactly
+    compiler._get_cupy_cache_key = lambda: f"{cache_key()} with subnormals"
+
+
 class Driver:
     def __init__(self, index: int) -> None:
         self._tf32 = os.environ.get("OPSERVE_TF32") == "1"
@@ -44,6 +59,7 @@ class Driver:
             ) from None
         if index >= count:
             raise Unavailable(f"there is no device cuda:{index}; CuPy finds {count} GPU(s)")
+        _keep_subnormals(cupy.cuda.compiler)
         self.xp, self._pinned, self._device = cupy, cupyx.empty_pinned, cupy.cuda.Device(index)
         self._kernel = lru_cache(maxsize=1024)(cupy.RawKernel)
         with self._device:
