@@ -11,7 +11,7 @@ import httpx
 import opserve
 from opserve.formats import messages as m
 from opserve.formats.wire import MSGPACK
-from opserve_client.graphs import RemoteGraph
+from opserve_client.graphs import RemoteGraph, sent_samples
 from opserve_client.modes import Awaiting, Blocking, HasMode, Mode, remote
 from opserve_client.operators import RemoteOp
 from opserve_client.transport import AwaitingTransport, BlockingTransport, Progress, Transport, path_of
@@ -96,6 +96,7 @@ class _Client(HasMode[Mode]):
         *,
         shapes: Mapping[str, Any] | None = None,
         verify: bool | float = False,
+        samples: Sequence[Mapping[str, Any]] | None = None,
         **options: Any,
     ) -> "opserve.Graph":
         """The graph as the server's pass leaves it, with the pass's `report`."""
@@ -104,6 +105,7 @@ class _Client(HasMode[Mode]):
             "options": natives(options),
             "shapes": natives(shapes),
             "verify": verify,
+            **sent_samples(samples),
         }
         reply = await self._transport.call("POST", path_of("passes", name), message, m.PassResult)
         result = received_graph(reply.graph)
@@ -120,13 +122,16 @@ class _Client(HasMode[Mode]):
         replace: bool = True,
         batch_size: int | None = None,
         batch_wait: float | None = None,
+        samples: Sequence[Mapping[str, Any]] | None = None,
     ) -> RemoteGraph[Any]:
         """Store a graph, or a copy of a stored one.
 
         With `if_match`, only in place of that digest; without `replace`, only if the name is free.
+        Batching that isn't given stays as the name has it; a copy takes its source's. The server checks that
+        batching changes no result, on `samples` or else on random inputs.
         """
         source = {"copy_of": graph.name} if isinstance(graph, RemoteGraph) else sent_graph(graph)
-        message = source | {"batch_size": batch_size, "batch_wait": batch_wait}
+        message = source | {"batch_size": batch_size, "batch_wait": batch_wait} | sent_samples(samples)
         headers = {} if if_match is None else {"if-match": if_match}
         if not replace:
             headers["if-none-match"] = "*"

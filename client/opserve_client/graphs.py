@@ -28,6 +28,16 @@ from opserve_client.values import natives, received, received_by_name, received_
 _LONG_LIST = 1 << 16
 
 
+def sent_samples(samples: Sequence[Mapping[str, Any]] | None) -> dict[str, Any]:
+    """The field of a request, if there are any."""
+    if samples is None:
+        return {}
+    calls = list(samples)
+    if not all(isinstance(sample, Mapping) for sample in calls):
+        raise opserve.InvalidInput("samples must be a list of {input name: array}")
+    return {"samples": [named_tensors(sample) for sample in calls]}
+
+
 class RemoteGraph(HasMode[Mode]):
     """Calls reach whatever is stored under the name then, unless they name a `digest`."""
 
@@ -157,7 +167,7 @@ class RemoteGraph(HasMode[Mode]):
 
     @remote
     async def info(self) -> m.GraphInfo[Any]:
-        """Its `digest`, `inputs`, `output_names`, `missing_ops` and `symbol`, as they are now."""
+        """Its `digest`, `inputs`, `output_names`, `missing_ops`, batching and `symbol`, as they are now."""
         return await self._transport.call("GET", path_of("graphs", self.name), None, m.GraphInfo)  # type: ignore[no-any-return]
 
     @remote
@@ -172,11 +182,19 @@ class RemoteGraph(HasMode[Mode]):
         save_as: str,
         shapes: Mapping[str, Any] | None = None,
         verify: bool | float = False,
+        samples: Sequence[Mapping[str, Any]] | None = None,
+        batch_size: int | None = None,
+        batch_wait: float | None = None,
     ) -> "RemoteGraph[Any]":
-        """Apply passes, each a name or a name with options, and store the result. It has their `reports`."""
+        """Apply passes, each a name or a name with options, and store the result. It has their `reports`.
+
+        Batching that isn't given is that of the graph which it replaces, or else this one's.
+        """
         choices = [
             {"name": x} if isinstance(x, str) else {"name": x[0], "options": natives(x[1])} for x in passes
         ]
         message = {"passes": choices, "save_as": save_as, "shapes": natives(shapes), "verify": verify}
+        batching = {"batch_size": batch_size, "batch_wait": batch_wait}
+        message |= {key: x for key, x in batching.items() if x is not None} | sent_samples(samples)
         stored = await self._post("passes", message, m.GraphInfo, repeatable=save_as != self.name)
         return RemoteGraph(self._transport, self.mode, save_as, stored)

@@ -12,6 +12,8 @@ WireShape: TypeAlias = list[Size | str | None] | None
 Kwargs: TypeAlias = dict[str, Any] | list[tuple[str, Any]] | None
 Verify: TypeAlias = bool | Annotated[float, Meta(ge=0)]  # a number is a tolerance
 Seed: TypeAlias = Annotated[int, Meta(ge=0, lt=2**53)]
+BatchSize: TypeAlias = Annotated[int, Meta(ge=1, le=1024)]
+BatchWait: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
 
 
 class Request(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -177,8 +179,9 @@ class GraphBody(Request, Generic[T]):
 
 class GraphUpload(GraphBody[T], Generic[T]):
     copy_of: str | None = None
-    batch_size: Annotated[int, Meta(ge=1, le=1024)] | None = None
-    batch_wait: Annotated[float, Meta(ge=0, le=1)] | None = None
+    batch_size: BatchSize | None = None
+    batch_wait: BatchWait | None = None
+    samples: list[dict[str, T]] | None = None  # calls on which batching is checked
 
 
 class WholeGraph(Reply, Generic[T]):
@@ -202,6 +205,7 @@ class PassCall(Request, Generic[T]):
     options: Kwargs = None
     shapes: dict[str, WireShape] | None = None
     verify: Verify | None = None
+    samples: list[dict[str, T]] | None = None
 
 
 class PassResult(Reply, Generic[T]):
@@ -214,11 +218,14 @@ class PassChoice(Request):
     options: Kwargs = None
 
 
-class StoredPasses(Request):
+class StoredPasses(Request, Generic[T]):
     passes: list[PassChoice]
     save_as: str
     shapes: dict[str, WireShape] | None = None
     verify: Verify | None = None
+    samples: list[dict[str, T]] | None = None
+    batch_size: BatchSize | None = None
+    batch_wait: BatchWait | None = None
 
 
 class GraphEntry(Reply):
@@ -243,6 +250,9 @@ class GraphInfo(Reply, Generic[T]):
     inputs: list[InputInfo]
     output_names: list[str]
     missing_ops: list[str]
+    batch_size: int = 1
+    batch_wait: float = 0.002
+    batch_checked: bool | None = None  # where batching is on, whether storing the graph could check it
     symbol: dict[str, Any] | None = None
     args: dict[str, T] | None = None
     aux: dict[str, T] | None = None

@@ -18,6 +18,9 @@ _FORM = {
         "params": _FILE,
         "onnx": _FILE,
         "data": {"type": "array", "items": _FILE},
+        "batch_size": {"type": "integer", "format": "int64"},
+        "batch_wait": {"type": "number", "format": "double"},
+        "samples": _FILE,
     },
 }
 _PLAIN_ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}

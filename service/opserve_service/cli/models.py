@@ -1,5 +1,6 @@
 """`opserve inspect`, `run`, `optimize`, `convert` and `push`."""
 
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -9,6 +10,15 @@ from opserve_service.cli import options
 from opserve_service.cli.loading import load_graph, require_prefix_free
 from opserve_service.cli.options import Json, Model, Plugins, Shapes, Url
 from opserve_service.cli.output import print_json, printable
+
+Samples = Annotated[
+    list[str] | None,
+    typer.Option(
+        metavar="FILE", help="The inputs of one call, as .npz, or .npy for the one input. Repeat it."
+    ),
+]
+BatchSize = Annotated[int | None, typer.Option(help="Join up to this many calls into one run; 1 for none.")]
+BatchWait = Annotated[float | None, typer.Option(help="Seconds to wait for them.")]
 
 
 def inspect(
@@ -88,6 +98,16 @@ def run(
         print_results(results)
 
 
+def _samples(files: list[str] | None, wanted: Callable[[], Mapping[str, Any]]) -> list[dict[str, Any]] | None:
+    from opserve_service.cli.arrays import read_inputs
+    from opserve_service.cli.images import Preparation
+
+    if not files:
+        return None
+    specs = wanted()
+    return [read_inputs([file], specs, Preparation()) for file in files]
+
+
 def _steps(passes: list[str], settings: list[str] | None) -> list[tuple[str, dict[str, str]]]:
     """Each pass with its options, from texts such as PASS.NAME=VALUE."""
     chosen: dict[str, dict[str, str]] = {name: {} for name in passes}
@@ -115,12 +135,16 @@ def optimize(
     tolerance: Annotated[
         float | None, typer.Option(help="Verify, and fail past this share of the largest output.", min=0)
     ] = None,
+    samples: Samples = None,
+    batch_size: BatchSize = None,
+    batch_wait: BatchWait = None,
     plugin: Plugins = None,
     url: Url = None,
     json: Json = False,
 ) -> None:
     """Apply passes to a model, and save the result."""
     from opserve.formats.model import save
+    from opserve.graph.interface import required_inputs
     from opserve.passes.driver import run_passes
     from opserve_client import Client
     from opserve_service.cli.reports import print_pass_report
@@ -128,11 +152,25 @@ def optimize(
     steps, shapes = _steps(passes or ["optimize"], option), options.shapes(shape)
     check = verify if tolerance is None else tolerance
     if url:
-        stored = Client(url).graph(model).apply_passes(*steps, save_as=out, shapes=shapes, verify=check)
+        source = Client(url).graph(model)
+        calls = _samples(samples, lambda: {entry.name: entry for entry in source.info().inputs})
+        stored = source.apply_passes(
+            *steps,
+            save_as=out,
+            shapes=shapes,
+            verify=check,
+            samples=calls,
+            batch_size=batch_size,
+            batch_wait=batch_wait,
+        )
         reports = stored.reports
+    elif batch_size is not None or batch_wait is not None:
+        raise typer.BadParameter("batching belongs to a stored graph, so it needs --url")
     else:
         require_prefix_free(out)
-        graph, reports = run_passes(load_graph(model, plugin), steps, shapes, check)
+        original = load_graph(model, plugin)
+        calls = _samples(samples, lambda: required_inputs(original))
+        graph, reports = run_passes(original, steps, shapes, check, calls)
         if out.lower().endswith(".onnx"):
             save(graph, out, shapes=shapes if "model" not in graph.metadata else None)
         else:
@@ -182,21 +220,31 @@ def push(
     if_match: Annotated[
         str | None, typer.Option(metavar="DIGEST", help="Only in place of this version.")
     ] = None,
-    batch_size: Annotated[int | None, typer.Option(help="Join up to this many calls into one run.")] = None,
-    batch_wait: Annotated[float | None, typer.Option(help="Seconds to wait for them.")] = None,
+    batch_size: BatchSize = None,
+    batch_wait: BatchWait = None,
+    samples: Samples = None,
     json: Json = False,
 ) -> None:
-    """Store a model on a server."""
+    """Store a model on a server. Batching that isn't given stays as the name has it."""
+    from opserve.graph.interface import required_inputs
     from opserve_client import Client
     from opserve_service.store.models import require_weights_kept
 
     client, graph = Client(url or ""), load_graph(model)
     require_weights_kept(name, graph, client.graph(name).download)
-    stored = client.put_graph(name, graph, if_match=if_match, batch_size=batch_size, batch_wait=batch_wait)
-    missing = stored.info().missing_ops
+    calls = _samples(samples, lambda: required_inputs(graph))
+    stored = client.put_graph(
+        name, graph, if_match=if_match, batch_size=batch_size, batch_wait=batch_wait, samples=calls
+    )
+    info = stored.info()
+    missing = info.missing_ops
     if json:
-        print_json({"name": name, "digest": stored.digest, "missing_ops": missing})
+        batching = {key: getattr(info, key) for key in ("batch_size", "batch_wait", "batch_checked")}
+        print_json({"name": name, "digest": stored.digest, "missing_ops": missing, **batching})
     else:
         print(f"{name} {stored.digest}")
         if missing:
             print(printable(f"missing operators: {', '.join(missing)}"))
+        if info.batch_size > 1:
+            state = "checked" if info.batch_checked else "not checked; --samples may help"
+            print(f"batches of up to {info.batch_size}, {state}")

@@ -1,8 +1,9 @@
 """Joining calls along their first axis. Whatever can't be joined, or fails when joined, runs alone."""
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Sequence
 from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -15,11 +16,35 @@ from opserve.operators.specs import is_fixed
 from opserve_service.handlers import graphs, operators
 from opserve_service.handlers.context import Context
 from opserve_service.handlers.execute import decode, execute
-from opserve_service.handlers.jobs import Answer, Job, answer_with
+from opserve_service.handlers.independence import (
+    RowsMix,
+    joined,
+    largest_values,
+    log_unbatched,
+    require_own,
+    split,
+)
+from opserve_service.handlers.jobs import Answer, Job, answer_with, is_batched
 from opserve_service.handlers.open_inference.infer import Inference
 from opserve_service.handlers.pending import GraphCall, OperatorCall, PendingCall
 
 _Reply: TypeAlias = Callable[[list[Array]], Answer]  # from a call's own outputs
+
+
+_FIRST_AUDITED = 4  # batches; after those, the 8th, the 16th and so on
+_MOST_HISTORIES = 256
+
+
+@dataclass
+class _History:
+    """Of the batches of one operator with its kwargs, or of one graph with the outputs that are asked for."""
+
+    mixes_rows: bool = False
+    # Equal calls hide most kinds of mixing, so their batches are counted apart.
+    batches: Counter[bool] = field(default_factory=Counter)
+
+
+_histories: dict[Hashable, _History] = {}
 
 
 class _Member(NamedTuple):
@@ -29,13 +54,12 @@ class _Member(NamedTuple):
 
 
 def _read_operator_call(context: Context, job: Job) -> tuple[PendingCall, _Reply]:
-    body = decode(job)
-    call = context.call(job.name, body, len(body.inputs))
+    call, inputs = operators.read_call(context, job, decode(job))
 
     def reply(own: list[Array]) -> Answer:
         return answer_with(operators.reply(call, Forward(own, None, None)), job.accept, target=call.operator)
 
-    return OperatorCall(context, job, call, context.inputs(body.inputs)), reply
+    return OperatorCall(context, job, call, inputs), reply
 
 
 def _read_graph_call(context: Context, job: Job) -> tuple[PendingCall, _Reply] | None:
@@ -80,7 +104,7 @@ def execute_together(
     sizes = []
     for members in groups.values():
         with suppress(OpserveError):
-            if len(members) > 1 and (parts := _run_joined(list(members.values()))):
+            if len(members) > 1 and (parts := _run_audited(jobs[0].name, list(members.values()), next_run)):
                 pairs = zip(members.items(), parts, strict=True)
                 answers |= {index: _detached(member.reply(own)) for (index, member), own in pairs}
                 sizes.append(len(members))
@@ -96,7 +120,7 @@ def _member(context: Context, job: Job) -> _Member | None:
     if (read := _READERS[job.route](context, job)) is None:
         return None
     call, reply = read
-    shapes = call.shapes_alone() if call.target.batch_size > 1 else None
+    shapes = call.shapes_alone() if is_batched(call.target) else None
     return _Member(call, reply, shapes) if shapes and _keeps_rows(call.inputs, shapes) else None
 
 
@@ -112,14 +136,48 @@ def _keeps_rows(inputs: list[Array], output_shapes: list[Any]) -> bool:
     return len({shape[:1] for shape in shapes}) == 1
 
 
+def _run_audited(name: str, members: list[_Member], next_run: Callable[[], None]) -> list[list[Array]]:
+    """Each member's outputs, or nothing if they must run alone.
+
+    An audit runs the members alone as well, and compares. That is all the check that an operator gets, and
+    it also covers a graph's inner outputs, a plugin that has changed, and what made-up inputs didn't reach.
+    """
+    calls = [member.call for member in members]
+    if len(_histories) >= _MOST_HISTORIES and calls[0].key not in _histories:
+        _histories.clear()
+    history = _histories.setdefault(calls[0].key, _History())
+    if history.mixes_rows:
+        return []
+    are_equal = all(all(map(np.array_equal, call.inputs, calls[0].inputs)) for call in calls[1:])
+    number, alone = history.batches[are_equal] + 1, []
+    if number <= _FIRST_AUDITED or number.bit_count() == 1:
+        for call in calls:
+            alone.append([x.copy() for x in call.run(call.inputs)])  # a plugin may reuse its results
+            next_run()
+    if not is_batched(calls[0].target):  # as a graph's first run may have found
+        return []
+    parts = _run_joined(members)
+    if parts and alone:
+        scales = largest_values(alone)
+        try:
+            for own, found in zip(alone, parts, strict=True):
+                require_own(calls[0].output_names, own, found, scales)
+        except RowsMix as error:
+            history.mixes_rows = True
+            log_unbatched(name, error)
+            return []
+    history.batches[are_equal] += bool(parts)
+    return parts
+
+
 def _run_joined(members: list[_Member]) -> list[list[Array]]:
     """Each member's rows of the outputs; nothing if they aren't shaped as they would be alone."""
     inputs = [member.call.inputs for member in members]
-    ends = np.cumsum([len(own[0]) for own in inputs]).tolist()
-    outputs = members[0].call.run([np.concatenate(parts) for parts in zip(*inputs, strict=True)])
-    if any(output.shape[:1] != (ends[-1],) for output in outputs):
+    rows = [len(own[0]) for own in inputs]
+    outputs = members[0].call.run(joined(inputs))
+    if any(output.shape[:1] != (sum(rows),) for output in outputs):
         return []
-    parts = [[output[start:end] for output in outputs] for start, end in zip([0, *ends], ends, strict=False)]
+    parts = split(outputs, rows)
     return parts if [[x.shape for x in own] for own in parts] == [m.shapes for m in members] else []
 
 

@@ -2,16 +2,19 @@
 
 import io
 import sys
+from codecs import BOM_UTF8
 from typing import Any, cast
 
 import python_multipart
 from python_multipart.exceptions import FormParserError
 
 from opserve.errors import BadBody, InvalidInput, excerpt
+from opserve.formats import wire
 from opserve.formats.messages import GraphUpload
 
 MULTIPART = "multipart/form-data"
 _CHUNK = 1 << 20
+_SETTINGS = ("batch_size", "batch_wait", "samples")  # each is JSON
 
 
 class Form(GraphUpload[Any]):
@@ -25,9 +28,9 @@ def read_upload(body: Any, content_type: str) -> Form:
     def add(name: bytes | None, content: Any, filename: bytes | None = None) -> None:
         key = (name or b"").decode(errors="replace")
         files, own = (data, (filename or b"").decode(errors="replace")) if key == "data" else (parts, key)
-        if key not in ("symbol", "params", "onnx", "data") or own in files:
-            takes = "the form takes symbol and params, or onnx and its data, once each"
-            raise InvalidInput(f"{takes}; got {excerpt(own)}")
+        if key not in ("symbol", "params", "onnx", "data", *_SETTINGS) or own in files:
+            takes = f"the form takes symbol and params, or onnx and its data, and {', '.join(_SETTINGS)}"
+            raise InvalidInput(f"{takes}, once each; got {excerpt(own)}")
         files[own] = content
 
     try:
@@ -44,4 +47,13 @@ def read_upload(body: Any, content_type: str) -> Form:
         raise BadBody(f"the body is not {MULTIPART}: {error}") from None
     if not bytes(body[-64:]).rstrip().endswith(b"--"):
         raise BadBody("the form is cut short: it lacks its closing boundary")
-    return Form(**parts, data=data)
+    settings = {key: _setting(key, parts[key]) for key in _SETTINGS if key in parts}
+    return Form(**(parts | settings), data=data)
+
+
+def _setting(key: str, text: bytes) -> Any:
+    message = b'{"%b": %b}' % (key.encode(), text.removeprefix(BOM_UTF8))
+    try:
+        return getattr(wire.decode(message, GraphUpload, wire.JSON), key)
+    except BadBody:
+        raise InvalidInput(f"the form's {key} must be JSON, got {excerpt(text[:100])}") from None

@@ -17,10 +17,12 @@ from opserve.graph.graph import Graph
 from opserve.graph.interface import infer_node_shapes, infer_outputs, infer_shapes, required_inputs
 from opserve_service.handlers.context import Context, Loaded
 from opserve_service.handlers.forms import Form
+from opserve_service.handlers.independence import check_late
 from opserve_service.handlers.jobs import Answer, Job, answer_with
 from opserve_service.handlers.routes import route
+from opserve_service.handlers.storing import batching_of, conditions, read_samples, store_version
 from opserve_service.store.folder import check_name
-from opserve_service.store.graphs import Conditions, Record
+from opserve_service.store.graphs import Record
 
 _FILE_ENDINGS = {"onnx": ".onnx", "symbol": "-symbol.json", "params": "-0000.params"}
 
@@ -51,27 +53,16 @@ def _file_bytes(content: Any, kind: str) -> bytes:
         raise InvalidInput(f"`{kind}` must be the bytes of a .{kind} file; in JSON, as base64") from None
 
 
-def info(job: Job, name: str, digest: str, graph: Graph, **more: Any) -> Answer:
+def info(job: Job, name: str, record: Record, graph: Graph, **more: Any) -> Answer:
     inputs = [
         {"name": key, "dtype": dtype_name(spec.dtype), "shape": spec.shape}
         for key, spec in required_inputs(graph).items()
     ]
     fields = {"inputs": inputs, "output_names": graph.output_names, "missing_ops": graph.missing_ops}
-    answer = answer_with({"name": name, "digest": digest, **fields, **more}, job.accept)
-    answer.add_header("etag", f'"{digest}"')
+    fields |= batching_of(record) | ({"batch_checked": record.batch_checked} if record.batch_size > 1 else {})
+    answer = answer_with({"name": name, "digest": record.digest, **fields, **more}, job.accept)
+    answer.add_header("etag", f'"{record.digest}"')
     return answer
-
-
-def conditions(job: Job) -> Conditions:
-    def tags(header: str | None) -> list[str] | None:
-        return None if header is None else [tag.strip().strip('"') for tag in header.split(",")]
-
-    return Conditions(tags(job.extras.get("if-match")), tags(job.extras.get("if-none-match")))
-
-
-def batching_of(record: Record) -> dict[str, Any]:
-    """What a graph that is made from a stored one inherits."""
-    return {"batch_size": record.batch_size, "batch_wait": record.batch_wait}
 
 
 @route("GET", "/v1/graphs", reply=m.GraphList, in_gateway=True)
@@ -84,19 +75,16 @@ def list_graphs(context: Context, job: Job, body: None) -> m.GraphList:
 def put_graph(context: Context, job: Job, body: m.GraphUpload[Any]) -> Answer:
     """Store a graph, or a copy of a stored one."""
     check_name(job.name)
-    batching = {
-        key: value for key in ("batch_size", "batch_wait") if (value := getattr(body, key)) is not None
-    }
+    source = None
     if body.copy_of is None:
         graph = read_graph(context, body)
     elif any(part is not None for part in (body.symbol, body.params, body.args, body.aux, body.onnx)):
         raise InvalidInput("give `copy_of` or a graph, but not both")
     else:
         source, graph = context.store.graphs.load(body.copy_of)  # so that a damaged one isn't promoted
-        batching = batching_of(source) | batching
-    record = context.store.graphs.put(job.name, graph, conditions(job), **batching)
-    context.forget_stale_graphs()
-    return info(job, job.name, record.digest, graph)
+    samples = read_samples(context, graph, body.samples)
+    record = store_version(context, job, job.name, graph, body, samples, copy_of=source)
+    return info(job, job.name, record, graph)
 
 
 @route("GET", "/v1/graphs/{name}", reply=m.GraphInfo)
@@ -110,7 +98,7 @@ def get_graph(context: Context, job: Job, body: None) -> Answer:
     if flag in ("true", "1"):
         parameters = {"args": graph.args, "aux": graph.aux}
         context.check_result(job, list(graph.parameters().values()), carries_graph=True)
-    return info(job, job.name, loaded.record.digest, graph, symbol=write_symbol(graph), **parameters)
+    return info(job, job.name, loaded.record, graph, symbol=write_symbol(graph), **parameters)
 
 
 @route("GET", "/v1/graphs/{name}/file", reply=bytes)
@@ -177,6 +165,8 @@ def infer_graph_shape(context: Context, job: Job, body: m.GraphInfer) -> dict[st
 
 
 def run(context: Context, job: Job, loaded: Loaded, inputs: dict[str, Any], **options: Any) -> Outcome:
+    if loaded.record.batch_size > 1 and not loaded.record.batch_checked:
+        check_late(context, job.name, loaded)
     outcome = loaded.runner.execute(inputs, vet=lambda specs: context.check_result(job, specs), **options)
     context.check_result(job, outcome.outputs)
     outcome.versions = loaded.versions or None

@@ -43,10 +43,18 @@ class Answer(msgspec.Struct, array_like=True):
         self.headers[name] = value
 
 
+# The records of graphs that have a batch size, but that this worker found to mix their rows.
+unbatched: set[Any] = set()
+
+
+def is_batched(target: Any) -> bool:
+    return bool(target.batch_size > 1 and target not in unbatched)
+
+
 def answer_with(message: Any, media_type: str, status: int = 200, target: Any = None) -> Answer:
     """`target` is the operator or stored graph that ran forward. The queue learns its batching so."""
     pieces = wire.encode(message, media_type)
-    batching = (target.batch_size, target.batch_wait) if target and target.batch_size > 1 else None
+    batching = (target.batch_size, target.batch_wait) if target and is_batched(target) else None
     length = len(pieces[0]) if len(pieces) == 1 else sum(map(len, pieces))
     return Answer(status, pieces, length, {"content-type": media_type}, batching)
 

@@ -8,9 +8,10 @@ from opserve.formats.symbol import write_symbol
 from opserve.passes.custom import find_pass
 from opserve.passes.driver import run_pass, run_passes
 from opserve_service.handlers.context import Context, as_map
-from opserve_service.handlers.graphs import batching_of, conditions, info, read_graph
+from opserve_service.handlers.graphs import info, read_graph
 from opserve_service.handlers.jobs import Answer, Job
 from opserve_service.handlers.routes import route
+from opserve_service.handlers.storing import read_samples, store_version
 from opserve_service.store.folder import check_name
 
 MAX_PASSES = 100
@@ -26,9 +27,8 @@ def list_passes(context: Context, job: Job, body: None) -> m.PassList:
 def apply_pass(context: Context, job: Job, body: m.PassCall[Any]) -> m.PassResult[Any]:
     """Apply a pass to the graph in the request."""
     chosen, graph = find_pass(job.name), read_graph(context, body.graph)
-    graph, report = run_pass(
-        chosen, graph, as_map(body.options), body.shapes, False if body.verify is None else body.verify
-    )
+    samples = read_samples(context, graph, body.samples)
+    graph, report = run_pass(chosen, graph, as_map(body.options), body.shapes, _verify(body), samples)
     context.check_result(job, list(graph.parameters().values()), carries_graph=True)
     return m.PassResult(
         graph=m.WholeGraph(symbol=write_symbol(graph), args=graph.args, aux=graph.aux), report=report
@@ -36,15 +36,22 @@ def apply_pass(context: Context, job: Job, body: m.PassCall[Any]) -> m.PassResul
 
 
 @route("POST", "/v1/graphs/{name}/passes", body=m.StoredPasses, reply=m.GraphInfo, writes=True)
-def apply_stored_passes(context: Context, job: Job, body: m.StoredPasses) -> Answer:
+def apply_stored_passes(context: Context, job: Job, body: m.StoredPasses[Any]) -> Answer:
     """Apply passes to a stored graph, and store the result. If any fails, nothing is stored."""
     if len(body.passes) > MAX_PASSES:
         raise TooLarge(f"{len(body.passes):,} passes; the limit is {MAX_PASSES}")
     source = context.graph(job.name)
     check_name(body.save_as)
     steps = [(choice.name, as_map(choice.options)) for choice in body.passes]
-    graph, reports = run_passes(
-        source.graph, steps, body.shapes or {}, False if body.verify is None else body.verify
+    samples, shapes = read_samples(context, source.graph, body.samples), body.shapes or {}
+    graph, reports = run_passes(source.graph, steps, shapes, _verify(body), samples)
+    kept = {node.name for node in graph.nodes if node.is_variable}  # a pass may have removed an input
+    shapes, *samples = ({key: x for key, x in named.items() if key in kept} for named in (shapes, *samples))
+    record = store_version(
+        context, job, body.save_as, graph, body, samples, made_from=source.record, shapes=shapes
     )
-    record = context.store.graphs.put(body.save_as, graph, conditions(job), **batching_of(source.record))
-    return info(job, body.save_as, record.digest, graph, reports=reports)
+    return info(job, body.save_as, record, graph, reports=reports)
+
+
+def _verify(body: m.PassCall[Any] | m.StoredPasses[Any]) -> bool | float:
+    return False if body.verify is None else body.verify

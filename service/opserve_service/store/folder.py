@@ -16,6 +16,7 @@ from typing import IO, Any, TypeVar
 import msgspec
 
 from opserve.errors import Conflict, InvalidInput, StoreFailed, Unavailable, excerpt
+from opserve.files import sync
 from opserve.operators.registry import NAME
 
 FORMAT = 1
@@ -94,19 +95,11 @@ class Folder:
                 for piece in pieces:
                     digest.update(piece)
                     file.write(piece)
-                file.flush()
-                os.fsync(file.fileno())
-            self._sync(draft.replace(destination(digest.hexdigest())).parent)
+            sync(draft)
+            sync(draft.replace(destination(digest.hexdigest())).parent)
         finally:
             draft.unlink(missing_ok=True)
         return digest.hexdigest()
-
-    def _sync(self, folder: Path) -> None:
-        descriptor = os.open(folder, os.O_RDONLY)
-        try:
-            os.fsync(descriptor)
-        finally:
-            os.close(descriptor)
 
     def names(self, kind: str) -> list[str]:
         return sorted(path.stem for path in (self.path / kind).glob("*.json") if NAME.fullmatch(path.stem))
@@ -142,7 +135,7 @@ class Folder:
         if name not in self.names(kind):
             return False
         (self.path / kind / f"{name}.json").unlink()
-        self._sync(self.path / kind)
+        sync(self.path / kind)
         return True
 
     def write_blob(self, pieces: Iterable[Any]) -> str:

@@ -22,6 +22,8 @@ from opserve_service.store.folder import Folder, check_name
 
 _KIND = "graphs"
 _ALIGNMENT = 64
+BATCHING = ("batch_size", "batch_wait")
+_KEPT = (*BATCHING, "model_files")  # from one version under a name to the next
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -30,6 +32,8 @@ class Record(msgspec.Struct, frozen=True):
     custom_ops: tuple[str, ...]  # what its nodes need besides built-ins
     batch_size: int = 1
     batch_wait: float = 0.002
+    batch_checked: bool = False  # whether this version's rows were found to be independent
+    model_files: str | None = None  # the checksum of the files that --model last had for this name
 
     @property
     def missing_ops(self) -> list[str]:
@@ -127,27 +131,50 @@ class Graphs:
         name: str,
         graph: Graph,
         conditions: Conditions = UNCONDITIONAL,
-        replace_runnable: bool = False,
-        **batching: Any,
+        **settings: Any,
     ) -> Record:
-        """Unless `replace_runnable` is set, a graph with missing operators can't replace one without."""
+        """Other settings stay as the name has them. A graph that can't run can't replace one that can."""
         check_name(name)
         symbol = write_symbol(graph)
         with self._folder.writing():
-            current = self._matching(name, conditions)
+            current = self.matching(name, conditions)
             lacking = graph.missing_ops
-            if current and lacking and not current.missing_ops and not replace_runnable:
+            if current and lacking and not current.missing_ops:
                 raise Conflict(
                     f"graph {name!r} runs, and its replacement lacks the operators {listed(lacking)}"
                 )
-            try:
-                record = msgspec.structs.replace(self._write(graph, symbol), **batching)
-                self._folder.write(_KIND, name, record)
-            finally:
-                self._reclaim()
+            return self._replace(name, current, graph, symbol, settings)
+
+    def put_from_files(self, name: str, graph: Graph, checksum: str) -> bool:
+        """Store it if the name is free or last had other files, and say whether it was stored.
+
+        A graph under a name that has had no files may have been rolled out over these very ones. So it
+        stays, and the files are only noted.
+        """
+        check_name(name)
+        symbol = write_symbol(graph)
+        with self._folder.writing():
+            current = self.intact(name)
+            if current is None or current.model_files not in (None, checksum):
+                self._replace(name, current, graph, symbol, {"model_files": checksum})
+                return True
+            if current.model_files is None:
+                self._folder.write(_KIND, name, msgspec.structs.replace(current, model_files=checksum))
+            return False
+
+    def _replace(
+        self, name: str, old: Record | None, graph: Graph, symbol: dict[str, Any], settings: dict[str, Any]
+    ) -> Record:
+        kept = {key: getattr(old, key) for key in _KEPT} if old else {}
+        try:
+            record = msgspec.structs.replace(self._write(graph, symbol), **(kept | settings))
+            self._folder.write(_KIND, name, record)
+        finally:
+            self._reclaim()
         return record
 
-    def _matching(self, name: str, conditions: Conditions) -> Record | None:
+    def matching(self, name: str, conditions: Conditions) -> Record | None:
+        """The name's record, if it has a whole one. Raises DigestMismatch if the conditions fail."""
         current, (match, none_match) = self.intact(name), conditions
         tags = {"*", current.digest} if current else set()
         has = f"has the digest {current.digest}" if current else "isn't stored"
@@ -161,7 +188,7 @@ class Graphs:
 
     def delete(self, name: str, conditions: Conditions = UNCONDITIONAL) -> None:
         with self._folder.writing():
-            self._matching(name, conditions)
+            self.matching(name, conditions)
             if not self._folder.delete(_KIND, name):
                 raise NotFound(unknown_name("graph", name, self._folder.names(_KIND)))
             self._reclaim()

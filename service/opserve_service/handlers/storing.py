@@ -1,0 +1,75 @@
+"""Storing a new version under a name: the batching that it gets, and the check of that."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opserve.arrays import Array
+from opserve.bare import settle
+from opserve.errors import Conflict, InvalidGraph
+from opserve.graph.graph import Graph
+from opserve.graph.interface import input_dtypes
+from opserve_service.handlers.context import Context
+from opserve_service.handlers.independence import RowsMix, Undecided, check_graph, log_unchecked
+from opserve_service.handlers.jobs import Job
+from opserve_service.store.graphs import BATCHING, Conditions, Record
+
+_TURN_OFF = "batch_size=1 to turn batching off"
+
+
+def conditions(job: Job) -> Conditions:
+    def tags(header: str | None) -> list[str] | None:
+        return None if header is None else [tag.strip().strip('"') for tag in header.split(",")]
+
+    return Conditions(tags(job.extras.get("if-match")), tags(job.extras.get("if-none-match")))
+
+
+def batching_of(holder: Any) -> dict[str, Any]:
+    """The settings that a record has, or that a request gives."""
+    return {key: value for key in BATCHING if (value := getattr(holder, key, None)) is not None}
+
+
+def read_samples(
+    context: Context, graph: Graph, samples: Sequence[Mapping[str, Any]] | None
+) -> list[dict[str, Array]]:
+    dtypes = input_dtypes(graph) if samples else {}
+    calls = (context.named_arrays(x, f"samples[{index}]") for index, x in enumerate(samples or ()))
+    return [{name: settle(x, dtypes.get(name)) for name, x in call.items()} for call in calls]
+
+
+def store_version(
+    context: Context,
+    job: Job,
+    name: str,
+    graph: Graph,
+    request: Any,
+    samples: Sequence[Mapping[str, Array]],
+    *,
+    copy_of: Record | None = None,
+    made_from: Record | None = None,
+    shapes: Mapping[str, Any] | None = None,
+) -> Record:
+    """Settings that the request lacks are a copy's source's, or the name's, or those it was `made_from`."""
+    current = context.store.graphs.matching(name, conditions(job))
+    settings = batching_of(copy_of or (None if current else made_from)) | batching_of(request)
+    size = (batching_of(current) | settings).get("batch_size", 1)
+    checked = bool(copy_of and copy_of.batch_checked and not samples)
+    inherits = f"graph {name!r} would inherit batch_size={size}"
+    try:
+        if size > 1 and not checked:
+            check_graph(context, graph, size, samples, shapes or {})
+            checked = True
+    except RowsMix as error:
+        mixes = f"{error}, so it would mix its callers' data"
+        if request.batch_size is None:
+            raise Conflict(f"{inherits}, but {mixes}; send {_TURN_OFF}") from None
+        raise InvalidGraph(f"graph {name!r} can't be batched: {mixes}") from None
+    except Undecided as error:
+        if request.batch_size is None and not copy_of:  # nobody has made the promise for this model
+            raise Conflict(
+                f"{inherits}, which can't be checked: {error}; send samples of its inputs, {_TURN_OFF}, "
+                f"or batch_size={size} to promise that its rows are independent"
+            ) from None
+        log_unchecked(name, error)
+    record = context.store.graphs.put(name, graph, conditions(job), batch_checked=checked, **settings)
+    context.forget_stale_graphs()
+    return record
