@@ -31,6 +31,7 @@ _ORDERED = {
 }  # fmt: skip
 # Each of these is one row of the ufuncs, and is written as that row too.
 SAME_AS_UFUNC = _UNARY | _COMMUTATIVE | _ORDERED
+LARGEST_FLOAT = 3.4028234663852886e38
 
 
 def wide(x: Tensor) -> Tensor:
@@ -106,7 +107,9 @@ def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
 
 
 @onnx_op("Clip", was_attribute={"min": float, "max": float})
-def clip(x: Tensor, min: Any = None, max: Any = None) -> Tensor:
+def clip(x: Tensor, min: Any = None, max: Any = None, *, opset: int) -> Tensor:
+    if opset < 11 and x.dtype != "float16":  # the attributes had these defaults
+        min, max = -LARGEST_FLOAT if min is None else min, LARGEST_FLOAT if max is None else max
     low, high = (None if bound is None else known_number(bound) for bound in (min, max))
     if x.dtype.kind == "f" and low is not None and high is not None and low <= high:
         return apply("clip", x, a_min=low, a_max=high)  # which a layer's kernel absorbs

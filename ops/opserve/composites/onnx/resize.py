@@ -24,10 +24,10 @@ Transformation: TypeAlias = Literal[
 
 _CENTERED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _ROUNDINGS = {
-    "round_prefer_floor": lambda places: np.ceil(places - 0.5),
-    "round_prefer_ceil": lambda places: np.floor(places + 0.5),
-    "floor": np.floor,
-    "ceil": np.ceil,
+    "round_prefer_floor": lambda places, slack: np.ceil(places - 0.5 - slack),
+    "round_prefer_ceil": lambda places, slack: np.floor(places + 0.5 + slack),
+    "floor": lambda places, slack: np.floor(places + slack),
+    "ceil": lambda places, slack: np.ceil(places - slack),
 }
 
 
@@ -47,6 +47,11 @@ class Stretch(NamedTuple):
             return self.scale is None
         numerator, denominator = scale.as_integer_ratio()
         return bool(self.old * numerator == self.new * denominator)
+
+    @property
+    def is_rational(self) -> bool:
+        """Whether its places follow from whole sizes alone, and from no scale or region of the file's."""
+        return self.region is None and (self.scale is None or self.scale.dtype == "float64")
 
     @property
     def changes_nothing(self) -> bool:
@@ -102,8 +107,8 @@ class Resampler:
             return y
         y, outside = x, []
         for stretch in stretches:
-            # Rounding decides between two pixels at a tie, so this has the precision of ONNX Runtime's.
-            places = stretch.places(self.transformation, "float64" if x.dtype == "float64" else "float32")
+            is_wide = stretch.is_rational if self.mode == "nearest" else x.dtype == "float64"
+            places = stretch.places(self.transformation, "float64" if is_wide else "float32")
             y = (self._nearest if self.mode == "nearest" else self._interpolated)(y, stretch, places)
             if stretch.region is not None:
                 outside.append(stretch.along((places < 0) | (places > stretch.old - 1), x))
@@ -147,7 +152,10 @@ class Resampler:
     def _nearest(self, x: Tensor, stretch: Stretch, places: Tensor) -> Tensor:
         if self.rounding is None:
             return _taken(x, stretch, np.where(stretch.scale < 1, np.ceil(places), np.floor(places)))
-        return _taken(x, stretch, _ROUNDINGS[self.rounding](places))
+        # A place that only rounding has moved off a tie is on it. From sizes, that gives the exact pixel. A
+        # float32 scale has lost its exact value, and there the slack is ONNX Runtime's.
+        slack = 1e-8 if stretch.is_rational else 1e-6 if self.rounding.startswith("round") else 0
+        return _taken(x, stretch, _ROUNDINGS[self.rounding](places.astype("float64"), slack))
 
     def _interpolated(self, x: Tensor, stretch: Stretch, places: Tensor) -> Tensor:
         reach: Dim = 1 if self.mode == "linear" else 2
