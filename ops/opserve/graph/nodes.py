@@ -20,6 +20,7 @@ VARIABLE = "null"
 # A variable's shape and dtype, where MXNet's own attributes can't hold them. With DTYPE, both bind.
 DIMS, DTYPE = "__dims__", "__exact_dtype__"
 WAS_CONSTANT = "__onnx_constant__"  # marks a parameter that was a Constant node, and holds that node's name
+ONNX_INPUT = "__onnx_input__"  # the declaration of a file's input that has a default, or a type that we lack
 
 
 def name_key(index: int) -> str:
@@ -103,7 +104,7 @@ class Node(Facade):
         except NotFound:
             self.missing_op = self.kwargs["op_type"]
             return 1
-        self.kwargs = ({"op_type": self.kwargs["op_type"]} if self.op == "Custom" else {}) | call.kwargs
+        self.kwargs = ({"op_type": call.operator.name} if self.op == "Custom" else {}) | call.kwargs
         self._bound = ((self.op, dict(self.kwargs)), {False: call})
         return len(call.outputs)
 

@@ -13,6 +13,7 @@ from opserve.errors import InvalidInput, NotFound, excerpt, unknown_name
 from opserve.operators.base import Operator
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
+_PLUGIN_NAME = re.compile(f"((?!np::){NAME.pattern}::)?{NAME.pattern}")  # may start with an ONNX domain
 
 OperatorClass = TypeVar("OperatorClass", bound=type[Operator])
 
@@ -23,13 +24,14 @@ class Origins:
     strict = False
     claimed: ClassVar[list[str]] = []  # of every kind, in order
 
-    def __init__(self, kind: str) -> None:
-        self._kind = kind
+    def __init__(self, kind: str, pattern: re.Pattern[str] = NAME) -> None:
+        self._kind, self._pattern = kind, pattern
         self._places: dict[str, str] = {}
 
     def claim(self, name: str, source: Any) -> None:
-        if not isinstance(name, str) or not NAME.fullmatch(name):
-            raise TypeError(f"{excerpt(name)} can't name {self._kind}: use letters, digits, _, . and -")
+        if not isinstance(name, str) or not self._pattern.fullmatch(name):
+            hint = "" if self._pattern is NAME else ", or DOMAIN::TYPE for a domain other than np"
+            raise TypeError(f"{excerpt(name)} can't name {self._kind}: use letters, digits, _, . and -{hint}")
         code = getattr(inspect.unwrap(source), "__code__", None)
         module = getattr(source, "__module__", "")
         place = f"{code.co_filename}:{code.co_firstlineno}" if code else f"{module}.{source.__qualname__}"
@@ -49,7 +51,7 @@ class Registry:
         self.reserved: frozenset[str] = frozenset()
         self.plugins: dict[str, Operator] = {}
         self.formulas: Mapping[str, Operator] = {}  # a server puts its store's here
-        self._origins = Origins("an operator")
+        self._origins = Origins("an operator", _PLUGIN_NAME)
 
     @property
     def builtins(self) -> dict[str, Operator]:
@@ -68,6 +70,8 @@ class Registry:
 
     def add_plugin(self, operator: Operator, source: Any) -> None:
         _check_options(operator)
+        if "::" in str(operator.name) and operator.name.replace("ai.onnx::", "onnx::") in self.builtins:
+            raise TypeError(f"{operator.name!r} can't name a plugin: opserve implements that operator itself")
         self._origins.claim(operator.name, source)
         if operator.name in self.builtins:
             hint = f"; graphs reach it as Custom(op_type={operator.name!r})" * (
@@ -79,8 +83,16 @@ class Registry:
         self.plugins[operator.name] = operator
 
     def custom(self, name: str) -> Operator | None:
-        """What `Custom(op_type=name)` stands for."""
-        return self.plugins.get(name) or self.formulas.get(name)
+        """What `Custom(op_type=name)` stands for. DOMAIN::TYPE falls back on TYPE."""
+        if "::" not in name:
+            return self.plugins.get(name) or self.formulas.get(name)
+        return None if name in self.builtins else self.for_node(*name.rsplit("::", 1))
+
+    def for_node(self, domain: str, op_type: str) -> Operator | None:
+        """The plugin or formula for an ONNX node that isn't built in."""
+        domains = [domain, "ai.onnx"] if domain == "onnx" else [domain]
+        names = [*(f"{x}::{op_type}" for x in domains), op_type]
+        return next(filter(None, map(self.plugins.get, names)), None) or self.formulas.get(op_type)
 
     def is_taken_over(self, name: str) -> bool:
         """Whether a node that a user or a file gives this built-in's name means a plugin or formula."""
@@ -88,7 +100,8 @@ class Registry:
 
     def find(self, name: str) -> Operator:
         """The operator that a direct call reaches."""
-        operator = self.custom(name) or self.builtins.get(name)
+        operator = self.plugins.get(name) if "::" in name else self.custom(name)
+        operator = operator or self.builtins.get(name)
         if operator is None:
             raise NotFound(unknown_name("operator", name, [*self.builtins, *self.plugins, *self.formulas]))
         return operator

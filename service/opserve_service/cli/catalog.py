@@ -45,7 +45,7 @@ def ops(
         summaries = [
             OpSummary(name=key, summary=summary(info.doc))
             for key, info in sorted(infos.items())
-            if "::" not in key
+            if "::" not in key or info.origin
         ]
         found = infos[name] if name else summaries
     if json:

@@ -1,53 +1,67 @@
 """A graph's nodes as ONNX's. Those that are ONNX's stay, and the others are written by their rules."""
 
 from collections import ChainMap, Counter
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 import onnx
 
 import opserve.formats.onnx.rules  # noqa: F401
-from opserve.composites.onnx.operator import OnnxOperator
-from opserve.errors import InvalidGraph, OpserveError, ShapeMismatch
-from opserve.formats.onnx.functions import all_nodes
-from opserve.formats.onnx.lowering import Target, is_complex, lowered, target
-from opserve.formats.onnx.messages import attribute_message, attributes_of, is_same_in, value_info
-from opserve.formats.onnx.reading import ORIGINAL
+from opserve.composites.onnx.operator import ELEMENT_TYPES, NEWEST_OPSET, OnnxOperator
+from opserve.errors import InvalidGraph, OpserveError, ShapeMismatch, excerpt
+from opserve.formats.onnx.functions import domain_of
+from opserve.formats.onnx.lowering import LOWEST_OPSET, Target, is_complex, lowered, target
+from opserve.formats.onnx.messages import (
+    attribute_message,
+    attributes_of,
+    draft_of,
+    tensor_message,
+    value_info,
+)
+from opserve.formats.onnx.originals import operators_in, original_of
+from opserve.formats.onnx.reading import FOREIGN_INPUT, ORIGINAL, PLUGIN_DOMAIN
+from opserve.formats.onnx.scopes import all_nodes, reads, renamed
 from opserve.formats.onnx.tensors import from_text
+from opserve.formats.onnx.versions import Draft, NoLaterForm, is_same_between, raised, schema_of
 from opserve.graph.graph import Graph
 from opserve.graph.inference import Inference, declared_spec, infer
 from opserve.graph.interface import listed
-from opserve.graph.nodes import WAS_CONSTANT, Node, Value, name_key, upstream
+from opserve.graph.nodes import ONNX_INPUT, WAS_CONSTANT, Node, Value, name_key, upstream
 from opserve.operators.call import Call
 from opserve.operators.formula import FormulaOperator
-from opserve.operators.specs import Spec
+from opserve.operators.shapes import Hole
+from opserve.operators.specs import Spec, fits
 from opserve.tracing.expansion import Expanding
-from opserve.tracing.trace import Equation, Symbol
+from opserve.tracing.trace import Equation, Symbol, Trace
 
-PLUGIN_DOMAIN = "opserve"
+_UNKNOWN = Spec(None, None)
 
 
 def is_plugin(call: Call) -> bool:
     return not call.trusted and not isinstance(call.own, Expanding | FormulaOperator)
 
 
-def stands_in(call: Call, stated: Sequence[str], opset: int) -> bool:
-    """Whether it is an ONNX node that means the same in this operator set."""
-    if not isinstance(call.own, OnnxOperator):
-        return False
-    return call.kwargs["opset"] == opset or is_same_in(call, attributes_of(call, stated), opset)
+def is_original(node: Node) -> bool:
+    """Whether it is written as its file had it, unless a pass has given it another plugin."""
+    if ORIGINAL not in node.attrs or node.call is None:
+        return ORIGINAL in node.attrs
+    op_type = from_text(onnx.NodeProto, node.attrs[ORIGINAL]).op_type
+    return is_plugin(node.call) and node.call.operator.name.rpartition("::")[2] == op_type
 
 
 class File:
     """What a model's graph and its subgraphs share."""
 
-    def __init__(self, opset: int, is_small: bool) -> None:
-        self.opset = opset
+    def __init__(self, imports: Mapping[str, int], versions: Mapping[str, int], is_small: bool) -> None:
+        self.imports, self.versions = (
+            imports,
+            versions,
+        )  # of each domain: as it was read, and as it is written
+        self.opset = versions[""]
         self.is_small = is_small  # if not, Constant nodes become initializers, which can be external data
-        self.initializers: dict[str, Any] = {}
+        self.initializers: dict[str, Any] = {}  # arrays, or tensors of a type that we lack
         self.constants: dict[bytes | None, str] = {}
         self.refusals: dict[str, str] = {}
         self._taken: dict[str, set[str]] = {"value": set(), "node": set()}
@@ -82,90 +96,154 @@ class GraphWriter:
         self.originals: dict[str, str] = {}  # of the copies that rules made, which only outputs need
         self.earlier: dict[Any, list[str]] = {}  # the outputs of each call of a rule's, on inputs by name
 
+        self.declared = {
+            side: {name: from_text(onnx.ValueInfoProto, text) for name, text in graph.metadata.get(side, ())}
+            for side in ("inputs", "outputs")
+        }
+
     @cached_property
     def inferred(self) -> Inference:
-        given = {**self.graph.parameters(), **{name: _spec(x) for name, x in self.given.items()}}
+        parameters = dict(self.graph.parameters())
+        given = {**parameters, **{name: _spec(x) for name, x in self.given.items()}}
+        if self.parent:
+            given |= {
+                x: _rank_only(info) for x, info in self.declared["inputs"].items() if given[x] == _UNKNOWN
+            }
         known = {
             name: x.contents
             for name, x in self.given.items()
             if isinstance(x, Symbol) and x.contents is not None
         }
-        return infer(self.nodes, given, fixed={**self.graph.parameters(), **known})
+        inferred = infer(self.nodes, given, fixed=parameters | known)
+        defaults = [node for node in self.nodes if ONNX_INPUT in node.attrs and node.name in parameters]
+        if not defaults:
+            return inferred
+        # Callers may replace a default. So no size may depend on one, though ranks do.
+        for node in defaults:
+            given[node.name] = _as_declared(node, parameters.pop(node.name))
+        ranks = {
+            value: Symbol(tuple(Hole() for _ in spec.shape), spec.dtype)
+            for value, spec in inferred.specs.items()
+            if spec.shape is not None and not value.node.is_variable
+        }
+        return infer(self.nodes, given, fixed=parameters | known, earlier=ranks)
+
+    @cached_property
+    def known(self) -> Mapping[Value, Spec]:
+        with suppress(ShapeMismatch):  # ONNX's own nodes are written back even if they don't fit
+            return self.inferred.specs
+        return {}
 
     def write(self) -> Any:
         graph, result = self.graph, onnx.GraphProto(name=self.file.unique("body", "node"))
-        declared = {
-            side: {name: from_text(onnx.ValueInfoProto, text) for name, text in graph.metadata.get(side, ())}
-            for side in ("inputs", "outputs")
-        }
         inputs = {
             name: self.file.unique(name)
-            for name in {**declared["inputs"], **self.given}
+            for name in {**self.declared["inputs"], **self.given}
             if name not in self.outer
         }
         self._name_values({**self.outer, **inputs})
-        needs_rules = any(x.call and not is_plugin(x.call) and not self._stands(x) for x in self.nodes)
+        drafts = {node: self._node_draft(node) for node in self.nodes}
+        needs_rules = any(x.call and not is_plugin(x.call) and not drafts[x] for x in self.nodes)
         for node in self.nodes:
-            self._write_node(node, needs_rules)
-        specs = self._specs(is_needed=needs_rules)
-        variables = {node.name: node.outputs[0] for node in self.nodes if node.is_variable}
-        for name, written in inputs.items():
-            spec = specs.get(variables.get(name)) or _spec(self.given.get(name, Spec(None, None)))  # type: ignore[arg-type]
-            result.input.append(value_info(written, spec, declared["inputs"].get(name)))
-        unknown = [x.name for x in result.input if not x.type.tensor_type.HasField("shape")]
+            self._write_node(node, drafts[node], needs_rules)
+        specs = self.inferred.specs if needs_rules else {} if self.parent else self.known
+        result.input.extend(self._input_infos(inputs, specs))
+        tensors = (x for x in result.input if x.type.WhichOneof("value") in (None, "tensor_type"))
+        unknown = [x.name for x in tensors if not x.type.tensor_type.HasField("shape")]
         if unknown and needs_rules and self.parent is None:
             raise InvalidGraph(f"the graph doesn't say the shape of {listed(unknown)}; give `shapes`")
         seen: set[str] = set()
         for value in graph.outputs:
             name = self.names[value]
-            if name in seen or (self.parent and value.node.is_variable):  # ONNX asks for a node of its own
+            if name in seen or self._is_passed_on(value):  # ONNX asks for a node of its own
                 name = self._add("Identity", [name], [self.file.unique(name)]).output[0]
             seen.add(name)
-            result.output.append(
-                value_info(name, specs.get(value, Spec(None, None)), declared["outputs"].get(value.name))
-            )
+            declared = self.declared["outputs"].get(value.name)
+            result.output.append(value_info(name, specs.get(value, _UNKNOWN), declared))
         for message in all_nodes(self.written):
             message.input[:] = [self.originals.get(name, name) for name in message.input]
         result.node.extend(_without_unused(self.written, seen))
         if self.parent is None:
-            read = {*seen, *(name for node in all_nodes(result.node) for name in node.input)}
+            read = {
+                *seen,
+                *(x.name for x in result.input),
+                *(name for node in result.node for name in reads(node)),
+            }
             self.file.initializers = {name: x for name, x in self.file.initializers.items() if name in read}
         return result
 
-    def _specs(self, is_needed: bool) -> Mapping[Value, Spec]:
-        if is_needed:
-            return self.inferred.specs
-        with suppress(ShapeMismatch):  # ONNX's own nodes are written back even if they don't fit
-            return {} if self.parent else self.inferred.specs
-        return {}
+    def _input_infos(self, inputs: Mapping[str, str], specs: Mapping[Value, Spec]) -> list[Any]:
+        variables = {node.name: specs.get(node.outputs[0]) for node in self.nodes if node.is_variable}
+        infos = []
+        for name, written in inputs.items():
+            spec = variables.get(name) or _spec(self.given.get(name, _UNKNOWN))
+            infos.append(value_info(written, spec, self.declared["inputs"].get(name)))
+        for node in self.nodes if self.parent is None else ():
+            if ONNX_INPUT in node.attrs and (value := node.outputs[0]).name not in inputs:
+                array, declared = (
+                    self.graph.constant(value),
+                    from_text(onnx.ValueInfoProto, node.attrs[ONNX_INPUT]),
+                )
+                spec = _UNKNOWN if array is None else _as_declared(node, array)
+                infos.append(value_info(self.names[value], spec, declared))
+        return infos
+
+    def _is_passed_on(self, value: Value) -> bool:
+        """Whether a subgraph gives a tensor that it gets. Identity took no other type at first."""
+        info = self.declared["inputs"].get(value.name)
+        is_tensor = info is None or info.type.WhichOneof("value") in (None, "tensor_type")
+        return self.parent is not None and value.node.is_variable and is_tensor
 
     def _name_values(self, variables: Mapping[str, str]) -> None:
         """Outputs first, so that they keep their names whatever else has the same."""
         for value in (*self.graph.outputs, *(value for node in self.nodes for value in node.outputs)):
             if value not in self.names:
-                is_given = value.node.is_variable and value.name in variables
+                is_input = value.node.is_variable or value.node.op.startswith(FOREIGN_INPUT)
+                is_given = is_input and value.name in variables
                 self.names[value] = variables[value.name] if is_given else self.file.unique(value.name)
 
-    def _stands(self, node: Node) -> bool:
-        return node.call is not None and stands_in(node.call, node.stated, self.file.opset)
+    def _node_draft(self, node: Node) -> Draft | None:
+        inputs = [self.names.get(x, "") for x in node.inputs]
+        return node.call and self._draft(
+            node.call, node.stated, inputs, lambda: self.known.get(node.inputs[0], _UNKNOWN)
+        )
+
+    def _draft(
+        self, call: Call, stated: Sequence[str], inputs: Sequence[str], data: Callable[[], Spec]
+    ) -> Draft | None:
+        """An ONNX node as the file's operator set spells it. None for any other, which needs a rule."""
+        if not isinstance(call.own, OnnxOperator):
+            return None
+        draft = draft_of(call, stated, inputs)
+        draft.data = data
+        with suppress(NoLaterForm):  # a lower set is chosen only where every node stands in it
+            return (
+                draft
+                if self.file.opset < LOWEST_OPSET
+                else raised(draft, call.kwargs["opset"], self.file.opset)
+            )
+        return None
 
     def _was_left_out(self, value: Value) -> bool:
         """Whether it is an optional output to which the file gave no name."""
         is_unnamed = bool(value.node.attrs) and name_key(value.index) not in value.node.attrs
         return is_unnamed and not value.consumers and value not in self.graph.outputs
 
-    def _write_node(self, node: Node, needs_rules: bool) -> None:
+    def _write_node(self, node: Node, draft: Draft | None, needs_rules: bool) -> None:
         inputs, outputs = [self.names.get(x, "") for x in node.inputs], [self.names[x] for x in node.outputs]
         try:
             if node.is_variable:
-                self._write_parameter(node, outputs[0])
-            elif node.call is None or (ORIGINAL in node.attrs and is_plugin(node.call)):
+                self._write_parameter(node, outputs[0], self.graph.constant(node.outputs[0]))
+            elif node.call is None or is_original(node):
                 self._write_original(node, inputs, outputs)
-            elif self._stands(node) or is_plugin(node.call):
-                if self._stands(node) and len(outputs) > 1:
+            elif draft:
+                if len(outputs) > 1:
                     outputs = ["" if self._was_left_out(x) else self.names[x] for x in node.outputs]
-                symbols = [self.inferred.symbol(x) for x in node.inputs] if node.subgraphs else None
-                self._write_call(node.name, node.call, inputs, outputs, node.stated, symbols)
+                symbols = [*map(self.inferred.symbol, node.inputs)] if node.subgraphs and self.known else []
+                self._write_subgraphs(draft, node.call, inputs, symbols)
+                self._write_draft(node.name, draft, outputs)
+            elif is_plugin(node.call):
+                self._write_plugin(node.name, node.call, node.stated, inputs, outputs)
             else:
                 self._lower(node, self._equation(node), outputs)
         except OpserveError as error:
@@ -177,7 +255,8 @@ class GraphWriter:
         call, read, symbol = node.bind(), node.forward_inputs(), self.inferred.symbol
         inputs = [symbol(x) if x in read and role not in call.labels else None for role, x in node.roles()]
         if unknown := [x.name for x in read if symbol(x).shape is None]:
-            raise InvalidGraph(f"the shape of {listed(unknown)} isn't known; give `shapes`")
+            remedy = "declare the types of its subgraph's inputs" if self.parent else "give `shapes`"
+            raise InvalidGraph(f"the shape of {listed(unknown)} isn't known; {remedy}")
         if any(is_complex(symbol(x)) for x in (*read, *node.outputs)):
             raise InvalidGraph("complex numbers can be written only inside one traced operator")
         for value in read:
@@ -199,10 +278,15 @@ class GraphWriter:
     def _lower(self, node: Node, equation: Equation, outputs: list[str]) -> None:
         """Write a call whose inputs are written, with these names for its outputs."""
         call = equation.call
-        if stands_in(call, (), self.file.opset) or is_plugin(call):
+        if is_plugin(call) or isinstance(call.own, OnnxOperator):
             inputs = ["" if x is None else self._name_of(x) for x in equation.inputs]
-            self._write_call(node.name, call, inputs, outputs, (), equation.reads)
-            return
+            if is_plugin(call):
+                self._write_plugin(node.name, call, (), inputs, outputs)
+                return
+            if draft := self._draft(call, (), inputs, lambda: _spec(equation.reads[0])):
+                self._write_subgraphs(draft, call, inputs, equation.reads)
+                self._write_draft(node.name, draft, outputs)
+                return
         token = target.set(Target(self.file.opset, self.sizes))
         try:
             expansion = lowered(equation)
@@ -245,62 +329,92 @@ class GraphWriter:
         )
         return self.written[-1]
 
-    def _write_parameter(self, node: Node, name: str) -> None:
-        array = self.graph.constant(node.outputs[0])
-        if array is not None and WAS_CONSTANT in node.attrs and self.file.is_small:
+    def _write_parameter(self, node: Node, name: str, content: Any) -> None:
+        if content is not None and WAS_CONSTANT in node.attrs and self.file.is_small:
             constant = self._add("Constant", [], [name], node.attrs[WAS_CONSTANT])
-            constant.attribute.append(
-                attribute_message("value", onnx.numpy_helper.from_array(np.asarray(array)))
-            )
-        elif array is not None:
-            self.file.initializers[name] = array
+            constant.attribute.append(attribute_message("value", tensor_message(name, content)))
+        elif content is not None:
+            self.file.initializers[name] = content
 
     def _write_original(self, node: Node, inputs: list[str], outputs: list[str]) -> None:
-        if ORIGINAL not in node.attrs:
-            raise InvalidGraph("its operator is missing")
-        original, given = from_text(onnx.NodeProto, node.attrs[ORIGINAL]), iter(inputs)
+        original = original_of(node)
+        for domain, op_type, version in operators_in(node, self.file.imports):
+            if not is_same_between(op_type, version, wanted := self.file.versions[domain], domain):
+                raise InvalidGraph(
+                    f"its {excerpt(op_type)} is of operator set {version}, and the file needs {wanted}"
+                )
+        if (domain_of(original), original.op_type) == ("", "Constant") and self.parent is None:
+            for tensor in (x.t for x in original.attribute if x.HasField("t")):
+                for data in map(self.graph.constant, node.inputs):
+                    if data is None:
+                        raise InvalidGraph("the parameter that holds its data is missing")
+                    tensor.raw_data = data.tobytes()
+                self._write_parameter(node, outputs[0], tensor)
+                return
         if original.op_type:  # else it stands for an input of a type that we lack
+            count = len([*filter(None, original.input)])
+            captured = dict(zip(reads(original)[count:], inputs[count:], strict=False))
+            original, given = renamed(original, captured, self.file.unique), iter(inputs)
             original.input[:] = [name and next(given, "") for name in original.input]
             original.output[: len(outputs)] = [
                 old and new for old, new in zip(original.output, outputs, strict=False)
             ]
+            if original.name:
+                original.name = self.file.unique(original.name, "node")
+            if original.domain != domain_of(original):
+                original.ClearField("domain")
             self.written.append(original)
 
-    def _write_call(
-        self,
-        name: str,
-        call: Call,
-        inputs: list[str],
-        outputs: list[str],
-        stated: Sequence[str],
-        symbols: Sequence[Symbol] | None,
+    def _write_plugin(
+        self, name: str, call: Call, stated: Sequence[str], inputs: list[str], outputs: list[str]
     ) -> None:
-        attributes = attributes_of(call, stated)
-        if not isinstance(call.own, OnnxOperator):
-            written = self._add(call.operator.name, inputs, outputs, name, PLUGIN_DOMAIN)
-            written.attribute.extend(attribute_message(key, value) for key, value in attributes.items())
-            return
+        domain, _, op_type = call.operator.name.rpartition("::")
+        domain = {"": PLUGIN_DOMAIN, "ai.onnx": "", "onnx": ""}.get(domain, domain)
+        written = self._add(op_type, inputs, outputs, name, domain)
+        written.attribute.extend(attribute_message(*pair) for pair in attributes_of(call, stated).items())
+
+    def _write_subgraphs(
+        self, draft: Draft, call: Call, inputs: list[str], symbols: Sequence[Symbol]
+    ) -> None:
         captures = call.kwargs["captures"]
-        own, captured = inputs[: len(inputs) - len(captures)], inputs[len(inputs) - len(captures) :]
-        for place in sorted(call.kwargs["absent"]):
-            own.insert(place, "")
-        kinds = {
-            key: x.type
-            for key, x in onnx.defs.get_schema(call.own.op_type, self.file.opset).attributes.items()
-        }
-        for key, value in attributes.items():
+        outer = dict(zip(captures, inputs[len(inputs) - len(captures) :], strict=True))
+        for key, value in draft.attributes.items():
             if isinstance(value, Graph):
                 given = {
                     x.name: declared_spec(x) for x in value.nodes if x.is_variable and x.name not in captures
                 }
-                given = {key: given.get(key, Spec(None, None)) for key in value.declared_inputs}
-                given |= dict(zip(captures[::-1], (symbols or [])[::-1], strict=False))
-                outer = dict(zip(captures, captured, strict=True))
-                attributes[key] = GraphWriter(self.file, value, given, outer, self).write()
-        written = self._add(call.own.op_type, own, outputs, name)
-        written.attribute.extend(
-            attribute_message(key, value, kinds.get(key)) for key, value in attributes.items()
+                given = {key: given.get(key, _UNKNOWN) for key in value.declared_inputs}
+                given |= dict(zip(captures[::-1], symbols[::-1], strict=False))
+                draft.attributes[key] = GraphWriter(self.file, value, given, outer, self).write()
+
+    def _write_draft(self, name: str, draft: Draft, outputs: list[str]) -> None:
+        inputs = []
+        for source in draft.inputs:
+            if isinstance(source, Draft):
+                inputs.append(self.file.unique(f"{name}/value"))
+                self._write_draft(f"{name}/{source.op_type}", source, inputs[-1:])
+            else:
+                inputs.append(source if isinstance(source, str) else self._name_of(Trace().constant(source)))
+        # Some runtimes have an operator in earlier sets than the standard does.
+        schema = schema_of(draft.op_type, self.file.opset) or schema_of(draft.op_type, NEWEST_OPSET)
+        kinds = {key: x.type for key, x in schema.attributes.items()}
+        self._add(draft.op_type, inputs, outputs, name).attribute.extend(
+            attribute_message(key, value, kinds.get(key)) for key, value in draft.attributes.items()
         )
+
+
+def _rank_only(info: Any) -> Spec:
+    """A subgraph's input. Its sizes may change from step to step, whatever is declared."""
+    tensor = info.type.tensor_type
+    shape = (None,) * len(tensor.shape.dim) if tensor.HasField("shape") else None
+    return Spec(shape, ELEMENT_TYPES.get(tensor.elem_type))
+
+
+def _as_declared(variable: Node, default: Any) -> Spec:
+    """What callers may give in a default's place. The default itself may have been edited."""
+    shape = declared_spec(variable).shape
+    holds = shape is not None and fits(default.shape, tuple(x if isinstance(x, int) else None for x in shape))
+    return Spec(shape if holds else default.shape, default.dtype)
 
 
 def _spec(thing: Any) -> Spec:
@@ -312,5 +426,5 @@ def _without_unused(nodes: list[Any], outputs: set[str]) -> list[Any]:
     for node in reversed(nodes):
         if not read.isdisjoint(node.output):
             kept.append(node)
-            read.update(filter(None, (name for inner in all_nodes([node]) for name in inner.input)))
+            read.update(reads(node))
     return kept[::-1]

@@ -1,6 +1,6 @@
 """Nodes, attributes and types as ONNX's messages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -8,7 +8,9 @@ import onnx
 
 from opserve.arrays import BYTES, is_text
 from opserve.composites.onnx.operator import ELEMENT_NUMBERS, STRUCTURE, OnnxOperator
+from opserve.errors import InvalidGraph
 from opserve.formats.onnx.tensors import BYTES_DENOTATION, from_text
+from opserve.formats.onnx.versions import Draft
 from opserve.operators.call import Call
 from opserve.operators.kwargs import to_native, to_text
 from opserve.operators.specs import Spec
@@ -32,20 +34,13 @@ def attributes_of(call: Call, stated: Sequence[str] = ()) -> dict[str, Any]:
     return {name: value for name, value in kwargs.items() if name not in _NOT_ATTRIBUTES}
 
 
-def is_same_in(call: Call, attributes: Mapping[str, Any], opset: int) -> bool:
-    """Whether an ONNX node can stand as it is in another operator set than its own."""
+def draft_of(call: Call, stated: Sequence[str], inputs: Sequence[str]) -> Draft:
+    """An ONNX operator's node in its own operator set. `inputs` end with what its subgraphs capture."""
     assert isinstance(call.own, OnnxOperator)
-    try:
-        own, other = (
-            onnx.defs.get_schema(call.own.op_type, version) for version in (call.kwargs["opset"], opset)
-        )
-    except onnx.defs.SchemaError:
-        return False
-    if own.since_version == other.since_version:
-        return set(attributes) <= set(other.attributes)
-    count = call.kwargs["input_count"] - len(call.kwargs["captures"]) + len(call.kwargs["absent"])
-    fits = other.min_input <= count <= other.max_input and attributes.keys() <= other.attributes.keys()
-    return fits and "opset" not in call.own.asks_for and not other.deprecated
+    own = list(inputs[: len(inputs) - len(call.kwargs["captures"])])
+    for place in sorted(call.kwargs["absent"]):
+        own.insert(place, "")
+    return Draft(call.own.op_type, own, attributes_of(call, stated), call.kwargs["output_count"])
 
 
 def attribute_message(name: str, value: Any, kind: Any = None) -> Any:
@@ -59,6 +54,16 @@ def attribute_message(name: str, value: Any, kind: Any = None) -> Any:
     if isinstance(value, tuple) and any(isinstance(item, tuple) or item is None for item in value):
         value = to_text(value)
     return onnx.helper.make_attribute(name, int(value) if isinstance(value, bool) else value)
+
+
+def tensor_message(name: str, content: Any) -> Any:
+    """Of an array, or of a tensor of a type that we lack."""
+    if isinstance(content, onnx.TensorProto):
+        content.name = name
+        return content
+    if is_text(content.dtype):
+        raise InvalidGraph(f"the parameter {name!r} is text, which can't be written as ONNX")
+    return onnx.numpy_helper.from_array(np.asarray(content), name)
 
 
 def value_info(name: str, spec: Spec, declared: Any = None) -> Any:

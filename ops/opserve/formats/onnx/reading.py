@@ -1,8 +1,10 @@
 """An ONNX model as a graph. Nodes keep their types, and values their names."""
 
+import copy
 import functools
 import graphlib
-from collections.abc import Callable, Iterable, Sequence
+import json
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,26 +13,33 @@ import onnx
 from opserve.arrays import BYTES, STRING, Array, shown
 from opserve.composites.onnx.operator import ELEMENT_TYPES, NEWEST_OPSET, OLDEST_OPSET, PREFIX
 from opserve.errors import InvalidGraph, InvalidInput, excerpt
-from opserve.formats.onnx.functions import inlined, subgraphs_of
+from opserve.formats.onnx.functions import domain_of, imports_of, inline_functions, take_version
 from opserve.formats.onnx.parsing import parsed, require_utf8
+from opserve.formats.onnx.scopes import all_nodes, reads
 from opserve.formats.onnx.tensors import (
     BYTES_DENOTATION,
     ExternalData,
     as_text,
     dims_of,
+    embed,
     read_sparse,
     read_tensor,
+    take_bytes,
+    tensors_in,
     type_name,
 )
+from opserve.formats.onnx.versions import is_same_between
 from opserve.graph.containers import CONTAINER
 from opserve.graph.graph import Graph
-from opserve.graph.nodes import DIMS, DTYPE, VARIABLE, WAS_CONSTANT, Node, Value, name_key
+from opserve.graph.nodes import DIMS, DTYPE, ONNX_INPUT, VARIABLE, WAS_CONSTANT, Node, Value, name_key
 from opserve.graph.parameters import attach_parameters
-from opserve.operators.kwargs import to_text
+from opserve.operators.kwargs import to_native, to_text
 from opserve.operators.registry import registry
 
-STANDARD_DOMAINS = ("", "ai.onnx")
+PLUGIN_DOMAIN = "opserve"  # of a plugin whose name has none
+FOREIGN_INPUT = "an input of "  # how the missing operator starts that stands for one of a type that we lack
 ORIGINAL = "__onnx_node__"  # a hidden attribute: the node as its file had it, if we can't make it again
+OPSETS = "__onnx_opsets__"  # beside it, the version of each domain that it uses, as JSON
 
 _CONSTANT_DTYPES = {
     "value_float": "float32",
@@ -44,40 +53,43 @@ def read_onnx(data: bytes, external: ExternalData) -> Graph:
     return graph_of(parsed(data), external)
 
 
-def graph_of(message: Any, external: ExternalData) -> Graph:
-    require_utf8(message)
-    model = inlined(message)
-    versions = [x.version for x in model.opset_import if x.domain in STANDARD_DOMAINS]
-    reader = _Scope(max(versions, default=OLDEST_OPSET), functools.cache(external), None)
-    graph = reader.read(model.graph)
-    kept = onnx.ModelProto(graph=onnx.GraphProto(name=model.graph.name, doc_string=model.graph.doc_string))
-    model.ClearField("graph")
+def graph_of(model: Any, external: ExternalData) -> Graph:
+    """The message is used up."""
+    require_utf8(model)
+    inline_functions(model)
+    imports = imports_of(model) or {"": 1}  # the first files named none
+    external, proto = functools.cache(external), model.graph
+    if model.ir_version < 4:  # until then, a constant had to be listed as an input
+        _drop_initialized_inputs(proto)
+    graph = _Scope(imports, external, None).read(proto)
+    kept = onnx.GraphProto(name=proto.name, doc_string=proto.doc_string, metadata_props=proto.metadata_props)
+    nodes = graph.nodes
+    # Callers may give an input with a default even if nothing reads it. The graph has no place for that.
+    unread = {x.name: x for x in proto.input}
+    for node in nodes:
+        unread.pop(node.outputs[0].name if ONNX_INPUT in node.attrs else "", None)
+    for tensor in (x for x in proto.initializer if x.name in unread):
+        embed(tensor, external)
+        kept.initializer.append(tensor)
+        graph.metadata["inputs"].append((tensor.name, as_text(unread[tensor.name])))
+    model.graph.CopyFrom(kept)
     model.ClearField("training_info")
-    kept.MergeFrom(model)
-    graph.metadata["model"] = as_text(kept)
-    used = {node.name for node in graph.nodes if node.is_variable}
+    graph.metadata["model"] = as_text(model)
+    used = {node.name for node in nodes if node.is_variable}
     attach_parameters(graph, {name: array for name, array in graph.args.items() if name in used})
     return graph
 
 
-def _free_names(graph: Any) -> list[str]:
-    """What a subgraph reads from the scopes around it."""
-    own = {x.name for x in (*graph.input, *graph.initializer)} | {
-        x for node in graph.node for x in node.output
-    }
-    own |= {x.values.name for x in graph.sparse_initializer}
-    read = [*(name for node in graph.node for name in _reads(node)), *(x.name for x in graph.output)]
-    return [name for name in dict.fromkeys(read) if name not in own]
-
-
-def _reads(node: Any) -> list[str]:
-    return [*filter(None, node.input), *(name for graph in subgraphs_of(node) for name in _free_names(graph))]
+def _drop_initialized_inputs(graph: Any) -> None:
+    constants = {x.name for x in graph.initializer}
+    for place in reversed([place for place, x in enumerate(graph.input) if x.name in constants]):
+        del graph.input[place]
 
 
 def _in_order(nodes: Sequence[Any]) -> Iterable[Any]:
     """ONNX asks for a topological order, but graph editors leave files without."""
     makers = {name: place for place, node in enumerate(nodes) for name in node.output if name}
-    sources = {place: [makers[x] for x in _reads(node) if x in makers] for place, node in enumerate(nodes)}
+    sources = {place: [makers[x] for x in reads(node) if x in makers] for place, node in enumerate(nodes)}
     if all(source < place for place, own in sources.items() for source in own):
         return nodes
     try:
@@ -91,24 +103,26 @@ def _in_order(nodes: Sequence[Any]) -> Iterable[Any]:
 class _Scope:
     """Reads one graph. A subgraph's constants become the outermost graph's parameters, which it captures."""
 
-    def __init__(self, opset: int, external: ExternalData, outer: "_Scope | None") -> None:
-        self.opset, self.external, self.outer = opset, external, outer
+    def __init__(self, imports: Mapping[str, int], external: ExternalData, outer: "_Scope | None") -> None:
+        self.imports, self.external, self.outer = imports, external, outer
         self.graph = Graph()
         self.values: dict[str, Value] = {}
         self.captured: dict[Value, Value] = {}  # the outer scope's values, and our variables for them
+        self.spellings: dict[str, str] = {}
 
     def read(self, proto: Any) -> Graph:
-        for name in *(x.name for x in proto.input), *(x for node in proto.node for x in node.output):
+        tensors = [(x, None) for x in proto.initializer] + [(x.values, x) for x in proto.sparse_initializer]
+        named = *proto.input, *(tensor for tensor, _ in tensors)
+        for name in *(x.name for x in named), *(x for node in proto.node for x in node.output):
             self.graph.reserve(name)
-        for tensor in proto.initializer:
-            self.add_tensor(tensor.name, tensor)
-        for sparse in proto.sparse_initializer:
-            self.add_tensor(sparse.values.name, sparse.values, sparse)
+        for tensor, sparse in tensors:
+            self.add_tensor(tensor.name, tensor, sparse)
         inputs = [info for info in proto.input if info.name not in self.values]
-        numeric = (
-            x for x in proto.node if x.domain in STANDARD_DOMAINS and x.op_type not in ("Shape", "Size")
-        )
-        numbers = {name for node in numeric for name in _reads(node)}
+        for info in proto.input if self.outer is None else ():
+            if info.name in self.values:
+                self.make_default(self.values[info.name].node, info)
+        numeric = (x for x in proto.node if _is_built_in(x) and x.op_type not in ("Shape", "Size"))
+        numbers = {name for node in numeric for name in reads(node)}
         for info in inputs:
             self.add_input(info, may_be_text=info.name not in numbers)
         for node in _in_order(proto.node):
@@ -145,13 +159,39 @@ class _Scope:
         value.node.attrs |= attrs
         return value
 
+    def foreign_tensor(self, name: str, tensor: Any, sparse: Any, is_own: bool = True) -> Value:
+        """One of a type that we lack is a missing operator. Its input is a parameter with the raw data."""
+        if self.outer is not None:
+            return self.capture(self.outer.foreign_tensor(name, tensor, sparse, is_own=False))
+        name = name if is_own else self.graph.unique_name(name)
+        self.graph.reserve(name)
+        tensor = copy.deepcopy(tensor)
+        data = take_bytes(tensor, self.external) if sparse is None else np.zeros(0, "uint8")
+        inputs = [self.parameter(f"{name}_bytes", data, {}, is_own=False)] if data.size else []
+        content = {"value": tensor} if sparse is None else {"sparse_value": sparse}
+        original = onnx.helper.make_node("Constant", [], [name], **content)
+        node = self.place(original, f"{PREFIX}Constant of {type_name(tensor.data_type)}", {}, inputs)
+        self.keep(node, original, self.imports.get(""))
+        return node.outputs[0]
+
     def add_tensor(self, name: str, tensor: Any, sparse: Any = None, **attrs: str) -> None:
         if tensor.data_type not in ELEMENT_TYPES:
-            original = onnx.helper.make_node("Constant", [], [name], value=tensor)
-            self.add_foreign(original, f"{PREFIX}Constant of {type_name(tensor.data_type)}")
+            self.define(name, value := self.foreign_tensor(name, tensor, sparse))
+            value.node.attrs |= attrs if self.outer is None else {}
             return
         array = read_tensor(tensor, self.external) if sparse is None else read_sparse(sparse, self.external)
         self.define(name, self.parameter(name, array, attrs))
+
+    def make_default(self, node: Node, info: Any) -> None:
+        """A parameter that the file also lists as an input."""
+        node.attrs[ONNX_INPUT] = as_text(info)
+        if node.is_variable:
+            self.declare(node, self.graph.args[node.name].dtype, info.type.tensor_type)
+
+    def declare(self, variable: Node, dtype: Any, tensor_type: Any) -> None:
+        variable.attrs[DTYPE] = shown(dtype)
+        if (dims := dims_of(tensor_type, self.spellings)) is not None:
+            variable.attrs[DIMS] = to_text(dims)
 
     def add_input(self, info: Any, may_be_text: bool) -> None:
         """Declare a graph input. `may_be_text` is false if a standard operator reads its values."""
@@ -165,32 +205,35 @@ class _Scope:
             described = (
                 type_name(tensor.elem_type) if kind == "tensor_type" else str(kind).removesuffix("_type")
             )
-            self.add_foreign(onnx.NodeProto(output=[info.name]), f"an input of {described}")
+            node = self.add_foreign(onnx.NodeProto(output=[info.name]), FOREIGN_INPUT + described, None)
+            node.attrs[ONNX_INPUT] = as_text(info)
             return
         self.define(info.name, value := self.variable(info.name))
         if self.outer is None:  # a subgraph's types are its node's business
-            value.node.attrs[DTYPE] = shown(dtype)
+            self.declare(value.node, dtype, tensor)
             if kind == "optional_type":
                 value.node.attrs[CONTAINER] = "optional"
-            if (dims := dims_of(tensor)) is not None:
-                value.node.attrs[DIMS] = to_text(dims)
 
     def add_node(self, proto: Any) -> None:
-        is_standard, op = proto.domain in STANDARD_DOMAINS, PREFIX + proto.op_type
-        if (
-            is_standard
-            and not OLDEST_OPSET <= self.opset <= NEWEST_OPSET
-            and not _is_unchanged(proto, self.opset)
-        ):
-            self.add_foreign(proto, f"{op} of operator set {self.opset}")
-        elif is_standard and proto.op_type == "Constant":
-            self.add_constant(proto)
-        elif is_standard and op in registry.builtins:
-            self.add_standard(proto, op)
+        opset, op = take_version(proto, self.imports), PREFIX + proto.op_type
+        if any(x.ref_attr_name for x in proto.attribute):
+            raise InvalidGraph(f"node {excerpt(proto.name)} refers to a function's attribute, and is in none")
+        if domain_of(proto):
+            self.add_custom(proto, opset)
+        elif opset is None:
+            raise InvalidGraph(
+                f"the model uses {excerpt(proto.op_type)}, and imports no standard operator set"
+            )
+        elif not _is_readable(proto.op_type, opset):
+            self.add_foreign(proto, f"{op} of operator set {opset}", opset)
+        elif proto.op_type == "Constant":
+            self.add_constant(proto, opset)
+        elif _is_built_in(proto):
+            self.add_standard(proto, op, opset)
         else:
-            self.add_foreign(proto, op if is_standard else "Custom")
+            self.add_custom(proto, opset)
 
-    def add_constant(self, proto: Any) -> None:
+    def add_constant(self, proto: Any, opset: int) -> None:
         if len(proto.attribute) != 1 or len(proto.output) != 1:
             raise InvalidGraph(f"node {excerpt(proto.name)}: a Constant has one attribute and one output")
         (attribute,), (name,), attrs = proto.attribute, proto.output, {WAS_CONSTANT: proto.name}
@@ -201,20 +244,21 @@ class _Scope:
         elif attribute.name in _CONSTANT_DTYPES and _is_numeric(value := _plain_value(attribute)):
             self.define(name, self.parameter(name, np.array(value, _CONSTANT_DTYPES[attribute.name]), attrs))
         else:
-            self.add_foreign(proto, f"{PREFIX}Constant of string")
+            self.add_foreign(proto, f"{PREFIX}Constant of string", opset)
 
-    def add_standard(self, proto: Any, op: str) -> None:
+    def add_standard(self, proto: Any, op: str, opset: int) -> None:
         kwargs: dict[str, Any] = {}
         captured: dict[Value, str] = {}
         scopes = []
         for attribute in proto.attribute:
             if attribute.HasField("g"):
-                scopes.append(scope := _Scope(self.opset, self.external, self))
+                scopes.append(scope := _Scope(self.imports, self.external, self))
                 kwargs[attribute.name] = scope.read(attribute.g)
             elif not attribute.HasField("t"):
                 kwargs[attribute.name] = _plain_value(attribute)
             elif attribute.t.data_type not in ELEMENT_TYPES:
-                return self.add_foreign(proto, f"{op} of {type_name(attribute.t.data_type)}")
+                self.add_foreign(proto, f"{op} of {type_name(attribute.t.data_type)}", opset)
+                return
             elif (array := read_tensor(attribute.t, self.external)).size == 1:
                 kwargs |= {attribute.name: array.item(), "dtype": array.dtype}
             else:
@@ -227,21 +271,42 @@ class _Scope:
                     captured[outer] = _free_in_all(outer.name, scopes, captured.values())
                 variable.node.name = captured[outer]
         names, outputs = _trimmed(proto.input), _trimmed(proto.output)
-        kwargs |= {"opset": self.opset, "output_count": len(outputs), "captures": tuple(captured.values())}
+        kwargs |= {"opset": opset, "output_count": len(outputs), "captures": tuple(captured.values())}
         kwargs["absent"] = tuple(place for place, name in enumerate(names) if not name)
         self.place(proto, op, kwargs, [*map(self.value, filter(None, names)), *captured])
-        return None
 
-    def add_foreign(self, proto: Any, op: str) -> None:
-        """A plugin's node, or a missing operator's."""
-        kwargs = {x.name: value for x in proto.attribute if (value := _plain_value(x)) is not None}
-        if op == "Custom":
-            kwargs["op_type"] = proto.op_type
-            if "" in _trimmed(proto.input) and registry.custom(proto.op_type):
-                raise InvalidGraph(
-                    f"node {excerpt(proto.name)}: a plugin's node can leave out only its last inputs"
-                )
-        self.place(proto, op, kwargs, [*map(self.value, _reads(proto))]).attrs[ORIGINAL] = as_text(proto)
+    def add_custom(self, proto: Any, opset: int | None) -> None:
+        """A node that a plugin may run, now or wherever the graph is stored."""
+        domain = domain_of(proto) or PREFIX.removesuffix("::")
+        plugin = registry.for_node(domain, proto.op_type)
+        name = proto.op_type if domain == PLUGIN_DOMAIN else f"{domain}::{proto.op_type}"
+        if "" not in _trimmed(proto.input):
+            kwargs = {x.name: attribute_value(x, self.external) for x in proto.attribute}
+            self.add_foreign(proto, "Custom", opset, kwargs | {"op_type": plugin.name if plugin else name})
+        elif plugin:
+            raise InvalidGraph(
+                f"node {excerpt(proto.name)}: a plugin's node can leave out only its last inputs"
+            )
+        else:
+            self.add_foreign(proto, f"{name} with an input left out", opset)
+
+    def add_foreign(
+        self, proto: Any, op: str, opset: int | None, kwargs: dict[str, Any] | None = None
+    ) -> Node:
+        if kwargs is None:
+            kwargs = {x.name: value for x in proto.attribute if (value := _plain_value(x)) is not None}
+        node = self.place(proto, op, kwargs, [*map(self.value, reads(proto))])
+        self.keep(node, proto, opset)
+        return node
+
+    def keep(self, node: Node, proto: Any, opset: int | None) -> None:
+        """Note all that it takes to write the node again, into any file."""
+        versions = {domain_of(x): take_version(x, self.imports) for x in all_nodes([proto])}
+        for tensor in tensors_in(proto):
+            embed(tensor, self.external)
+        node.attrs[ORIGINAL] = as_text(proto)
+        versions[domain_of(proto)] = opset
+        node.attrs[OPSETS] = json.dumps({domain: x for domain, x in versions.items() if x is not None})
 
     def place(self, proto: Any, op: str, kwargs: dict[str, Any], inputs: list[Value]) -> Node:
         name, outputs = (
@@ -272,14 +337,14 @@ def _free_in_all(name: str, scopes: Sequence[_Scope], taken: Iterable[str]) -> s
     return name
 
 
-def _is_unchanged(proto: Any, opset: int) -> bool:
+def _is_built_in(proto: Any) -> bool:
+    return not domain_of(proto) and PREFIX + proto.op_type in registry.builtins
+
+
+def _is_readable(op_type: str, opset: int) -> bool:
     """Whether the operator is, in that operator set, one of the versions that we read."""
-    try:
-        since = onnx.defs.get_schema(proto.op_type, min(opset, 2**30)).since_version
-        nearest = onnx.defs.get_schema(proto.op_type, min(max(opset, OLDEST_OPSET), NEWEST_OPSET))
-    except (onnx.defs.SchemaError, TypeError):
-        return False
-    return bool(opset <= onnx.defs.onnx_opset_version() and since == nearest.since_version)
+    nearest = min(max(opset, OLDEST_OPSET), NEWEST_OPSET)
+    return is_same_between(op_type, max(opset, nearest), min(opset, nearest))
 
 
 def _trimmed(names: Sequence[str]) -> list[str]:
@@ -291,6 +356,14 @@ def _trimmed(names: Sequence[str]) -> list[str]:
 
 def _is_numeric(value: Any) -> bool:
     return all(isinstance(x, int | float) for x in (value if isinstance(value, tuple) else [value]))
+
+
+def attribute_value(attribute: Any, external: ExternalData) -> Any:
+    """What a plugin gets. Of a graph or the like, it learns only that the node has one."""
+    if attribute.HasField("t") and attribute.t.data_type in ELEMENT_TYPES:
+        return to_native(read_tensor(attribute.t, external).tolist())
+    value = _plain_value(attribute)
+    return onnx.AttributeProto.AttributeType.Name(attribute.type) if value is None else value
 
 
 def _plain_value(attribute: Any) -> Any:

@@ -4,7 +4,8 @@ import base64
 import keyword
 import math
 import re
-from collections.abc import Callable, Mapping
+import zlib
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -16,6 +17,7 @@ from opserve.arrays import Array, read_only
 from opserve.bare import checked_shape
 from opserve.composites.onnx.operator import ELEMENT_TYPES
 from opserve.errors import InvalidGraph, excerpt
+from opserve.formats.onnx.scopes import all_nodes, subgraphs_of
 from opserve.limits import limits
 
 ExternalData: TypeAlias = Callable[[str], Any]  # from a location to that file's bytes
@@ -70,22 +72,63 @@ def read_tensor(tensor: Any, external: ExternalData) -> Array:
         raise InvalidGraph(f"{what} has a negative size")
     shape = checked_shape(list(tensor.dims))
     try:
-        if tensor.data_location != onnx.TensorProto.EXTERNAL:
+        if not is_external(tensor):
             return read_only(np.require(onnx.numpy_helper.to_array(tensor), dtype, "A"))
-        fields = {entry.key: entry.value for entry in tensor.external_data}
-        location, start = fields.get("location", ""), int(fields.get("offset", 0))
-        data, end = external(location), start + math.prod(shape) * dtype.itemsize
+        data = external_bytes(tensor, external, math.prod(shape) * dtype.itemsize)
+        return read_only(np.require(data.view(dtype), None, "A").reshape(shape))
+    except (ValueError, TypeError, OverflowError) as error:
+        raise InvalidGraph(f"{what} is damaged: {error}") from None
+
+
+def is_external(tensor: Any) -> bool:
+    return bool(tensor.data_location == onnx.TensorProto.EXTERNAL)
+
+
+def external_bytes(tensor: Any, external: ExternalData, size: int | None = None) -> Array:
+    """`size` is what its shape and type come to, if we know the type."""
+    what, fields = f"the tensor {excerpt(tensor.name)}", {x.key: x.value for x in tensor.external_data}
+    location = fields.get("location", "")
+    try:
+        data, start, stated = external(location), int(fields.get("offset", 0)), int(fields.get("length", 0))
         if bytes(data[: len(LFS_POINTER)]) == LFS_POINTER:
             raise InvalidGraph(
                 f"the external data {excerpt(location)} is a Git LFS pointer; run `git lfs pull`"
             )
-        if end > len(data):
+        size = stated or len(data) - start if size is None else size
+        if stated and stated < size:
+            raise InvalidGraph(f"{what} is damaged: it needs {size:,} bytes, and its length is {stated:,}")
+        if (end := start + max(size, 0)) > len(data):
             raise InvalidGraph(f"the external data {excerpt(location)} is cut short: {what} ends at {end:,}")
-        return read_only(
-            np.require(np.frombuffer(data, dtype, math.prod(shape), start), None, "A").reshape(shape)
-        )
-    except (ValueError, TypeError, OverflowError, OSError) as error:
+        return np.frombuffer(data, "uint8", end - start, start)
+    except (ValueError, OverflowError, OSError) as error:
         raise InvalidGraph(f"{what} is damaged: {error}") from None
+
+
+def take_bytes(tensor: Any, external: ExternalData) -> Array:
+    """Remove a tensor's raw data from its message, or the note of where that is, and give the data."""
+    data = (
+        external_bytes(tensor, external) if is_external(tensor) else np.frombuffer(tensor.raw_data, "uint8")
+    )
+    for field in "raw_data", "external_data", "data_location":
+        tensor.ClearField(field)
+    return read_only(data)
+
+
+def embed(tensor: Any, external: ExternalData) -> None:
+    """So that a message which is kept needs no other file."""
+    if is_external(tensor):
+        tensor.raw_data = take_bytes(tensor, external).tobytes()
+
+
+def tensors_in(node: Any) -> Iterator[Any]:
+    """Those of its attributes and its subgraphs."""
+    for part in all_nodes([node]):
+        sparse = [x for graph in subgraphs_of(part) for x in graph.sparse_initializer]
+        yield from (x for graph in subgraphs_of(part) for x in graph.initializer)
+        for attribute in part.attribute:
+            sparse += [attribute.sparse_tensor, *attribute.sparse_tensors]
+            yield from (attribute.t, *attribute.tensors)
+        yield from (side for x in sparse for side in (x.values, x.indices))
 
 
 def read_sparse(sparse: Any, external: ExternalData) -> Array:
@@ -101,14 +144,17 @@ def read_sparse(sparse: Any, external: ExternalData) -> Array:
     return dense
 
 
-def dims_of(tensor_type: Any) -> list[int | str | None] | None:
-    """A name is made one that expressions can hold."""
+def dims_of(tensor_type: Any, spellings: dict[str, str]) -> list[int | str | None] | None:
+    """A name is made one that expressions can hold. `spellings` has the file's own for each so far."""
 
     def read(dim: Any) -> int | str | None:
         name = re.sub(r"\W", "_", str(dim.dim_param)[:64], flags=re.ASCII)
         if not re.search("[A-Za-z]", name) or name == "None":
             return dim.dim_value if dim.dim_value > 0 else None
-        return f"_{name}" if name[0].isdigit() or keyword.iskeyword(name) else name
+        name = f"_{name}" if name[0].isdigit() or keyword.iskeyword(name) else name
+        if spellings.setdefault(name, dim.dim_param) != dim.dim_param:  # N+1 and N-1 are two sizes
+            return f"{name}_{zlib.crc32(dim.dim_param.encode()):x}"
+        return name
 
     return [*map(read, tensor_type.shape.dim)] if tensor_type.HasField("shape") else None
 

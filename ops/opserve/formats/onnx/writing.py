@@ -1,21 +1,22 @@
 """A graph as an ONNX file: its operator sets, metadata and external data."""
 
-from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 
-from opserve.arrays import as_dtype, is_text
+from opserve.arrays import as_dtype
 from opserve.composites.onnx.operator import OnnxOperator
 from opserve.errors import InvalidGraph, InvalidInput, unknown_name
-from opserve.formats.onnx.functions import all_nodes
-from opserve.formats.onnx.graph_writer import File, GraphWriter, is_plugin, stands_in
+from opserve.formats.onnx.functions import domain_of, imports_of
+from opserve.formats.onnx.graph_writer import File, GraphWriter, is_original, is_plugin
 from opserve.formats.onnx.lowering import LOWEST_OPSET
-from opserve.formats.onnx.reading import STANDARD_DOMAINS
+from opserve.formats.onnx.messages import draft_of, tensor_message
+from opserve.formats.onnx.originals import operators_in
+from opserve.formats.onnx.scopes import all_nodes
 from opserve.formats.onnx.tensors import from_text
+from opserve.formats.onnx.versions import is_same_between, is_spelled_for
 from opserve.graph.graph import Graph
 from opserve.graph.inference import declared_spec
 from opserve.graph.interface import required_inputs
@@ -49,24 +50,19 @@ def write_onnx(graph: Graph, shapes: Mapping[str, Any], dtypes: Mapping[str, Any
     inputs = _input_specs(graph, shapes, dtypes)
     model = from_text(onnx.ModelProto, graph.metadata["model"]) if "model" in graph.metadata else _new_model()
     is_small = sum(array.nbytes for array in graph.parameters().values()) < LARGEST_FILE // 2
-    file = File(_opset(graph, model), is_small)
+    imports = imports_of(model)
+    file = File(imports, _versions(graph, imports), is_small)
     with Solver(is_cautious=True):
         written = GraphWriter(file, graph, inputs, {}).write()
     if file.refusals:
         reasons = [f"{place} ({reason})" for place, reason in list(file.refusals.items())[:_MOST_NAMED]]
         raise InvalidGraph(f"{len(file.refusals):,} node(s) can't be written as ONNX: {'; '.join(reasons)}")
     written.name, written.doc_string = model.graph.name or "model", model.graph.doc_string
+    written.metadata_props.extend(model.graph.metadata_props)
+    written.initializer.extend(model.graph.initializer)  # the defaults of inputs that nothing reads
     model.graph.CopyFrom(written)
-    for name, array in file.initializers.items():
-        if is_text(array.dtype):
-            raise InvalidGraph(f"the parameter {name!r} is text, which can't be written as ONNX")
-        model.graph.initializer.append(onnx.numpy_helper.from_array(np.asarray(array), name))
-    versions = {x.domain: x.version for x in model.opset_import if x.domain not in STANDARD_DOMAINS}
-    versions = (
-        dict.fromkeys({x.domain for x in all_nodes(written.node)} - {"ai.onnx"}, 1)
-        | versions
-        | {"": file.opset}
-    )
+    model.graph.initializer.extend(tensor_message(*pair) for pair in file.initializers.items())
+    versions = {**dict.fromkeys(map(domain_of, all_nodes(written.node)), 1), **file.versions}
     del model.opset_import[:]
     model.opset_import.extend(onnx.helper.make_opsetid(*pair) for pair in sorted(versions.items()))
     model.ir_version = max(model.ir_version, 4, onnx.helper.find_min_ir_version_for(model.opset_import, True))
@@ -90,12 +86,22 @@ def _input_specs(graph: Graph, shapes: Mapping[str, Any], dtypes: Mapping[str, A
     return specs
 
 
-def _opset(graph: Graph, model: Any) -> int:
-    """The operator set of the graph's ONNX nodes, or a recent one if other nodes must be converted."""
-    calls = [node.call for node in with_inner(graph.nodes) if node.call and not is_plugin(node.call)]
-    counts = Counter(call.kwargs["opset"] for call in calls if isinstance(call.own, OnnxOperator))
-    stated = [x.version for x in model.opset_import if x.domain in STANDARD_DOMAINS]
-    usual: int = max(stated) if stated else max(counts, default=LOWEST_OPSET)
-    if all(stands_in(call, (), usual) for call in calls):
-        return usual
-    return max(usual, LOWEST_OPSET, *counts)
+def _versions(graph: Graph, imports: Mapping[str, int]) -> dict[str, int]:
+    """Each domain's operator set: the one that was read, unless some node needs a later one."""
+    nodes = [node for node in with_inner(graph.nodes) if not node.is_variable]
+    used = [operator for node in nodes if is_original(node) for operator in operators_in(node, imports)]
+    ours = [node for node in nodes if node.call and not is_plugin(node.call)]
+    drafts = [
+        (draft_of(x.bind(), x.stated, ()), x.kwargs["opset"])
+        for x in ours
+        if isinstance(x.bind().own, OnnxOperator)
+    ]
+    used += [("", draft.op_type, opset) for draft, opset in drafts]
+    latest = {domain: version for domain, _, version in sorted(used, key=lambda operator: operator[2])}
+    usual = imports.get("", latest.get("", LOWEST_OPSET))
+    stays = (
+        len(drafts) == len(ours)
+        and all(is_spelled_for(draft, usual) for draft, _ in drafts)
+        and all(is_same_between(op_type, version, usual) for domain, op_type, version in used if not domain)
+    )
+    return {**imports, **latest, "": usual if stays else max(usual, LOWEST_OPSET, latest.get("", 0))}
