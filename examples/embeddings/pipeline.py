@@ -18,7 +18,7 @@ tokenizer.enable_padding(pad_to_multiple_of=16)  # each new length is planned on
 
 
 @opserve.op(outputs=("ids", "mask", "types"), shape="(n)->(n,?),(n,?),(n,?)", dtypes="int64")
-def tokenize(text):
+def tokenize(text: opserve.Text):
     """Each sentence's tokens, which of them aren't padding, and their types."""
     if not len(text):
         raise opserve.InvalidInput("send at least one sentence")

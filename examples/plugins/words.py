@@ -8,13 +8,13 @@ import opserve
 
 
 @opserve.op(shape="(n)->(n)", dtypes="int64")
-def count_words(text):
+def count_words(text: opserve.Text):
     """The number of words in each line."""
     return np.array([len(line.split()) for line in text])
 
 
 @opserve.op(shape="(n)->(n,?)", dtypes="int64")
-def hash_words(text, *, buckets: int):
+def hash_words(text: opserve.Text, *, buckets: int):
     """Each word as a number from 1 to `buckets` - 1. Lines are padded with 0 to the longest."""
     rows = [[1 + zlib.crc32(word.encode()) % (buckets - 1) for word in line.split()] for line in text]
     width = max(map(len, rows), default=0)

@@ -13,7 +13,7 @@ from opserve.operators.base import EnvArguments, Operator
 from opserve.operators.progress import Progress
 from opserve.operators.registry import register
 from opserve.operators.resources import Random, TempSpace
-from opserve.operators.schema import Aux
+from opserve.operators.schema import Aux, Text
 from opserve.optional import full_install
 from opserve.passes.custom import CustomPass, graph_pass
 from opserve.passes.driver import apply_pass
@@ -32,6 +32,7 @@ __all__ = [
     "Progress",
     "Random",
     "TempSpace",
+    "Text",
     "apply_pass",
     "compile",
     "constant",

@@ -26,6 +26,18 @@ def from_items(items: Sequence[Any], dtype: DType, shape: tuple[int, ...]) -> Ar
         raise InvalidInput(f"a string can't be written as UTF-8: {error}") from None
 
 
+def as_strings(array: Array) -> Array:
+    """Bytes as the text that they spell. Strings stay, and an array with no items may have any dtype."""
+    if array.dtype == STRING:
+        return array
+    if array.size and array.dtype != BYTES:
+        raise InvalidInput(f"it takes text, got {shown(array.dtype)}")
+    try:
+        return from_items([item.decode() for item in array.flat], STRING, array.shape)
+    except UnicodeDecodeError as error:
+        raise InvalidInput(f"{excerpt(error.object)} is not UTF-8") from None
+
+
 def first_item(nested: Any) -> Any:
     while isinstance(nested, list | tuple) and nested:
         nested = nested[0]

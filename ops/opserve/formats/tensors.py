@@ -43,8 +43,8 @@ class Tensor(msgspec.Struct, forbid_unknown_fields=True):
     data: list[Any] | str | None = None
 
 
-MsgpackTensor: TypeAlias = PackedTensor | list[Any] | int | float | str
-JsonTensor: TypeAlias = Tensor | list[Any] | int | float | str
+MsgpackTensor: TypeAlias = PackedTensor | list[Any] | bool | int | float | str
+JsonTensor: TypeAlias = Tensor | list[Any] | bool | int | float | str
 
 
 def to_array(tensor: MsgpackTensor | JsonTensor, may_shift: bool = False) -> Array | Spec | Bare:
@@ -84,6 +84,8 @@ def from_bytes(data: memoryview, dtype: DType, shape: tuple[int, ...], may_shift
     if len(data) != (size := math.prod(shape) * dtype.itemsize):
         raise InvalidInput(f"{dtype} of shape {shape} takes {size:,} bytes, but data has {len(data):,}")
     array = np.ndarray(shape, dtype, data)
+    if dtype.kind == "b":  # any byte but 0 is true, as in Pillow's masks, while kernels count on 1
+        return np.asarray(array.view("uint8") != 0)
     if array.flags.aligned:
         return array
     if not may_shift or data.readonly:

@@ -1,5 +1,8 @@
 """Messages to bytes and back, in the wire's two media types."""
 
+import json
+import math
+import re
 import secrets
 from codecs import BOM_UTF8
 from collections.abc import Iterable, Iterator
@@ -9,7 +12,7 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
-from opserve.bare import Bare
+from opserve.bare import Bare, exact
 from opserve.errors import BadBody, InvalidInput, TooLarge
 from opserve.expr.nodes import Expr
 from opserve.formats.footprint import check_json, check_msgpack
@@ -22,6 +25,7 @@ Pieces: TypeAlias = list[bytes | memoryview]
 
 _LARGE = 1 << 15  # bytes of a tensor that are worth not copying
 _MARK = secrets.token_bytes(16)  # holds a large tensor's place in the encoded message; it is never sent
+_NOT_FINITE = re.compile(rb"NaN|Infinity")
 
 
 def typed(message: Any, media_type: str) -> Any:
@@ -32,8 +36,8 @@ def typed(message: Any, media_type: str) -> Any:
 
 
 @cache
-def _decoder(message: Any, media_type: str) -> Any:
-    return (msgspec.msgpack if media_type == MSGPACK else msgspec.json).Decoder(typed(message, media_type))
+def _decoder(message: Any, media_type: str, encoding: str) -> Any:
+    return (msgspec.msgpack if encoding == MSGPACK else msgspec.json).Decoder(typed(message, media_type))
 
 
 def decode(body: Any, message: Any, media_type: str) -> Any:
@@ -44,14 +48,31 @@ def decode(body: Any, message: Any, media_type: str) -> Any:
         else:
             check_json(body := memoryview(body)[len(BOM_UTF8) :] if body[:3] == BOM_UTF8 else body)
         try:
-            return _decoder(message, media_type).decode(body)
-        except msgspec.ValidationError as error:
-            _decoder(msgspec.Raw, media_type).decode(body)  # a wrong field may be the start of garbage
-            raise InvalidInput(str(error)[:500]) from None
-    except (msgspec.DecodeError, UnicodeDecodeError) as error:
+            return _checked(body, message, media_type, media_type)
+        except msgspec.DecodeError:
+            if media_type == MSGPACK or not _NOT_FINITE.search(body):
+                raise
+        # JSON has no NaN or Infinity, and msgspec refuses them. Python's encoder writes them all the same.
+        packed = msgspec.msgpack.encode(json.loads(str(body, "utf-8"), parse_float=_finite))
+        return _checked(packed, message, JSON, MSGPACK)
+    except (msgspec.DecodeError, ValueError, OverflowError) as error:
         raise BadBody(f"the body is not {media_type}: {error}") from None
     except RecursionError:
         raise TooLarge("the body is nested too deeply") from None
+
+
+def _checked(body: Any, message: Any, media_type: str, encoding: str) -> Any:
+    try:
+        return _decoder(message, media_type, encoding).decode(body)
+    except msgspec.ValidationError as error:
+        _decoder(msgspec.Raw, media_type, encoding).decode(body)  # a wrong field may be the start of garbage
+        raise InvalidInput(str(error)[:500]) from None
+
+
+def _finite(digits: str) -> float:
+    if math.isinf(number := float(digits)):
+        raise InvalidInput(f"{digits[:80]} is too large for float64")
+    return number
 
 
 def chunks(pieces: Iterable[Any], size: int) -> Iterator[memoryview]:
@@ -62,12 +83,19 @@ def chunks(pieces: Iterable[Any], size: int) -> Iterator[memoryview]:
 
 def _plain(value: Any) -> Any:
     if type(value) is Bare:
-        numbers = np.array(value.numbers)
+        numbers = exact(value.numbers)
+        if numbers.dtype == object:
+            numbers.flat = [*map(_packable, numbers.flat)]
         return (numbers.astype(int) if numbers.dtype == bool else numbers).tolist()
     native = str(value) if isinstance(value, Expr) else to_native(value)
     if native is value:
         raise InvalidInput(f"a {type(value).__name__} can't be sent")
     return native
+
+
+def _packable(number: Any) -> Any:
+    """msgpack's integers have 64 bits, and only floating dtypes hold larger ones."""
+    return float(number) if isinstance(number, int) and not -(2**63) <= number < 2**64 else number
 
 
 def _json_value(value: Any) -> Any:

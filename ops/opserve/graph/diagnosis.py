@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from opserve.arrays import shown
+from opserve.arrays import FLOAT32, shown
 from opserve.errors import InvalidInput, MissingOp, OpserveError, ShapeMismatch, excerpt
 from opserve.graph.graph import Graph
 from opserve.graph.inference import Inference, declared_spec, infer
@@ -66,7 +66,7 @@ def _fits(nodes: Sequence[Node], given: Mapping[str, Any], fixed: Mapping[str, A
 
 def _usual_mistakes(graph: Graph, inputs: Mapping[str, Any]) -> Iterator[tuple[str, dict[str, Spec]]]:
     """Each with the inputs as they would be without it."""
-    dtypes = input_dtypes(graph)
+    dtypes = {name: FLOAT32 if dtype is None else dtype for name, dtype in input_dtypes(graph).items()}
     cast = {
         name: Spec(x.shape, dtypes[name])
         for name, x in inputs.items()

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opserve.arrays import FLOAT32, DType
+from opserve.arrays import FLOAT32, STRING, DType
 from opserve.errors import InvalidInput, excerpt, unknown_name
 from opserve.graph.calling import GraphShapes
 from opserve.graph.graph import Graph
@@ -22,32 +22,42 @@ def required_inputs(graph: Graph) -> dict[str, Spec]:
     order = {name: place for place, name in enumerate(graph.declared_inputs)}
     values.sort(key=lambda value: order.get(value.name, len(order)))
     return {
-        value.name: Spec(value.shape, _likely_dtype(graph, value))
+        value.name: Spec(value.shape, FLOAT32 if (dtype := _likely_dtype(graph, value)) is None else dtype)
         for value in values
         if graph.constant(value) is None
     }
 
 
-def input_dtypes(graph: Graph) -> dict[str, DType]:
-    """The dtype that each variable is meant to have."""
+def input_dtypes(graph: Graph) -> dict[str, Any]:
+    """The dtype that each variable is meant to have, or None where nothing tells."""
     values = (node.outputs[0] for node in graph.nodes if node.is_variable)
     return {value.name: _likely_dtype(graph, value) for value in values}
 
 
-def _likely_dtype(graph: Graph, value: Value) -> DType:
-    """As declared, or else that of the first weights that the value meets."""
+def _likely_dtype(graph: Graph, value: Value) -> DType | None:
+    """As declared, or as an operator's annotation says, or else that of the first weights that it meets.
+
+    Integer constants tell nothing: they may be indices, masks or quantized weights.
+    """
     parameter = graph.constant(value)
     declared: DType | None = (declared_spec(value.node) if parameter is None else parameter).dtype
+    if declared is None and any(_takes_as_text(node, value) for node in value.consumers):
+        return STRING
     for _ in range(_MOST_STEPS_TO_WEIGHTS):
         if declared is not None or not value.consumers:
             break
         node = value.consumers[0]
         if node.missing_op or "dtype" in node.kwargs or node.inputs[0] is not value:
             break
-        weights = [array for other in node.inputs if (array := graph.constant(other)) is not None]
-        declared = weights[0].dtype if weights else None
+        constants = (graph.constant(other) for other in node.inputs)
+        declared = next((x.dtype for x in constants if x is not None and x.dtype.kind in "fc"), None)
         value = node.outputs[0]
-    return FLOAT32 if declared is None else declared
+    return declared
+
+
+def _takes_as_text(node: Node, value: Value) -> bool:
+    texts = node.call.texts if node.call else ()
+    return any(x is value and place in texts for place, x in enumerate(node.inputs))
 
 
 def aux_names(nodes: Sequence[Node]) -> set[str]:

@@ -83,7 +83,7 @@ def _at(items: Sequence[Any], place: int) -> Any:
 def _input(call: Call, name: str, shape: tuple[int, ...], written: Any, numbers: Array) -> Array:
     if isinstance(written, np.ndarray):
         return np.resize(written, shape)
-    if _TEXT_NAME.search(name) and not call.trusted:
+    if call.inputs.index(name) in call.texts or (_TEXT_NAME.search(name) and not call.trusted):
         return np.resize(np.array(_TEXTS, "T"), shape)
     if name in call.without_gradient or "label" in name or "indices" in name:
         numbers = np.array([1, 0] if call.trusted else [0])

@@ -8,6 +8,7 @@ import numpy as np
 
 from opserve.arrays import (
     FLOAT32,
+    STRING,
     DType,
     Namespace,
     as_dtype,
@@ -84,6 +85,8 @@ class Binding:
         self.labels = set(operator.list_labels(env))
         self.optional = self.labels | set(operator.list_optional(env))
         self.without_gradient = self.labels | set(operator.list_indices(env))
+        texts = set(self.own.list_texts(env))
+        self.texts = {place for place, name in enumerate(self.inputs) if name in texts}
         self.is_random = resources.Random in self.resources
         if not self.outputs or not all(isinstance(name, str) for name in self.inputs + self.outputs):
             raise TypeError("it must list its inputs, and at least one output, by name")
@@ -130,6 +133,8 @@ class Binding:
         self, shapes: Shapes, dtypes: DTypes
     ) -> tuple[list[Shape | None], list[Shape | None], list[DType | None]]:
         """The inputs' shapes, and the outputs' shapes and dtypes, under the current solver."""
+        if self.texts:
+            dtypes = [STRING if at in self.texts and x is not None else x for at, x in enumerate(dtypes)]
         has_text = any(map(is_text, dtypes))
         if has_text and self.trusted:
             raise refusal_of_text(self.inputs, dtypes).at(self.operator.name)

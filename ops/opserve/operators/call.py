@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from opserve.arrays import (
+    BYTES,
     Array,
     Namespace,
     is_text,
@@ -23,12 +24,12 @@ from opserve.operators import resources
 from opserve.operators.base import EnvArguments, Operator
 from opserve.operators.binding import Binding, Dependency
 from opserve.operators.differences import Differences
-from opserve.operators.own import Engine
+from opserve.operators.own import Engine, OwnOperator
 from opserve.operators.progress import Listener, reporting
 from opserve.operators.results import conformed
 from opserve.operators.shapes import show
 from opserve.operators.specs import Spec, differ, fits, is_fixed
-from opserve.text import refusal_of_text
+from opserve.text import as_strings, refusal_of_text
 
 _shape_of = attrgetter("shape")
 _quietly: Callable[..., Any] = np.errstate(all="ignore")(call)
@@ -79,12 +80,38 @@ class Call(Binding):
 
     def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:
         """Forward on inputs that are known to give `specs`. Auxiliary states change in place."""
-        return self.guard(self._run, inputs, specs, context)
+        try:
+            return self.guard(self._run, inputs, specs, context)
+        except (InvalidInput, PluginFailed) as error:
+            self._suggest_text(error, inputs)
+            raise
+
+    def _suggest_text(self, error: Exception, inputs: Sequence[Array]) -> None:
+        """The Open Inference Protocol has only bytes, so they reach functions written for strings."""
+        given = enumerate(zip(self.inputs, inputs, strict=False))
+        names = [
+            name for at, (name, x) in given if x is not None and x.dtype == BYTES and at not in self.texts
+        ]
+        is_users_function = isinstance(self.operator, OwnOperator) and not self.trusted
+        if names and is_users_function and "opserve.Text" not in str(error):
+            error.args = (f"{error} ({names[0]} came as bytes; for strings, annotate it as opserve.Text)",)
+
+    def _with_strings(self, inputs: Sequence[Array]) -> list[Array]:
+        converted = list(inputs)
+        for place in self.texts:
+            if isinstance(converted[place], np.ndarray):
+                try:
+                    converted[place] = as_strings(converted[place])
+                except InvalidInput as error:
+                    raise error.at(f"input {self.inputs[place]!r}") from None
+        return converted
 
     def _run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:
         count = len(self.arguments)
         if len(inputs) != len(self.inputs):
             inputs = self.padded(inputs, self.inputs)
+        if self.texts:
+            inputs = self._with_strings(inputs)
         env = self.make_env([*map(_shape_of, specs)], (), context.xp, context.engine)
         try:
             results = self._invoke(self.operator.forward, env, context, [inputs[:count]], inputs[count:])
@@ -205,7 +232,7 @@ class Call(Binding):
             raise InvalidInput("has no backward")
         if self.is_random and context.seed is None:
             raise InvalidInput("draws random numbers, so backward needs the seed that forward returned")
-        inputs, count = self.complete(inputs), len(self.arguments)
+        inputs, count = self._with_strings(self.complete(inputs)), len(self.arguments)
         if outputs is None and needed.outputs:
             if blank := [name for name, x in zip(self.inputs, inputs, strict=True) if isinstance(x, Spec)]:
                 raise InvalidInput(f"backward needs the outputs {needed.outputs}, or the data of {blank}")

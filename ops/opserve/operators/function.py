@@ -163,6 +163,10 @@ class FunctionOperator(OwnOperator):
     def list_optional(self, env: EnvArguments) -> Sequence[str]:
         return self._schema.optional
 
+    def list_texts(self, env: EnvArguments) -> Sequence[str]:
+        texts = self._schema.texts
+        return [name for name, parameter in self._slots(env) if parameter in texts] if texts else []
+
     def infer_shape(self, env: EnvArguments, shapes: Shapes) -> tuple[Shapes, Shapes]:
         slots, names = self._input_slots(env), self.list_outputs(env)
         inputs: list[Any] = list(shapes)
@@ -203,7 +207,8 @@ class FunctionOperator(OwnOperator):
         if type(result) is np.ndarray:
             return [result]
         # A list of strings is one tensor, as in `return [line.upper() for line in text]`.
-        if type(result) is list and len(self._outputs) == 1 and isinstance(first_item(result), str | bytes):
+        is_one_list = type(result) is list and len(self._outputs) == 1
+        if is_one_list and (not result or isinstance(first_item(result), str | bytes)):
             return [result]
         return as_list(result)
 

@@ -56,6 +56,10 @@ class OwnOperator(Operator):
         """The kwargs, with `num_args` filled in where it counts variadic inputs."""
         return kwargs
 
+    def list_texts(self, env: EnvArguments) -> Sequence[str]:
+        """The inputs that it gets as strings, also where a caller sends them as bytes."""
+        return []
+
     def scratch(self, env: EnvArguments, shapes: Shapes) -> int:
         """Elements of temporary storage, where that may dwarf the inputs and outputs."""
         return 0

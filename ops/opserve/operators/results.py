@@ -26,7 +26,10 @@ def conformed(name: str, result: Any, spec: Spec, xp: Namespace, is_trusted: boo
             raise PluginFailed(
                 f"{name} must be {shown(spec.dtype)}, got {shown(result.dtype)}; dtypes= declares another"
             )
-        result = (result.real if kinds == "cf" else result).astype(spec.dtype)
+        converted = (result.real if kinds == "cf" else result).astype(spec.dtype)
+        if not is_trusted and kinds == "ii" and (converted != result).any():
+            raise PluginFailed(f"{name} has values that don't fit {spec.dtype}; dtypes= declares another")
+        result = converted
     if spec.shape != result.shape and not fits(result.shape, spec.shape):
         raise PluginFailed(f"{name} must have shape {show(spec.shape)}, got {show(result.shape)}")
     return result

@@ -15,6 +15,7 @@ MAX_INPUTS = 100_000
 ENV_FIELDS = ("is_train", "wrt")
 
 Aux: TypeAlias = Annotated[np.ndarray[Any, Any], "auxiliary state"]
+Text: TypeAlias = Annotated[np.ndarray[Any, Any], "strings"]
 InputCount: TypeAlias = Annotated[int, msgspec.Meta(ge=1, le=MAX_INPUTS)]
 
 
@@ -34,6 +35,7 @@ class Schema:
         self.variadic: str | None = None
         self.aux: list[str] = []
         self.optional: list[str] = []
+        self.texts: list[str] = []
         self.resources: dict[str, type] = {}
         self.kwargs: list[Kwarg] = []
         if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
@@ -47,6 +49,8 @@ class Schema:
                 self._add_tensor(parameter, hint)
             elif hint == Aux:
                 raise TypeError(f"the auxiliary state {name!r} is a tensor, so it goes before the *")
+            elif hint == Text:
+                raise TypeError(f"{name!r} is a tensor of text, so it goes before the *; a kwarg is a `str`")
             elif isinstance(hint, type) and hint in RESOURCE_NAMES:
                 self.resources[name] = hint
             elif name not in env_fields:
@@ -68,6 +72,8 @@ class Schema:
             self.variadic = name
         else:
             self.arguments.append(name)
+        if hint in (Text, Text | None):
+            self.texts.append(name)
         if parameter.default is None:
             self.optional.append(name)
 

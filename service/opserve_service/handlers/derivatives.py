@@ -11,14 +11,14 @@ from opserve.operators.progress import reporting
 from opserve_service.handlers import graphs
 from opserve_service.handlers.context import Context
 from opserve_service.handlers.jobs import Job
-from opserve_service.handlers.operators import run
+from opserve_service.handlers.operators import read_call, run
 from opserve_service.handlers.routes import route
 
 
 @route("POST", "/v1/ops/{op}/jvp", body=m.OpJvp, reply=m.OpTangents)
 def jvp_op(context: Context, job: Job, body: m.OpJvp[Any]) -> m.OpTangents[Any]:
     """Run an operator in forward mode: its outputs, and their derivatives along the inputs' tangents."""
-    call, inputs = context.call(job.name, body, len(body.inputs)), context.inputs(body.inputs)
+    call, inputs = read_call(context, job, body)
     tangents = settle_like(context.arrays(body.tangents, "tangents"), inputs)
     forward = run(context, job, call, inputs, body.seed)
     context.check_result(job, 2 * forward.outputs)
@@ -34,7 +34,7 @@ def jvp_op(context: Context, job: Job, body: m.OpJvp[Any]) -> m.OpTangents[Any]:
 @route("POST", "/v1/ops/{op}/jacobian", body=m.OpJacobianRequest, reply=m.OpJacobian)
 def jacobian_op(context: Context, job: Job, body: m.OpJacobianRequest[Any]) -> m.OpJacobian[Any]:
     """Run an operator, and compute the derivative of every output element by every input element."""
-    call, inputs = context.call(job.name, body, len(body.inputs)), context.inputs(body.inputs)
+    call, inputs = read_call(context, job, body)
 
     def check_size(outputs: list[Any]) -> None:
         context.check_result(job, [*outputs, *jacobian_specs(call, inputs, outputs, body.wrt).values()])

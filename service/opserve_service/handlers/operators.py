@@ -5,7 +5,7 @@ from contextlib import suppress
 from typing import Any
 
 from opserve.arrays import TENSOR_DTYPES, Array
-from opserve.bare import settle_like
+from opserve.bare import settle_beside, settle_like
 from opserve.errors import Conflict, InvalidInput, NotFound, StoreFailed, unknown_name
 from opserve.formats import messages as m
 from opserve.formats.tensors import dtype_name
@@ -107,9 +107,14 @@ def infer_op_shape(context: Context, job: Job, body: m.OpInfer) -> dict[str, Any
 @route("POST", "/v1/ops/{op}/forward", body=m.OpForward, reply=m.OpOutputs)
 def forward_op(context: Context, job: Job, body: m.OpForward[Any]) -> Answer:
     """Run an operator."""
-    call, inputs = context.call(job.name, body, len(body.inputs)), context.inputs(body.inputs)
+    call, inputs = read_call(context, job, body)
     result = run(context, job, call, inputs, body.seed)
     return answer_with(reply(call, result), job.accept, target=call.operator)
+
+
+def read_call(context: Context, job: Job, body: Any, needs_data: bool = True) -> tuple[Call, list[Array]]:
+    call = context.call(job.name, body, len(body.inputs))
+    return call, settle_beside(context.arrays(body.inputs, "inputs", needs_data), call.texts)
 
 
 def run(context: Context, job: Job, call: Call, inputs: list[Array], seed: int | None = None) -> Forward:
@@ -132,8 +137,7 @@ def reply(call: Call, result: Forward) -> m.OpOutputs[Any]:
 @route("POST", "/v1/ops/{op}/backward", body=m.OpBackward, reply=m.OpGrads)
 def backward_op(context: Context, job: Job, body: m.OpBackward[Any]) -> m.OpGrads[Any]:
     """Compute the gradients of an operator's arguments."""
-    call = context.call(job.name, body, len(body.inputs))
-    inputs = context.inputs(body.inputs, needs_data=False)
+    call, inputs = read_call(context, job, body, needs_data=False)
     expected = call.expect(inputs)
     out_grads = settle_like(context.arrays(body.out_grads, "out_grads", needs_data=False), expected)
     outputs = None

@@ -12,17 +12,19 @@ from opserve.formats import wire
 from opserve.formats.messages import Env
 from opserve.graph.interface import listed
 from opserve.operators.base import Operator
+from opserve.text import as_strings
 from opserve_service.handlers.context import Context, Loaded
 from opserve_service.handlers.jobs import Answer, Job, answer_with
 from opserve_service.handlers.open_inference.messages import (
     HEADER_LENGTH,
     InferParameters,
     InferRequest,
-    as_strings,
+    is_raw,
+    read_raw,
     read_request,
     write_tensor,
 )
-from opserve_service.handlers.open_inference.models import find_model
+from opserve_service.handlers.open_inference.models import find_model, only_input, query_kwargs
 from opserve_service.handlers.pending import GraphCall, OperatorCall, PendingCall
 from opserve_service.handlers.routes import route
 
@@ -39,7 +41,7 @@ class Inference:
 
     def __init__(self, context: Context, job: Job) -> None:
         model = find_model(context, job.name)
-        request, inputs = read_request(job, context.settings.max_call_bytes)
+        request, inputs = _read(job, model, context.settings.max_call_bytes)
         self._name, self._id, parameters = job.name, request.id, request.parameters or {}
         self._is_binary = _binary_by_default(parameters)
         self._wanted = [
@@ -87,6 +89,15 @@ def model_infer(context: Context, job: Job, body: None) -> Answer:
     """Run a stored graph, or an operator with the request's `parameters` as its kwargs."""
     inference = Inference(context, job)
     return inference.answer(inference.call.run(inference.call.inputs))
+
+
+def _read(job: Job, model: Loaded | Operator, limit: int) -> tuple[InferRequest, dict[str, Array]]:
+    if not is_raw(job):
+        return read_request(job, limit)
+    name, spec = only_input(job, model)
+    is_batched = (model.record if isinstance(model, Loaded) else model).batch_size > 1
+    request = InferRequest([], parameters={**query_kwargs(job), _BINARY: True})
+    return request, {name: read_raw(job, limit, name, spec, is_batched)}
 
 
 def _binary_by_default(parameters: dict[str, Any]) -> bool:

@@ -1,19 +1,20 @@
 """The protocol's requests and tensors, in JSON and with its binary tensor extension."""
 
 import math
-import re
 import zlib
 from typing import Any
 
+import numpy as np
 from msgspec import Struct
 
 from opserve.arrays import BYTES, DTYPES, STRING, Array, DType, is_text
-from opserve.bare import checked_shape, from_numbers
+from opserve.bare import check_nesting, checked_shape, from_numbers
 from opserve.errors import BadBody, BadMediaType, InvalidInput, OpserveError, TooLarge, excerpt
 from opserve.formats import wire
 from opserve.formats.tensors import Size, from_bytes, to_bytes, to_numbers
 from opserve.limits import limits
-from opserve.text import from_items
+from opserve.operators.specs import Spec
+from opserve.text import as_strings, from_items
 from opserve_service.handlers.jobs import Job
 
 HEADER_LENGTH = "inference-header-content-length"
@@ -23,8 +24,6 @@ DATATYPES = {
 _NAMES = {dtype: name for name, dtype in DATATYPES.items()} | {STRING: "BYTES"}
 _PREFIX = 4  # bytes that give the length of each element of BYTES, in binary data
 _BYTES_PER_ITEM = 64  # of such an element as a Python object, besides its length
-# A string, which is kept whole, or a number that JSON lacks and Python's encoders write all the same.
-_STRING_OR_NOT_FINITE = re.compile(rb'"(?:[^"\\]|\\.)*+"?|(NaN|-?Infinity)', re.DOTALL)
 
 
 class InferParameters(Struct):
@@ -55,9 +54,42 @@ class InferRequest(Struct):
     parameters: dict[str, Any] | None = None
 
 
+def dims(spec: Spec) -> list[int]:
+    """A dimension that may vary is -1. The protocol has no way to say that the rank isn't known."""
+    return [-1] if spec.shape is None else [dim if isinstance(dim, int) else -1 for dim in spec.shape]
+
+
 def datatype(dtype: DType | None) -> str:
     """The protocol's name for a dtype. It has none for complex numbers, nor for one that isn't known."""
     return "UNKNOWN" if dtype is None else _NAMES.get(dtype) or dtype.name.upper()
+
+
+def is_raw(job: Job) -> bool:
+    """Whether the body is one tensor's bytes, with no JSON before them."""
+    return job.extras.get(HEADER_LENGTH) == "0"
+
+
+def read_raw(job: Job, limit: int, name: str, spec: Spec, is_batched: bool) -> Array:
+    """The one input of a raw request, whose dtype and shape follow from the model's and from its length."""
+    body, what = memoryview(_decompressed(job, limit)), f"input {excerpt(name)}"
+    shape = dims(spec)
+    if spec.dtype is None:
+        raise InvalidInput(f"{what} has no declared datatype, so it needs an inference header")
+    if is_text(spec.dtype):
+        if math.prod(map(abs, shape)) != 1:
+            raise InvalidInput(f"a raw request holds one element of BYTES, but {what} has the shape {shape}")
+        return from_items([bytes(body)], BYTES, (1,) * len(shape))
+    if is_batched and shape.count(-1) > 1 and shape[0] == -1:
+        shape[0] = 1
+    if shape.count(-1) > 1:
+        raise InvalidInput(f"a raw request's length gives only one size, but {what} has the shape {shape}")
+    row = abs(math.prod(shape)) * spec.dtype.itemsize
+    count = len(body) // row if row and -1 in shape else 1
+    if count * row != len(body):
+        raise InvalidInput(
+            f"{what} is {datatype(spec.dtype)} of shape {shape}, which {len(body):,} bytes don't fit"
+        )
+    return from_bytes(body, spec.dtype, tuple(count if size == -1 else size for size in shape))
 
 
 def read_request(job: Job, limit: int) -> tuple[InferRequest, dict[str, Array]]:
@@ -68,7 +100,7 @@ def read_request(job: Job, limit: int) -> tuple[InferRequest, dict[str, Array]]:
         raise BadBody(
             f"Inference-Header-Content-Length is {excerpt(stated)}, and the body has {len(body):,} bytes"
         )
-    request, rest, inputs = _decoded(body[: int(stated)]), body[int(stated) :], {}
+    request, rest, inputs = wire.decode(body[: int(stated)], InferRequest, wire.JSON), body[int(stated) :], {}
     for tensor in request.inputs:
         size = tensor.parameters.binary_data_size if tensor.parameters else None
         try:
@@ -103,15 +135,6 @@ def _decompressed(job: Job, limit: int) -> Any:
     return body
 
 
-def _decoded(text: memoryview) -> InferRequest:
-    try:
-        request: InferRequest = wire.decode(text, InferRequest, wire.JSON)
-    except BadBody:
-        quoted = _STRING_OR_NOT_FINITE.sub(lambda found: b'"%s"' % found[1] if found[1] else found[0], text)
-        request = wire.decode(quoted, InferRequest, wire.JSON)
-    return request
-
-
 def _read_tensor(tensor: InferInput, binary: memoryview | None) -> Array:
     if tensor.datatype not in DATATYPES:
         raise InvalidInput(f"datatype must be one of {', '.join(DATATYPES)}, got {excerpt(tensor.datatype)}")
@@ -125,7 +148,9 @@ def _read_tensor(tensor: InferInput, binary: memoryview | None) -> Array:
     if tensor.data is None and 0 not in shape:
         raise InvalidInput("it has neither data nor binary_data_size")
     if is_text(dtype):
-        return from_items([*map(_encoded, _flat(tensor.data or [], len(shape)))], dtype, shape)
+        items = np.array(tensor.data or [], object)
+        check_nesting(items.shape, shape)
+        return from_items([*map(_encoded, items.ravel())], dtype, shape)
     return from_numbers(tensor.data or [], dtype, shape)
 
 
@@ -142,24 +167,10 @@ def _split(binary: memoryview, count: int) -> list[bytes]:
     return items
 
 
-def _flat(data: list[Any], rank: int) -> list[Any]:
-    for _ in range(rank - 1):
-        data = [item for part in data for item in (part if isinstance(part, list) else [part])]
-    return data
-
-
 def _encoded(item: Any) -> bytes:
     if not isinstance(item, str):
         raise InvalidInput(f"in JSON, the elements of BYTES are strings, got {excerpt(item)}")
     return item.encode()
-
-
-def as_strings(array: Array) -> Array:
-    """Bytes as the text that they spell."""
-    try:
-        return from_items([item.decode() for item in array.flat], STRING, array.shape)
-    except UnicodeDecodeError as error:
-        raise InvalidInput(f"{excerpt(error.object)} is not UTF-8") from None
 
 
 def write_tensor(name: str, array: Array, is_binary: bool) -> tuple[dict[str, Any], Any]:

@@ -4,19 +4,11 @@ import importlib.metadata
 from typing import Any
 
 from opserve.errors import OpserveError
-from opserve.operators.base import Operator
 from opserve.operators.registry import registry
-from opserve.operators.specs import Spec
 from opserve_service.handlers.context import Context, Loaded
-from opserve_service.handlers.jobs import Job
-from opserve_service.handlers.open_inference.messages import DATATYPES, datatype
-from opserve_service.handlers.open_inference.models import (
-    Signature,
-    find_model,
-    graph_signature,
-    operator_signature,
-    require_ready,
-)
+from opserve_service.handlers.jobs import Job, is_batched
+from opserve_service.handlers.open_inference.messages import DATATYPES, datatype, dims
+from opserve_service.handlers.open_inference.models import find_model, require_ready, signature
 from opserve_service.handlers.routes import route
 
 _CONFIG_TYPES = {name: f"TYPE_{name}" for name in DATATYPES} | {"BYTES": "TYPE_STRING"}
@@ -58,8 +50,8 @@ def model_ready(context: Context, job: Job, body: None) -> dict[str, Any]:
 def model_metadata(context: Context, job: Job, body: None) -> dict[str, Any]:
     """Describe a model's inputs and outputs. For an operator, the query may give kwargs."""
     inputs, outputs = (
-        [{"name": name, "datatype": datatype(spec.dtype), "shape": _dims(spec)} for name, spec in side]
-        for side in _signature(job, find_model(context, job.name))
+        [{"name": name, "datatype": datatype(spec.dtype), "shape": dims(spec)} for name, spec in side]
+        for side in signature(job, find_model(context, job.name))
     )
     return {"name": job.name, "versions": ["1"], "platform": "opserve", "inputs": inputs, "outputs": outputs}
 
@@ -73,11 +65,11 @@ def model_config(context: Context, job: Job, body: None) -> dict[str, Any]:
             {
                 "name": name,
                 "data_type": _CONFIG_TYPES.get(datatype(x.dtype), "TYPE_INVALID"),
-                "dims": _dims(x),
+                "dims": dims(x),
             }
             for name, x in side
         ]
-        for side in _signature(job, model)
+        for side in signature(job, model)
     )
     # To Triton, any other max_batch_size would limit a request's rows, and leave their axis out of `dims`.
     config = {
@@ -88,18 +80,7 @@ def model_config(context: Context, job: Job, body: None) -> dict[str, Any]:
         "output": outputs,
     }
     target = model.record if isinstance(model, Loaded) else model
-    if target.batch_size > 1:
+    if is_batched(target):
         config["dynamic_batching"] = {"max_queue_delay_microseconds": round(target.batch_wait * 1e6)}
         config["parameters"] = {"batch_size": {"string_value": str(target.batch_size)}}
     return config
-
-
-def _signature(job: Job, model: Loaded | Operator) -> Signature:
-    if isinstance(model, Loaded):
-        return graph_signature(model.graph)
-    return operator_signature(model, {key[1:]: text for key, text in job.extras.items() if key[0] == "?"})
-
-
-def _dims(spec: Spec) -> list[int]:
-    """A dimension that may vary is -1. The protocol has no way to say that the rank isn't known."""
-    return [-1] if spec.shape is None else [dim if isinstance(dim, int) else -1 for dim in spec.shape]

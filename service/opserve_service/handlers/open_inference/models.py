@@ -2,9 +2,10 @@
 
 from collections.abc import Callable
 from contextlib import suppress
+from functools import lru_cache
 from typing import Any, NamedTuple
 
-from opserve.arrays import FLOAT32, FLOAT64, DType
+from opserve.arrays import FLOAT32, FLOAT64, STRING, DType, is_text
 from opserve.errors import InvalidGraph, InvalidInput, MissingOp, NotFound, OpserveError, unknown_name
 from opserve.graph.graph import Graph
 from opserve.graph.inference import infer
@@ -18,6 +19,7 @@ from opserve.operators.registry import registry
 from opserve.operators.solver import Solver
 from opserve.operators.specs import Spec
 from opserve_service.handlers.context import Context, Loaded
+from opserve_service.handlers.jobs import Job
 
 _RANKS_TRIED = (2, 4, 3, 1, 5)
 
@@ -47,7 +49,27 @@ def require_ready(model: Loaded | Operator) -> None:
             raise InvalidGraph(f"missing weights: {listed(lacking)}")
 
 
-def graph_signature(graph: Graph) -> Signature:
+def query_kwargs(job: Job) -> dict[str, str]:
+    return {key[1:]: text for key, text in job.extras.items() if key[0] == "?"}
+
+
+def signature(job: Job, model: Loaded | Operator) -> Signature:
+    if isinstance(model, Loaded):
+        return _graph_signature(model.graph)
+    return _operator_signature(model, tuple(query_kwargs(job).items()))
+
+
+def only_input(job: Job, model: Loaded | Operator) -> tuple[str, Spec]:
+    """What a raw request is for."""
+    inputs = (
+        [*required_inputs(model.graph).items()] if isinstance(model, Loaded) else signature(job, model).inputs
+    )
+    if len(inputs) != 1:
+        raise InvalidInput(f"a raw request has one input, but the model takes {len(inputs)}")
+    return inputs[0]
+
+
+def _graph_signature(graph: Graph) -> Signature:
     inputs = required_inputs(graph)
 
     def outputs(assumed: Any) -> list[Spec]:
@@ -58,9 +80,10 @@ def graph_signature(graph: Graph) -> Signature:
     return Signature([*inputs.items()], [*zip(graph.output_names, _with_dtypes(outputs), strict=True)])
 
 
-def operator_signature(operator: Operator, kwargs: dict[str, str]) -> Signature:
-    """No operator declares its inputs' dtypes. One whose results follow them is shown on float32."""
-    schema = operator.list_kwargs() or ()
+@lru_cache(maxsize=64)
+def _operator_signature(operator: Operator, query: tuple[tuple[str, str], ...]) -> Signature:
+    """An operator declares no input's dtype but text. One whose results follow them is shown on float32."""
+    schema, kwargs = operator.list_kwargs() or (), dict(query)
     lacking = [kwarg.name for kwarg in schema if kwarg.default is REQUIRED and kwarg.name not in kwargs]
     if lacking:
         given = {x.name: x.parse(kwargs[x.name]) if x.name in kwargs else x.default for x in schema}
@@ -74,7 +97,8 @@ def operator_signature(operator: Operator, kwargs: dict[str, str]) -> Signature:
     if [str(x.dtype) for _, x in narrow.outputs] != [str(x.dtype) for _, x in wide.outputs]:
         return narrow
     is_guess = lacking and own_side(operator).trusted  # a built-in settles its dtypes as it is traced
-    return Signature(_untyped(narrow.inputs), _untyped(narrow.outputs) if is_guess else narrow.outputs)
+    inputs = [(name, x if is_text(x.dtype) else Spec(x.shape, None)) for name, x in narrow.inputs]
+    return Signature(inputs, _untyped(narrow.outputs) if is_guess else narrow.outputs)
 
 
 def _untyped(tensors: list[tuple[str, Spec]]) -> list[tuple[str, Spec]]:
@@ -86,7 +110,7 @@ def _bound_signature(call: Call, dtype: DType) -> Signature:
         inferred = call.infer([assumed] * len(call.inputs), dtypes)
         return [*map(Spec, inferred.outputs, inferred.output_dtypes)]
 
-    dtypes = [dtype] * len(call.inputs)
+    dtypes = [STRING if place in call.texts else dtype for place in range(len(call.inputs))]
     inputs = zip(call.inputs, map(Spec, call.infer((), dtypes).inputs, dtypes), strict=True)
     return Signature(
         [(name, spec) for name, spec in inputs if name not in call.optional],
@@ -98,12 +122,13 @@ def _unbound_signature(operator: Operator, env: EnvArguments, dtype: DType) -> S
     """The signature when required kwargs are None, which most operators' names and rules tolerate."""
     names = [*operator.list_arguments(env), *operator.list_auxiliary_states(env)]
     optional, outputs = {*operator.list_optional(env), *operator.list_labels(env)}, operator.list_outputs(env)
+    texts = own_side(operator).list_texts(env)
     with Solver() as solver:
         sides = operator.infer_shape(env, [None] * len(names))
         inputs, results = ([solver.give(solver.take(shape)) for shape in side] for side in sides)
     return Signature(
         [
-            (name, Spec(shape, dtype))
+            (name, Spec(shape, STRING if name in texts else dtype))
             for name, shape in zip(names, inputs, strict=True)
             if name not in optional
         ],
