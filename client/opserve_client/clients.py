@@ -1,6 +1,5 @@
 """`Client` and `AsyncClient`, which have the same methods."""
 
-import os
 import ssl
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -10,7 +9,7 @@ import httpx
 
 import opserve
 from opserve.formats import messages as m
-from opserve.formats.wire import MSGPACK
+from opserve_client.address import Address
 from opserve_client.graphs import RemoteGraph, sent_samples
 from opserve_client.modes import Awaiting, Blocking, HasMode, Mode, remote
 from opserve_client.operators import RemoteOp
@@ -42,12 +41,10 @@ class _Client(HasMode[Mode]):
         `timeout` is the longest silence that is waited out. During a long call the server is never silent for
         more than 15 seconds.
         """
-        key = os.environ.get("OPSERVE_API_KEY") if api_key is None else api_key
-        headers = {"content-type": MSGPACK, "accept": MSGPACK}
-        if key:
-            headers["authorization"] = f"Bearer {key}"
+        address = Address(url, api_key)
+        del url, api_key  # a traceback may show this frame's locals
         patience = httpx.Timeout(timeout, connect=10)
-        connect = partial(self._http_class, base_url=url, headers=headers, timeout=patience, verify=verify)
+        connect = partial(address.connect, self._http_class, timeout=patience, verify=verify)
         self._transport = self._transport_class(connect, retries, progress)
 
     def op(self, name: str, /, **kwargs: Any) -> RemoteOp[Mode]:

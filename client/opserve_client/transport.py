@@ -15,10 +15,11 @@ import httpx
 import msgspec
 import numpy as np
 
-from opserve.errors import OpserveError, Timeout, Unavailable, error_for
+from opserve.errors import OpserveError, Overloaded, Timeout, Unavailable, error_for
 from opserve.formats import wire
 from opserve.formats.messages import Error, Progressed
 from opserve.operators.progress import Listener
+from opserve_client.address import without_secret
 from opserve_client.progress import Bar, is_terminal
 
 Progress: TypeAlias = Callable[[int, int], None]  # bytes sent, and bytes in all
@@ -26,9 +27,12 @@ Progress: TypeAlias = Callable[[int, int], None]  # bytes sent, and bytes in all
 _PIECE = 1 << 20
 _LARGE_UPLOAD = 64 << 20
 _FIRST_DELAY, _LONGEST_DELAY = 0.1, 5.0
-_NOT_STARTED = (429, 503)
-_PROXY_LOST_SERVER = 502
-_PROXY_ERRORS: dict[int, type[OpserveError]] = {502: Unavailable, 503: Unavailable, 504: Timeout}
+_PROXY_ERRORS: dict[int, type[OpserveError]] = {
+    429: Overloaded,
+    502: Unavailable,
+    503: Unavailable,
+    504: Timeout,
+}
 # How two kinds of message start, in msgpack.
 _PROGRESS, _ERROR = b"\x81\xa8progress", b"\x81\xa5error"
 _LONGEST_PROGRESS = 256  # bytes
@@ -93,28 +97,40 @@ class Transport:
             delay = min(_FIRST_DELAY * 2**attempt, _LONGEST_DELAY)
             try:
                 response, body = await self.exchange(self._request(method, path, pieces, headers), listener)
-            except httpx.TransportError as trouble:
-                unsent = isinstance(trouble, httpx.ConnectError | httpx.ConnectTimeout)
-                if isinstance(trouble, httpx.TimeoutException) and not unsent:
-                    raise Timeout(
-                        f"{self.http.base_url} didn't answer within the client's timeout"
-                    ) from trouble
-                error: OpserveError = Unavailable(f"{self.http.base_url} can't be reached: {trouble!r}")
-                again = unsent or repeatable
+            except httpx.RequestError as trouble:  # never chained, since its frames hold the headers
+                error, may_have_run = self._lost(trouble)
             else:
                 if response.is_success and body[: len(_ERROR)] != _ERROR:
                     return wire.decode(body, reply, wire.MSGPACK)
-                error = _error_of(response, body)
-                status = (
-                    error.status if response.is_success else response.status_code
-                )  # a stream starts as 200
-                again = status in _NOT_STARTED or (repeatable and status == _PROXY_LOST_SERVER)
+                error, may_have_run = self._refused(response, body)
                 asked = response.headers.get("retry-after", "")
                 delay = max(delay, min(int(asked), _LONGEST_DELAY)) if asked.isdecimal() else delay
-            if not again or attempt == self._retries:
+            if may_have_run and not repeatable:
+                error.args = (f"{error} (the call may have run, so it wasn't sent again)",)
+                break
+            if not isinstance(error, Overloaded | Unavailable) or attempt == self._retries:
                 break
             await self.sleep(delay * random.uniform(1, 1.5))
         raise error
+
+    def _lost(self, trouble: httpx.RequestError) -> tuple[OpserveError, bool]:
+        """The error for a call that got no reply, and whether it may have run all the same."""
+        url, was_sent = self.http.base_url, not isinstance(trouble, httpx.ConnectError | httpx.ConnectTimeout)
+        if isinstance(trouble, httpx.TimeoutException) and was_sent:
+            return Timeout(f"{url} didn't answer within the client's timeout"), True
+        reason = without_secret(repr(trouble), self.http.headers)
+        return Unavailable(f"{url} can't be reached: {reason}"), was_sent
+
+    def _refused(self, response: httpx.Response, body: Any) -> tuple[OpserveError, bool]:
+        """The same for an error reply. A proxy may send any status after it has passed the call on."""
+        try:
+            failure = wire.decode(body, Error, wire.MSGPACK).error
+        except OpserveError:
+            text = without_secret(str(body, errors="replace"), self.http.headers)[:200]
+            status = response.status_code
+            error = _PROXY_ERRORS.get(status, OpserveError)(f"HTTP {status}: {text}")
+            return error, status in _PROXY_ERRORS
+        return error_for(failure.code, failure.message), False
 
     def _request(self, method: str, path: str, pieces: wire.Pieces, headers: Mapping[str, str] | None) -> Any:
         url, total = self._url_of(path), sum(map(len, pieces))
@@ -135,15 +151,6 @@ class Transport:
             sent += len(chunk)
             if report:
                 report(sent, total)
-
-
-def _error_of(response: httpx.Response, body: Any) -> OpserveError:
-    try:
-        failure = wire.decode(body, Error, wire.MSGPACK).error
-    except OpserveError:  # not from opserve, but from something on the way
-        kind = _PROXY_ERRORS.get(response.status_code, OpserveError)
-        return kind(f"HTTP {response.status_code}: {bytes(body[:200]).decode(errors='replace')}")
-    return error_for(failure.code, failure.message)
 
 
 def _first_length(stream: memoryview) -> int:

@@ -18,7 +18,7 @@ from opserve_service.calls.service import Service
 from opserve_service.handlers.context import Context
 from opserve_service.log import log_unless_configured
 from opserve_service.settings import AnyPath, settings_for
-from opserve_service.store.models import store_model
+from opserve_service.store.models import store_files
 
 
 def create_app(
@@ -39,11 +39,13 @@ def create_app(
     those about addresses and TLS. The keys default to $OPSERVE_API_KEY and $OPSERVE_WRITE_KEY. Workers start
     with the application's lifespan or, where it is mounted, at its first call.
     """
+    access = Access.of(api_key, write_key)
+    del api_key, write_key  # a traceback may show this frame's locals
     sources = [plugins] if isinstance(plugins, str | os.PathLike) else plugins
     context = Context(settings_for(sources, store, workers, threads, device, **flags))
     for name, path in (models or {}).items():
-        store_model(context.store.graphs, name, opserve.load(path))
-    access = Access.of(api_key, write_key)
+        log_unless_configured()
+        store_files(context.store.graphs, name, path, opserve.load)
     services = _Services(context, access)
     return build_app(services.running, access, services.lifespan)
 

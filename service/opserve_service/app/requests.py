@@ -32,6 +32,9 @@ class Headers(dict[bytes, bytes]):
             else:
                 self[name] += b", " + value
 
+    def __repr__(self) -> str:
+        return f"<Headers {list(self)}>"  # without their values, of which one may be the key
+
     @property
     def key(self) -> bytes | None:
         scheme, _, token = self.get(b"authorization", b"").partition(b" ")

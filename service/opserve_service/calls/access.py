@@ -9,7 +9,7 @@ from opserve.errors import Forbidden, Unauthorized
 from opserve_service.settings import KEY_VARIABLES
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, repr=False)  # which would put the keys in a traceback's locals
 class Access:
     key: bytes = b""
     write_key: bytes = b""  # if set, only this one may change the store
@@ -21,7 +21,7 @@ class Access:
             os.environ.get(variable, "") if given is None else given
             for given, variable in zip((key, write_key), KEY_VARIABLES, strict=True)
         )
-        return cls(*(text.strip().encode() for text in keys))
+        return cls(*(os.fsencode(text.strip()) for text in keys))
 
     def check(self, given: bytes | None, writes: bool = False) -> None:
         if not self.key and not (writes and self.write_key):

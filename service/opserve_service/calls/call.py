@@ -29,7 +29,7 @@ class Request:
     path: str
     route: Route | None  # None for what isn't in the table, such as the page
     name: str  # of the operator, pass or graph in the path
-    key: bytes | None
+    key: bytes | None = field(repr=False)
     id: str | None  # if the caller chose one
     length: int  # of the body, where that is known
     media_type: str
