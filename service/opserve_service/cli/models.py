@@ -52,9 +52,12 @@ def run(
         str | None, typer.Option(metavar="H,W", help="Resize an image; by default, to fit.")
     ] = None,
     mean: Annotated[
-        str | None, typer.Option(metavar="R,G,B", help="Subtract from pixels of 0 to 255.")
+        str | None,
+        typer.Option(
+            metavar="X,Y,Z", help="Subtract from pixels of 0 to 255, in the model's order of channels."
+        ),
     ] = None,
-    scale: Annotated[str | None, typer.Option(metavar="R,G,B", help="Then multiply, as by 1/255.")] = None,
+    scale: Annotated[str | None, typer.Option(metavar="X,Y,Z", help="Then multiply, as by 1/255.")] = None,
     bgr: Annotated[bool, typer.Option("--bgr", help="Put an image's blue channel first.")] = False,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
     plugin: Plugins = None,
@@ -64,7 +67,7 @@ def run(
     """Run a model on arrays or images from files."""
     import opserve
     from opserve.formats.tensors import dtype_name, to_numbers
-    from opserve.graph.interface import required_inputs
+    from opserve.graph.interface import input_dtypes, required_inputs
     from opserve.operators.progress import reporting
     from opserve_client import Client
     from opserve_client.progress import Bar, is_terminal
@@ -78,7 +81,8 @@ def run(
         wanted = {entry.name: entry for entry in runner.info().inputs}
     else:
         graph = load_graph(model, plugin)
-        runner, wanted = opserve.compile(graph, device), required_inputs(graph)
+        runner, dtypes = opserve.compile(graph, device), input_dtypes(graph)
+        wanted = {name: x._replace(dtype=dtypes[name]) for name, x in required_inputs(graph).items()}
     images = Preparation(
         [*map(int, options.numbers(size))], options.numbers(mean), options.numbers(scale), bgr
     )
