@@ -124,9 +124,10 @@ def _open(shape: Sequence[Any] | None) -> Shape | None:
 
 
 def _as_stated(shape: Sequence[Any] | None) -> Shape | None:
+    """Its numbers stay. A name doesn't, since nothing holds two axes that share one to the same size."""
     if shape is None:
         return None
-    return tuple(size if isinstance(size, int | Var) else Hole(fillable=False) for size in shape)
+    return tuple(size if isinstance(size, int) else Hole(fillable=False) for size in shape)
 
 
 def _held_to(graph: Graph, value: Value, shape: Sequence[Any] | None) -> Value:

@@ -67,14 +67,16 @@ def _broadcast_dims(left: Dim, right: Dim) -> Dim | None:
         return left
     if left == 1:
         return right
+    either_may_be_one = _solver().is_cautious and isinstance(left, PrimExpr) and isinstance(right, PrimExpr)
     if has_holes(left) or has_holes(right):  # a hole may yet be 1, so it stays unfilled
-        return next((dim for dim in (left, right) if not has_holes(dim)), Hole(fillable=False))
-    if _solver().is_cautious and isinstance(left, PrimExpr) and isinstance(right, PrimExpr):
+        known = (dim for dim in (left, right) if not has_holes(dim) and not either_may_be_one)
+        return next(known, Hole(fillable=False))
+    if either_may_be_one:
         return _largest(left, right)
     return _solver().unify(left, right)
 
 
-def _largest(*dims: PrimExpr) -> Dim:
+def _largest(*dims: Dim) -> Dim:
     """The maximum, written the same way whatever the order and repetition of the sizes."""
     parts = {part for dim in dims for part in _operands("max", dim)}
     kept = (part for part in parts if parts.isdisjoint(_operands("min", part) - {part}))
@@ -161,6 +163,9 @@ def is_negative(index: Dim) -> bool:
 def slice_length(size: Dim, begin: Dim | None, end: Dim | None, step: int | None) -> Dim:
     """`len(range(size)[begin:end:step])`."""
     step = step or 1
+    is_unsigned = (x is not None and max(lower_bound(x), lower_bound(-1 - x)) < 0 for x in (begin, end))
+    if _solver().is_cautious and any(is_unsigned):  # such as N - 5, which may count from either end
+        return Hole(fillable=False)
     from_end = [bound is not None and is_negative(bound) != (step < 0) for bound in (begin, end)]
     if step < 0:  # the same as walking forwards through the mirror image
         begin, end = (None if bound is None else -1 - bound for bound in (begin, end))

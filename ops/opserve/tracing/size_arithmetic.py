@@ -24,6 +24,12 @@ def _has_names(*numbers: Any) -> bool:
     return any(isinstance(number, PrimExpr) for number in numbers)
 
 
+def _require_sizes(*numbers: Any) -> None:
+    """A hole may stand for an element of the data, which can be negative or NaN."""
+    if any(isinstance(number, PrimExpr) and has_holes(number) for number in numbers):
+        raise ArithmeticError("it depends on the data")
+
+
 def _ratio(number: Any) -> tuple[Any, Any]:
     """A floating expression as the quotient of two integer ones."""
 
@@ -80,8 +86,7 @@ def _at_least(left: Any, right: Any) -> Any:
     if not _has_names(left, right):
         return int(left >= right)
     excess = _floor(left - right)
-    if has_holes(excess):
-        raise ArithmeticError("it depends on the data")
+    _require_sizes(left, right, excess)
     if least(excess) >= 0 or least(-excess) >= 1:
         return int(least(excess) >= 0)
     return minimum(maximum(excess + 1, 0), 1)
@@ -124,7 +129,11 @@ def _either(left: Any, right: Any) -> Any:
 
 
 def _extreme(on_sizes: Callable[..., Any], on_numbers: Callable[..., Any]) -> Callable[..., Any]:
-    return lambda *pair: (on_sizes if _has_names(*pair) else on_numbers)(*pair)
+    def extreme(*pair: Any) -> Any:
+        _require_sizes(*pair)
+        return (on_sizes if _has_names(*pair) else on_numbers)(*pair)
+
+    return extreme
 
 
 def _power(base: Any, exponent: Any) -> Any:
