@@ -13,7 +13,7 @@ from torch import nn
 
 import opserve
 from benchmarks.common import heading, row
-from opserve.passes.verify import sample_inputs
+from opserve.passes.inputs import random_inputs
 
 
 class Encoder(nn.Module):
@@ -60,7 +60,7 @@ def main(options):
             graph = opserve.load(path)
             opserve.save(opserve.apply_pass("optimize", graph), ours)
             onnx.save(onnxslim.slim(onnx.load(path)), theirs)
-            inputs = sample_inputs(graph, {})
+            inputs = random_inputs(graph)
             want, got = (onnxruntime.InferenceSession(x).run(None, inputs) for x in (path, ours))
             for new, old in zip(got, want, strict=True):
                 np.testing.assert_allclose(new, old, atol=1e-3 * np.abs(old).max())

@@ -208,3 +208,84 @@ def test_a_failed_pass_changes_nothing(how, message):
     with pytest.raises(opserve.PluginFailed, match=f"pass break_graph.*{message}"):
         opserve.apply_pass("break_graph", graph, how=how)
     np.testing.assert_array_equal(run_graph(graph, IMAGE), run_graph(network(), IMAGE))
+
+
+def test_a_pattern_reads_mxnets_kwargs_as_people_write_them():
+    graph = network()
+    for kwargs in {"kernel": [3, 3]}, {"kernel": "(3,3)", "stride": (1, 1), "dilate": 1, "no_bias": "False"}:
+        assert len([*opserve.Pattern("Convolution", **kwargs).find(graph)]) == 1
+    assert not [*opserve.Pattern("Convolution", stride=(2, 2)).find(graph)]
+    assert [*opserve.Pattern(("relu", "BatchNorm"), eps=np.float32(1e-3)).find(graph)]
+
+
+@pytest.mark.parametrize(
+    ("kwargs", "message"), [({"pool_typ": "max"}, "did you mean 'pool_type'"), ({"pool_type": "mx"}, "'max'")]
+)
+def test_a_misspelt_kwarg_is_refused(kwargs, message):
+    with pytest.raises(opserve.InvalidInput, match=f"never match.*{message}"):
+        list(opserve.Pattern("relu", opserve.Pattern("Pooling", **kwargs)).find(network()))
+
+
+def test_mxnets_bodies_are_reported_and_keep_the_order_of_their_variables():
+    @opserve.graph_pass
+    def swap_operands(graph):
+        node = graph.outputs[0].node.kwargs["body"].outputs[0].node
+        node.inputs = node.inputs[::-1]
+
+    body, graph = opserve.Graph(), opserve.Graph()
+    body.outputs = [body.add("broadcast_sub", body.input("a"), body.input("b"))]
+    graph.outputs = [graph.add("_CachedOp", graph.input("x"), graph.input("y"), body=body)]
+    assert "nothing inside its body" in str(opserve.apply_pass("optimize", graph).report["skipped"])
+    with pytest.raises(opserve.PluginFailed, match="by position"):
+        swap_operands(graph)
+
+
+@pytest.mark.parametrize(("is_int", "dtype"), [(False, "int32"), (True, "bool")])
+def test_a_product_with_one_stays_where_it_changes_the_dtype(is_int, dtype):
+    graph = opserve.Graph()
+    graph.outputs = [graph.add("_mul_scalar", graph.input("x", dtype=dtype), scalar=1, is_int=is_int)]
+    old, new = (
+        run_graph(x, {"x": np.ones(2, dtype)}) for x in (graph, opserve.apply_pass("simplify", graph))
+    )
+    np.testing.assert_array_equal(new[0], old[0], strict=True)
+
+
+def test_a_rank_that_is_only_a_hint_decides_nothing():
+    def build(graph, x):
+        weight, statistics = graph.alloc_arg("w", floats(3, 3)), [abs(floats(3, seed=i)) for i in range(4)]
+        dense = graph.add("FullyConnected", x, weight, num_hidden=3, no_bias=True, flatten=False)
+        norm = graph.add("BatchNorm", dense, *(graph.alloc_arg("p", array) for array in statistics))
+        return norm, graph.add("SoftmaxOutput", x)
+
+    through("optimize", build, floats(2, 3, 3), shapes={"x": (2, 3)})
+
+
+def test_fold_batchnorm_leaves_weights_that_would_overflow():
+    def build(graph, x):
+        dense = graph.add(
+            "FullyConnected", x, graph.alloc_arg("w", np.float16([[512]])), num_hidden=1, no_bias=True
+        )
+        statistics = (graph.alloc_arg("p", np.float32([number])) for number in (512, 0, 0, 1))
+        return graph.add("BatchNorm", dense, *statistics, fix_gamma=False)
+
+    assert "BatchNorm" in ops(through("fold_batchnorm", build, np.float16([[2**-10]])))
+
+
+def test_equal_losses_each_keep_their_gradient():
+    graph = opserve.Graph()
+    x = graph.input("x")
+    graph.outputs = [graph.add("elemwise_add", *(graph.add("MakeLoss", x) for _ in range(2)))]
+    merged = opserve.apply_pass("eliminate_common_subexpressions", graph)
+    assert opserve.compile(merged).vjp(x=[0])[1]([1])["x"] == [2]
+
+
+def test_a_traced_function_reads_each_size_off_its_own_input():
+    def mean_of_second(first, second):
+        return (
+            sum(first[:, column].sum() for column in range(first.shape[1])) + second.sum() / second.shape[0]
+        )
+
+    graph = opserve.Graph()
+    inputs = (graph.input(name, ("N", 2), "float32") for name in "ab")
+    graph.outputs = [graph.trace(mean_of_second, *inputs)]
+    assert run_graph(graph, {"a": np.zeros((1, 2), "f"), "b": np.ones((5, 2), "f")}) == [2]

@@ -17,6 +17,7 @@ from opserve.operators.solver import PartialShape
 _RANKS = (2, 4, 3, 5, 1)  # a dense layer takes any, and most others only their own
 _BATCH, _CHANNELS, _LARGEST = 2, 3, 4096
 _MOST_GUESSES = 16
+_MOST_STEPS = 5
 
 
 def guessed_shapes(graph: Graph, shapes: Mapping[str, Any]) -> dict[str, Any]:
@@ -79,6 +80,16 @@ def suitable_sizes(
                 sizes = tried
                 break
     return sizes
+
+
+def uneven_sizes(sizes: Mapping[str, int], constraints: Sequence[str]) -> dict[str, int]:
+    """The sizes, with each made larger by a step of its own where the constraints allow that."""
+    conditions, found = [x for x in map(parse, constraints) if _holds(x, sizes)], dict(sizes)
+    for place, name in enumerate(sizes):
+        tried = found | {name: sizes[name] + 1 + place % _MOST_STEPS}
+        if all(_holds(x, tried) for x in conditions):
+            found = tried
+    return found
 
 
 def sized(shape: PartialShape, sizes: Mapping[str, int]) -> tuple[int, ...]:

@@ -8,9 +8,11 @@ from typing import Any, Self, TypeAlias
 from opserve.errors import InvalidInput, NotFound, unknown_name
 from opserve.facade import Facade
 from opserve.graph.graph import Graph
+from opserve.graph.interface import listed
 from opserve.operators.kwargs import REQUIRED, Kwarg, parse_kwargs
 from opserve.operators.registry import Origins
 from opserve.operators.schema import annotations
+from opserve.passes.known import defaults
 
 Samples: TypeAlias = Sequence[Mapping[str, Any]]  # each is the inputs of one call, by name
 
@@ -53,7 +55,13 @@ class CustomPass(Facade):
             parsed["samples"] = samples
         elif self._samples is not None and self._samples.default is REQUIRED:
             raise InvalidInput("it needs `samples`, a list of {input name: array}")
+        # A built-in pass takes an input with a default for the input that it is, and not for a constant.
+        hidden = defaults(graph) if self.is_builtin else {}
+        graph.args = {name: array for name, array in graph.args.items() if name not in hidden}
+        if hidden:
+            graph.skipped.append((listed([*hidden]), "callers may override an input's default, so it stays"))
         result = self._body(graph, **parsed)
+        graph.args |= hidden
         return result if isinstance(result, Graph) else graph
 
     def __call__(self, graph: Graph, /, *, samples: Samples | None = None, **options: Any) -> Graph:

@@ -30,6 +30,8 @@ def eliminate_common_subexpressions(graph: Graph) -> None:
             graph.skipped.append(
                 (node.name, f"it repeats {first.name}, but is random, has state or is a plugin")
             )
+        elif node.traits.training_only and not node.traits.moves:
+            graph.skipped.append((node.name, f"it repeats {first.name}, but adds a gradient of its own"))
         elif not node.inputs and not all(map(is_fixed, node.bind().infer([]).outputs)):
             graph.skipped.append(
                 (node.name, f"it repeats {first.name}, but takes its shape from its consumer")

@@ -69,13 +69,12 @@ class _Folder:
     def fold_composite(self, node: Node, known: Known) -> None:
         """Arithmetic on sizes is folded too, as far as those are numbers."""
         specs = [Spec(known.shape(value), value.dtype) for value in node.outputs]
-        if not all(is_fixed(spec.shape) for spec in specs):
+        if not all(is_fixed(spec.shape) for spec in specs) or not all(map(known.is_constant, node.outputs)):
             return
-        if all(map(known.is_constant, node.outputs)) and not self._is_worth_it(node, specs):
-            return
-        results = [*map(known.contents, node.outputs)]
-        if all(map(is_plain, results)):
-            self._replace(node, results)
+        if self._is_worth_it(node, specs):
+            results = [*map(known.contents, node.outputs)]
+            if all(map(is_plain, results)):
+                self._replace(node, results)
 
     def _is_worth_it(self, node: Node, outputs: list[Spec]) -> bool:
         arrays = [array for value in node.inputs if (array := self._graph.constant(value)) is not None]

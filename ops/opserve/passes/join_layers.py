@@ -34,8 +34,9 @@ def _replace(match: Match, shapes: _Shapes, op_type: str, *inputs: Value, **kwar
 
 
 def _is_about(graph: Graph, value: Value, wanted: float) -> bool:
-    found = number(graph, value)
-    return found is not None and math.isclose(found, wanted, rel_tol=1e-6)
+    """In float64, a constant that was rounded to float32 spells another function."""
+    found, slack = number(graph, value), 1e-14 if value.dtype == "float64" else 1e-6
+    return found is not None and math.isclose(found, wanted, rel_tol=slack)
 
 
 def _layer_norms() -> Iterator[Pattern]:
@@ -58,6 +59,8 @@ def _join_layer_norms(graph: Graph, shapes: _Shapes) -> None:
             )
             if match.node.kwargs["opset"] < _LAYER_NORM_SINCE:
                 match.skip(f"LayerNormalization needs operator set {_LAYER_NORM_SINCE}")
+            elif x.dtype == "float64":
+                match.skip("LayerNormalization may take its statistics in float32")
             elif shape and fit and _is_layer_norm(match, len(shape)):
                 epsilon = number(graph, match["epsilon"])
                 _replace(match, shapes, "LayerNormalization", x, *weights, epsilon=epsilon)
@@ -69,7 +72,7 @@ def _is_layer_norm(match: Match, rank: int) -> bool:
     def is_over_last(mean: Node) -> bool:
         return bool(mean.kwargs["keepdims"]) and integers(graph, mean, "axes") in ((-1,), (rank - 1,))
 
-    is_squared = squared.op == "onnx::Mul" or _is_about(graph, squared.inputs[1], 2)
+    is_squared = squared.op == "onnx::Mul" or number(graph, squared.inputs[1]) == 2
     has_means = is_over_last(match["mean"].node) and is_over_last(match["variance"].node)
     return is_squared and has_means and number(graph, match["epsilon"]) is not None
 

@@ -4,10 +4,12 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from opserve.errors import unknown_name
+from opserve.errors import InvalidInput, unknown_name
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import VARIABLE, Node, Value, name_key
+from opserve.operators.base import Operator
 from opserve.operators.registry import registry
+from opserve.passes.attributes import as_written, has_attribute, read_for
 
 
 @dataclass
@@ -85,13 +87,20 @@ class Pattern:
         **kwargs: Any,
     ) -> None:
         self._ops = [op] if isinstance(op, str) else list(op)
-        self._inputs, self._name, self._shared, self._kwargs = inputs, name, shared, kwargs
+        self._inputs, self._name, self._shared = inputs, name, shared
+        self._kwargs = {key: as_written(value) for key, value in kwargs.items()}
 
     def find(self, graph: Graph) -> Iterator[Match]:
-        """Each match in topological order. The graph may be edited between them."""
-        graph.skipped += [("a pattern", problem) for problem in self._misspellings(graph.missing_ops)]
+        """Each match in topological order. The graph may be edited between them.
+
+        Matches inside the body of a branch or a loop go into the pass's report, and aren't given.
+        """
+        graph.skipped += [("a pattern", problem) for problem in self._check(graph.missing_ops)]
         for node in graph.nodes:
-            fits = list(self._fits(node.outputs[0], _Fit({}, (), ())))
+            graph.skipped += [
+                (inner.name, f"it matches, but is inside {node.name}") for inner in self._inside(node)
+            ]
+            fits = list(self._fits(graph, node.outputs[0], _Fit({}, (), ())))
             if not fits or _is_unused(graph, node):
                 continue
             for fit in fits:
@@ -102,32 +111,50 @@ class Pattern:
                 assert leak is not None
                 graph.skipped.append((node.name, f"{leak.name} is used elsewhere too"))
 
-    def _misspellings(self, missing_ops: Sequence[str]) -> Iterator[str]:
-        """Names with which it could never match."""
+    def _inside(self, node: Node) -> Iterator[Node]:
+        for body in node.subgraphs.values():
+            for inner in body.nodes:
+                if any(self._fits(body, inner.outputs[0], _Fit({}, (), ()))):
+                    yield inner
+                yield from self._inside(inner)
+
+    def _check(self, missing_ops: Sequence[str]) -> Iterator[str]:
+        """Refuse kwargs that can't match. An unknown operator is only reported: another model may have it."""
         known = {**registry.builtins, **registry.plugins}
-        for op in self._ops:
-            operator = known.get(op) or registry.custom(op)
-            if operator is None and op not in (VARIABLE, *missing_ops):
+        operators = [known.get(op) or registry.custom(op) for op in self._ops]
+        present = {
+            VARIABLE,
+            *missing_ops,
+            *map(_without_domain, missing_ops),
+            *map(_without_domain, registry.plugins),
+        }
+        for op, operator in zip(self._ops, operators, strict=True):
+            if operator is None and op not in present:
                 yield unknown_name("operator", op, known)
-            elif operator and op != "Custom" and (schema := operator.list_kwargs()) is not None:
-                names = [kwarg.name for kwarg in schema]
-                yield from (unknown_name(f"kwarg of {op}", x, names) for x in self._kwargs if x not in names)
+        for name, wanted in self._kwargs.items() if "Custom" not in self._ops else ():
+            refusals = [operator and _refusal(operator, name, wanted) for operator in operators]
+            if refusals and all(refusals):
+                raise InvalidInput(f"a pattern can never match: {refusals[0]}")
         for part in self._inputs:
             if isinstance(part, Pattern):
-                yield from part._misspellings(missing_ops)
+                yield from part._check(missing_ops)
 
-    def _accepts(self, node: Node) -> bool:
+    def _accepts(self, graph: Graph, node: Node) -> bool:
         ops = (registry.builtins[op].name if op in registry.builtins else op for op in self._ops)
+        plugin = node.kwargs["op_type"] if node.op == "Custom" else None
         return (
-            (node.op in ops or (node.op == "Custom" and node.kwargs["op_type"] in self._ops))
+            (
+                node.op in ops
+                or (plugin is not None and bool({plugin, _without_domain(plugin)} & {*self._ops}))
+            )
             and len(node.inputs) >= len(self._inputs)
-            and all(node.kwargs.get(key) == wanted for key, wanted in self._kwargs.items())
+            and all(has_attribute(graph, node, name, wanted) for name, wanted in self._kwargs.items())
         )
 
-    def _fits(self, value: Value, so_far: _Fit) -> Iterator[_Fit]:
+    def _fits(self, graph: Graph, value: Value, so_far: _Fit) -> Iterator[_Fit]:
         """Each way to go on from `so_far`, so that this pattern gives `value`."""
         node = value.node
-        if value.index or not self._accepts(node):
+        if value.index or not self._accepts(graph, node):
             return
         private = (value,) if so_far.nodes and not self._shared else ()
         start = _Fit(so_far.named, (*so_far.nodes, node), so_far.private + private)
@@ -137,12 +164,24 @@ class Pattern:
                 parts.append((self._name, value))
             fits = [start]
             for part, source in parts:
-                fits = [longer for fit in fits for longer in _extend(fit, part, source)]
+                fits = [longer for fit in fits for longer in _extend(graph, fit, part, source)]
             yield from fits
 
 
-def _extend(fit: _Fit, part: Pattern | str, value: Value) -> Iterator[_Fit]:
+def _without_domain(op: str) -> str:
+    return op.rpartition("::")[2]
+
+
+def _refusal(operator: Operator, name: str, wanted: Any) -> str | None:
+    try:
+        read_for(operator, name, wanted)
+    except InvalidInput as error:
+        return str(error)
+    return None
+
+
+def _extend(graph: Graph, fit: _Fit, part: Pattern | str, value: Value) -> Iterator[_Fit]:
     if isinstance(part, Pattern):
-        yield from part._fits(value, fit)
+        yield from part._fits(graph, value, fit)
     elif fit.named.get(part, value) is value:
         yield fit._replace(named=fit.named | {part: value})

@@ -1,6 +1,9 @@
 """Local rewrites that keep values and gradients."""
 
+from opserve.arrays import DTYPES, FLOAT32, DType
 from opserve.graph.graph import Graph
+from opserve.graph.inference import declared_spec
+from opserve.graph.nodes import Value
 from opserve.library.windows import is_channels_last
 from opserve.passes.custom import builtin_pass
 from opserve.passes.onnx.layout import simplify_onnx
@@ -17,10 +20,21 @@ def simplify(graph: Graph) -> None:
 def _drop_identities(graph: Graph) -> None:
     for node in graph.nodes:
         if node.call and node.call.own.is_identity(node.call.env):
-            replace_node(graph, node, node.inputs[:1])
+            if all(node.call.infer_dtypes([dtype]) == [dtype] for dtype in _possible_dtypes(node.inputs[0])):
+                replace_node(graph, node, node.inputs[:1])
+            else:
+                graph.skipped.append((node.name, "it may change the dtype"))
     for match in Pattern("Cast", "x").find(graph):
         if match["x"].dtype is not None and match["x"].dtype == match.node.kwargs["dtype"]:
             match.replace(match["x"])
+
+
+def _possible_dtypes(value: Value) -> list[DType]:
+    """One of each kind that it may be. An input is boolean only if it says so."""
+    if value.dtype is not None:
+        return [value.dtype]
+    may_be_bool = not value.node.is_variable or declared_spec(value.node).dtype == "bool"
+    return [FLOAT32, DTYPES["int32"], *[DTYPES["bool"]] * may_be_bool]
 
 
 def _merge_reshapes(graph: Graph) -> None:

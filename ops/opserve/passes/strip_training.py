@@ -1,8 +1,10 @@
 """Nodes that matter only in training become what they compute in inference."""
 
+from functools import cache, partial
+
 from opserve.graph.graph import Graph
-from opserve.graph.nodes import Value
 from opserve.passes.custom import builtin_pass
+from opserve.passes.known import Known
 from opserve.passes.pattern import Pattern, replace_node
 
 
@@ -26,20 +28,12 @@ def strip_training(graph: Graph) -> None:
             replace_node(graph, node, node.inputs[:1])
     for match in Pattern("LogisticRegressionOutput", "x").find(graph):
         match.replace(graph.add("sigmoid", match["x"]))
+    known = cache(partial(Known, graph))
     for match in Pattern("SoftmaxOutput", "x").find(graph):
         if match.node.kwargs["multi_output"]:
             match.replace(graph.add("softmax", match["x"], axis=1))
-        elif match.node.kwargs["preserve_shape"] or _is_matrix(match["x"]):
+        elif match.node.kwargs["preserve_shape"] or known().rank(match["x"]) == 2:
             match.replace(graph.add("softmax", match["x"], axis=-1))
         else:  # over all axes but the first
             flat = graph.add("softmax", graph.add("Flatten", match["x"]))
             match.replace(graph.add("reshape_like", flat, match["x"]))
-
-
-def _is_matrix(value: Value) -> bool:
-    node = value.node
-    return (
-        node.op == "Flatten"
-        or (node.op == "FullyConnected" and node.kwargs["flatten"])
-        or len(value.shape or ()) == 2
-    )

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.arrays import Array, DType
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import Node
 from opserve.passes.onnx.editing import add_beside, attributes, onnx_pattern
@@ -26,8 +26,17 @@ def fold_onnx_affine(graph: Graph) -> None:
         affine = (
             _statistics(match, others) if is_norm else _per_channel(match.node, others[0], weights[0].ndim)
         )
-        if affine is not None and weights[0].dtype.kind == "f":
+        if affine is not None:
             _absorb(match, layer, weights, *affine)
+
+
+def are_held(weight: Array, bias: Array, dtype: DType) -> bool:
+    """Whether folded weights stay finite in the layer's dtype, and don't shrink to where it loses digits."""
+    if dtype.kind != "f":
+        return False
+    info, largest = np.finfo(dtype), np.abs(weight).max(initial=0)
+    is_finite = largest <= info.max and np.abs(bias).max(initial=0) <= info.max
+    return bool(is_finite and not 0 < largest < info.smallest_normal)
 
 
 def _statistics(match: Match, arrays: list[Any]) -> tuple[Array, Array] | None:
@@ -67,8 +76,8 @@ def _absorb(match: Match, layer: Node, weights: list[Any], scale: Array, shift: 
         factors = scale[None] if op_type == "Gemm" and not layer.kwargs["transB"] else scale
     factors = factors.reshape(*factors.shape, *[1] * (weight.ndim - factors.ndim))
     folded = [weight * factors, shift + scale * bias[0] if bias else shift]
-    if any(np.abs(array).max(initial=0) > np.finfo(weight.dtype).max for array in folded):
-        match.skip(f"the weights would overflow {weight.dtype}")
+    if not are_held(*folded, weight.dtype):
+        match.skip(f"the weights would leave the range of {weight.dtype}")
         return
     inputs = [layer.inputs[0], *(array.astype(weight.dtype) for array in folded)]
     match.replace(add_beside(match.graph, match.node, op_type, *inputs, **kwargs))

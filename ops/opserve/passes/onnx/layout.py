@@ -72,11 +72,20 @@ def _shorten_reshape(graph: Graph, node: Node, known: Known) -> None:
         if before == after:
             replace_node(graph, node, [source])
             return
-        if (spelled := _spelled(before, after)) is not None:
+        spelled = _spelled(before, after)
+        if spelled is not None and (
+            not {0, -1} <= set(spelled) or _leaves_open(node, spelled.index(-1), known)
+        ):
             replace_node(
                 graph, node, [add_beside(graph, node, "Reshape", source, np.array(spelled, "int64"))]
             )
             return
+
+
+def _leaves_open(node: Node, axis: int, known: Known) -> bool:
+    """Whether it has -1 for that axis already. Beside a size that is 0, a new -1 would fail."""
+    sizes = known.contents(node.inputs[1]) if node.op == "onnx::Reshape" else None
+    return sizes is not None and sizes.flat[axis] == -1
 
 
 def _spelled(before: Shape | None, after: Shape | None) -> list[Any] | None:
