@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias, runtime_checkable
 from weakref import WeakKeyDictionary
 
 from opserve.arrays import Array, DType
-from opserve.bare import Bare, settle, settle_like
+from opserve.bare import Bare, settle_like, settle_named
 from opserve.errors import OpserveError
 from opserve.graph.calling import Outcome
 from opserve.graph.containers import require_tensors
@@ -82,7 +82,7 @@ class Runner:
         self.plans, self._general = PlanCache(), GeneralStages()
 
     @cached_property
-    def variables(self) -> dict[str, DType]:
+    def variables(self) -> dict[str, DType | None]:
         """Each with the dtype that it is meant to have."""
         return input_dtypes(self.graph)
 
@@ -90,7 +90,7 @@ class Runner:
         """The inputs, with a dtype for any bare numbers."""
         if Bare not in map(type, inputs.values()):
             return inputs
-        return {name: settle(tensor, self.variables.get(name)) for name, tensor in inputs.items()}
+        return settle_named(inputs, self.variables)
 
     def execute(
         self,
