@@ -1,5 +1,8 @@
 """Small ONNX models for tests, and holding ours to ONNX Runtime's answers."""
 
+import tempfile
+from pathlib import Path
+
 import numpy as np
 import onnx
 import onnx.parser
@@ -36,6 +39,23 @@ def check(path, **inputs):
         assert_same(model.run(inputs).values(), want)
     opserve.save(graph, path.with_name("saved.onnx"))
     assert_same(runtimes(path.with_name("saved.onnx"), inputs), want)
+    return graph
+
+
+def saved(graph, folder):
+    """In a folder of its own, away from any external data, and valid by ONNX's checker."""
+    path = Path(tempfile.mkdtemp(dir=folder), "saved.onnx")
+    opserve.save(graph, path)
+    onnx.checker.check_model(path, full_check=True)
+    return path
+
+
+def needing(graph, opset):
+    """The graph with a further output, for which its file needs this operator set or a later one."""
+    graph = graph.copy()
+    one = graph.alloc_arg("one", np.ones(1, "float32"))
+    newer = {18: "Mish", 21: "Identity", 29: "Log1p"}[opset]
+    graph.outputs = [*graph.outputs, graph.add(f"onnx::{newer}", one, opset=opset)]
     return graph
 
 

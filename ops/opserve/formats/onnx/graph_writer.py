@@ -9,56 +9,46 @@ from typing import Any
 import onnx
 
 import opserve.formats.onnx.rules  # noqa: F401
-from opserve.composites.onnx.operator import ELEMENT_TYPES, NEWEST_OPSET, OnnxOperator
+from opserve.composites.onnx.operator import NEWEST_OPSET, OnnxOperator
 from opserve.errors import InvalidGraph, OpserveError, ShapeMismatch, excerpt
-from opserve.formats.onnx.functions import domain_of
+from opserve.formats.onnx.declarations import as_declared, infer_for_file, output_types, rank_only
 from opserve.formats.onnx.lowering import LOWEST_OPSET, Target, is_complex, lowered, target
 from opserve.formats.onnx.messages import (
     attribute_message,
     attributes_of,
     draft_of,
+    is_declared,
     tensor_message,
     value_info,
 )
-from opserve.formats.onnx.originals import operators_in, original_of
-from opserve.formats.onnx.reading import FOREIGN_INPUT, ORIGINAL, PLUGIN_DOMAIN
-from opserve.formats.onnx.scopes import all_nodes, reads, renamed
+from opserve.formats.onnx.originals import (
+    is_original,
+    is_plugin,
+    operators_in,
+    original_of,
+    rewired,
+    tensor_of,
+)
+from opserve.formats.onnx.reading import FOREIGN_INPUT, PLUGIN_DOMAIN
+from opserve.formats.onnx.scopes import all_nodes, reads
 from opserve.formats.onnx.tensors import from_text
 from opserve.formats.onnx.versions import Draft, NoLaterForm, is_same_between, raised, schema_of
 from opserve.graph.graph import Graph
-from opserve.graph.inference import Inference, declared_spec, infer
+from opserve.graph.inference import Inference, declared_spec
 from opserve.graph.interface import listed
 from opserve.graph.nodes import ONNX_INPUT, WAS_CONSTANT, Node, Value, name_key, upstream
 from opserve.operators.call import Call
-from opserve.operators.formula import FormulaOperator
-from opserve.operators.shapes import Hole
-from opserve.operators.specs import Spec, fits
-from opserve.tracing.expansion import Expanding
+from opserve.operators.specs import Spec
 from opserve.tracing.trace import Equation, Symbol, Trace
 
 _UNKNOWN = Spec(None, None)
-
-
-def is_plugin(call: Call) -> bool:
-    return not call.trusted and not isinstance(call.own, Expanding | FormulaOperator)
-
-
-def is_original(node: Node) -> bool:
-    """Whether it is written as its file had it, unless a pass has given it another plugin."""
-    if ORIGINAL not in node.attrs or node.call is None:
-        return ORIGINAL in node.attrs
-    op_type = from_text(onnx.NodeProto, node.attrs[ORIGINAL]).op_type
-    return is_plugin(node.call) and node.call.operator.name.rpartition("::")[2] == op_type
 
 
 class File:
     """What a model's graph and its subgraphs share."""
 
     def __init__(self, imports: Mapping[str, int], versions: Mapping[str, int], is_small: bool) -> None:
-        self.imports, self.versions = (
-            imports,
-            versions,
-        )  # of each domain: as it was read, and as it is written
+        self.imports, self.versions = imports, versions  # of each domain: as read, and as written
         self.opset = versions[""]
         self.is_small = is_small  # if not, Constant nodes become initializers, which can be external data
         self.initializers: dict[str, Any] = {}  # arrays, or tensors of a type that we lack
@@ -93,9 +83,9 @@ class GraphWriter:
         self.symbols: ChainMap[Symbol, str] = parent.symbols.new_child() if parent else ChainMap()
         self.sizes: ChainMap[Any, tuple[Symbol, int]] = parent.sizes.new_child() if parent else ChainMap()
         self.written: list[Any] = []
+        self.types: list[Any] = []  # of the values that no tool can infer
         self.originals: dict[str, str] = {}  # of the copies that rules made, which only outputs need
         self.earlier: dict[Any, list[str]] = {}  # the outputs of each call of a rule's, on inputs by name
-
         self.declared = {
             side: {name: from_text(onnx.ValueInfoProto, text) for name, text in graph.metadata.get(side, ())}
             for side in ("inputs", "outputs")
@@ -107,26 +97,14 @@ class GraphWriter:
         given = {**parameters, **{name: _spec(x) for name, x in self.given.items()}}
         if self.parent:
             given |= {
-                x: _rank_only(info) for x, info in self.declared["inputs"].items() if given[x] == _UNKNOWN
+                x: rank_only(info) for x, info in self.declared["inputs"].items() if given[x] == _UNKNOWN
             }
         known = {
             name: x.contents
             for name, x in self.given.items()
             if isinstance(x, Symbol) and x.contents is not None
         }
-        inferred = infer(self.nodes, given, fixed=parameters | known)
-        defaults = [node for node in self.nodes if ONNX_INPUT in node.attrs and node.name in parameters]
-        if not defaults:
-            return inferred
-        # Callers may replace a default. So no size may depend on one, though ranks do.
-        for node in defaults:
-            given[node.name] = _as_declared(node, parameters.pop(node.name))
-        ranks = {
-            value: Symbol(tuple(Hole() for _ in spec.shape), spec.dtype)
-            for value, spec in inferred.specs.items()
-            if spec.shape is not None and not value.node.is_variable
-        }
-        return infer(self.nodes, given, fixed=parameters | known, earlier=ranks)
+        return infer_for_file(self.nodes, given, parameters | known, self.declared["outputs"])
 
     @cached_property
     def known(self) -> Mapping[Value, Spec]:
@@ -148,8 +126,7 @@ class GraphWriter:
             self._write_node(node, drafts[node], needs_rules)
         specs = self.inferred.specs if needs_rules else {} if self.parent else self.known
         result.input.extend(self._input_infos(inputs, specs))
-        tensors = (x for x in result.input if x.type.WhichOneof("value") in (None, "tensor_type"))
-        unknown = [x.name for x in tensors if not x.type.tensor_type.HasField("shape")]
+        unknown = [x.name for x in result.input if not is_declared(x)]
         if unknown and needs_rules and self.parent is None:
             raise InvalidGraph(f"the graph doesn't say the shape of {listed(unknown)}; give `shapes`")
         seen: set[str] = set()
@@ -163,12 +140,9 @@ class GraphWriter:
         for message in all_nodes(self.written):
             message.input[:] = [self.originals.get(name, name) for name in message.input]
         result.node.extend(_without_unused(self.written, seen))
+        result.value_info.extend(self.types)
         if self.parent is None:
-            read = {
-                *seen,
-                *(x.name for x in result.input),
-                *(name for node in result.node for name in reads(node)),
-            }
+            read = seen.union(*map(reads, result.node), (x.name for x in result.input))
             self.file.initializers = {name: x for name, x in self.file.initializers.items() if name in read}
         return result
 
@@ -180,11 +154,9 @@ class GraphWriter:
             infos.append(value_info(written, spec, self.declared["inputs"].get(name)))
         for node in self.nodes if self.parent is None else ():
             if ONNX_INPUT in node.attrs and (value := node.outputs[0]).name not in inputs:
-                array, declared = (
-                    self.graph.constant(value),
-                    from_text(onnx.ValueInfoProto, node.attrs[ONNX_INPUT]),
-                )
-                spec = _UNKNOWN if array is None else _as_declared(node, array)
+                array = self.graph.constant(value)
+                declared = from_text(onnx.ValueInfoProto, node.attrs[ONNX_INPUT])
+                spec = _UNKNOWN if array is None else as_declared(node, array)
                 infos.append(value_info(self.names[value], spec, declared))
         return infos
 
@@ -203,26 +175,28 @@ class GraphWriter:
                 self.names[value] = variables[value.name] if is_given else self.file.unique(value.name)
 
     def _node_draft(self, node: Node) -> Draft | None:
+        def known(place: int) -> Any:
+            value = node.inputs[place]
+            array = None if ONNX_INPUT in value.node.attrs else self.graph.constant(value)
+            return self.known.get(value, _UNKNOWN) if array is None else array
+
         inputs = [self.names.get(x, "") for x in node.inputs]
-        return node.call and self._draft(
-            node.call, node.stated, inputs, lambda: self.known.get(node.inputs[0], _UNKNOWN)
-        )
+        return node.call and self._draft(node.call, node.stated, inputs, known)
 
     def _draft(
-        self, call: Call, stated: Sequence[str], inputs: Sequence[str], data: Callable[[], Spec]
+        self, call: Call, stated: Sequence[str], inputs: Sequence[str], known: Callable[[int], Any]
     ) -> Draft | None:
         """An ONNX node as the file's operator set spells it. None for any other, which needs a rule."""
         if not isinstance(call.own, OnnxOperator):
             return None
         draft = draft_of(call, stated, inputs)
-        draft.data = data
-        with suppress(NoLaterForm):  # a lower set is chosen only where every node stands in it
-            return (
-                draft
-                if self.file.opset < LOWEST_OPSET
-                else raised(draft, call.kwargs["opset"], self.file.opset)
-            )
-        return None
+        draft.known = known
+        if self.file.opset < LOWEST_OPSET:  # which is chosen only where every node stands as it is
+            return draft
+        try:
+            return raised(draft, call.kwargs["opset"], self.file.opset)
+        except NoLaterForm:
+            return None
 
     def _was_left_out(self, value: Value) -> bool:
         """Whether it is an optional output to which the file gave no name."""
@@ -283,7 +257,7 @@ class GraphWriter:
             if is_plugin(call):
                 self._write_plugin(node.name, call, (), inputs, outputs)
                 return
-            if draft := self._draft(call, (), inputs, lambda: _spec(equation.reads[0])):
+            if draft := self._draft(call, (), inputs, lambda place: _spec(equation.reads[place])):
                 self._write_subgraphs(draft, call, inputs, equation.reads)
                 self._write_draft(node.name, draft, outputs)
                 return
@@ -343,27 +317,14 @@ class GraphWriter:
                 raise InvalidGraph(
                     f"its {excerpt(op_type)} is of operator set {version}, and the file needs {wanted}"
                 )
-        if (domain_of(original), original.op_type) == ("", "Constant") and self.parent is None:
-            for tensor in (x.t for x in original.attribute if x.HasField("t")):
-                for data in map(self.graph.constant, node.inputs):
-                    if data is None:
-                        raise InvalidGraph("the parameter that holds its data is missing")
-                    tensor.raw_data = data.tobytes()
-                self._write_parameter(node, outputs[0], tensor)
-                return
-        if original.op_type:  # else it stands for an input of a type that we lack
-            count = len([*filter(None, original.input)])
-            captured = dict(zip(reads(original)[count:], inputs[count:], strict=False))
-            original, given = renamed(original, captured, self.file.unique), iter(inputs)
-            original.input[:] = [name and next(given, "") for name in original.input]
-            original.output[: len(outputs)] = [
-                old and new for old, new in zip(original.output, outputs, strict=False)
-            ]
-            if original.name:
-                original.name = self.file.unique(original.name, "node")
-            if original.domain != domain_of(original):
-                original.ClearField("domain")
-            self.written.append(original)
+        tensor = None if self.parent else tensor_of(original, [*map(self.graph.constant, node.inputs)])
+        if tensor is not None:
+            self._write_parameter(node, outputs[0], tensor)
+        elif original.op_type:  # else it stands for an input of a type that we lack
+            self.written.append(written := rewired(original, inputs, outputs, self.file.unique))
+            if written.name:
+                written.name = self.file.unique(written.name, "node")
+            self.types += output_types(node, outputs)
 
     def _write_plugin(
         self, name: str, call: Call, stated: Sequence[str], inputs: list[str], outputs: list[str]
@@ -401,20 +362,6 @@ class GraphWriter:
         self._add(draft.op_type, inputs, outputs, name).attribute.extend(
             attribute_message(key, value, kinds.get(key)) for key, value in draft.attributes.items()
         )
-
-
-def _rank_only(info: Any) -> Spec:
-    """A subgraph's input. Its sizes may change from step to step, whatever is declared."""
-    tensor = info.type.tensor_type
-    shape = (None,) * len(tensor.shape.dim) if tensor.HasField("shape") else None
-    return Spec(shape, ELEMENT_TYPES.get(tensor.elem_type))
-
-
-def _as_declared(variable: Node, default: Any) -> Spec:
-    """What callers may give in a default's place. The default itself may have been edited."""
-    shape = declared_spec(variable).shape
-    holds = shape is not None and fits(default.shape, tuple(x if isinstance(x, int) else None for x in shape))
-    return Spec(shape if holds else default.shape, default.dtype)
 
 
 def _spec(thing: Any) -> Spec:

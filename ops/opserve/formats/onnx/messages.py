@@ -66,6 +66,13 @@ def tensor_message(name: str, content: Any) -> Any:
     return onnx.numpy_helper.from_array(np.asarray(content), name)
 
 
+def is_declared(info: Any) -> bool:
+    """Whether it says as much as ONNX asks of a model's inputs and outputs."""
+    return info.type.WhichOneof("value") not in (None, "tensor_type") or info.type.tensor_type.HasField(
+        "shape"
+    )
+
+
 def value_info(name: str, spec: Spec, declared: Any = None) -> Any:
     """What is inferred of a value. Its file's declaration stays, as far as it still holds."""
     info = onnx.ValueInfoProto()

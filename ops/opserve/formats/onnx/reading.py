@@ -40,6 +40,7 @@ PLUGIN_DOMAIN = "opserve"  # of a plugin whose name has none
 FOREIGN_INPUT = "an input of "  # how the missing operator starts that stands for one of a type that we lack
 ORIGINAL = "__onnx_node__"  # a hidden attribute: the node as its file had it, if we can't make it again
 OPSETS = "__onnx_opsets__"  # beside it, the version of each domain that it uses, as JSON
+OUTPUT_TYPES = "__onnx_types__"  # what the file declares of a node's outputs, as those of a graph
 
 _CONSTANT_DTYPES = {
     "value_float": "float32",
@@ -109,8 +110,10 @@ class _Scope:
         self.values: dict[str, Value] = {}
         self.captured: dict[Value, Value] = {}  # the outer scope's values, and our variables for them
         self.spellings: dict[str, str] = {}
+        self.types: dict[str, Any] = {}
 
     def read(self, proto: Any) -> Graph:
+        self.types = {info.name: info for info in (*proto.value_info, *proto.output)}
         tensors = [(x, None) for x in proto.initializer] + [(x.values, x) for x in proto.sparse_initializer]
         named = *proto.input, *(tensor for tensor, _ in tensors)
         for name in *(x.name for x in named), *(x for node in proto.node for x in node.output):
@@ -128,6 +131,8 @@ class _Scope:
         for node in _in_order(proto.node):
             self.add_node(node)
         self.graph.outputs = [self.value(info.name) for info in proto.output]
+        for node in {x.node for x in self.graph.outputs if not x.node.is_variable and self.outer is None}:
+            self.keep_types(node)  # for when it is added to another graph
         for side, infos in ("inputs", inputs), ("outputs", proto.output):
             self.graph.metadata[side] = [(info.name, as_text(info)) for info in infos]
         return self.graph
@@ -305,8 +310,13 @@ class _Scope:
         for tensor in tensors_in(proto):
             embed(tensor, self.external)
         node.attrs[ORIGINAL] = as_text(proto)
+        self.keep_types(node)
         versions[domain_of(proto)] = opset
         node.attrs[OPSETS] = json.dumps({domain: x for domain, x in versions.items() if x is not None})
+
+    def keep_types(self, node: Node) -> None:
+        types = [self.types.get(value.name, onnx.ValueInfoProto()) for value in node.outputs]
+        node.attrs[OUTPUT_TYPES] = as_text(onnx.GraphProto(output=types))
 
     def place(self, proto: Any, op: str, kwargs: dict[str, Any], inputs: list[Value]) -> Node:
         name, outputs = (

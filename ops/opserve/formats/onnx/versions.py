@@ -24,7 +24,7 @@ class Draft:
     inputs: list[Any]
     attributes: dict[str, Any] = field(default_factory=dict)
     output_count: int = 1
-    data: Callable[[], Spec] = lambda: Spec(None, None)  # infers what it can of the first input
+    known: Callable[[int], Any] = lambda place: Spec(None, None)  # an input's array if constant, or its spec
 
     def put(self, place: int, value: Any) -> None:
         self.inputs += [""] * (place + 1 - len(self.inputs))
@@ -42,7 +42,7 @@ def _as_inputs(*names: str) -> Change:
             value = node.attributes.pop(name, None)
             if isinstance(value, float):
                 number = np.array(value, "float32")
-                is_single = node.data().dtype == "float32"
+                is_single = node.known(0).dtype == "float32"
                 node.put(place, number if is_single else Draft("CastLike", [number, node.inputs[0]]))
             elif value is not None:
                 node.put(place, np.array(value, "float32" if name == "scales" else "int64", ndmin=1))
@@ -65,7 +65,7 @@ def _unless(is_lost: Callable[[Draft], Any], dropping: str = "") -> Change:
 
 
 def _on_integers(node: Draft) -> bool:
-    return (dtype := node.data().dtype) is not None and dtype.kind != "f"
+    return (dtype := node.known(0).dtype) is not None and dtype.kind != "f"
 
 
 def _dft_axis(node: Draft) -> None:
@@ -88,19 +88,31 @@ def _scatter(node: Draft) -> None:
 
 
 def _resize(node: Draft) -> None:
-    """Upsample only enlarges. The first Resize also shrank, and then rounded the other way."""
-    mode = node.attributes.get("mode", "nearest").removeprefix("bi")
-    if (node.op_type, mode) == ("Resize", "nearest"):
-        raise NoLaterForm
-    node.op_type, node.inputs[1:1] = "Resize", [""]
-    node.attributes |= {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    """The nearest pixel was the one below where an axis grows, and the one above where it shrinks."""
+    (data, scales), mode = node.inputs, node.attributes.get("mode", "nearest").removeprefix("bi")
+    only_grows = node.op_type == "Upsample" or (
+        isinstance(known := node.known(1), np.ndarray) and (known >= 1).all()
+    )
+    node.op_type, node.inputs = "Resize", [data, "", scales]
+    node.attributes = {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
+    if mode == "nearest" and not only_grows:
+        smaller, larger = (Draft(bound, [scales, np.ones((), "float32")]) for bound in ("Min", "Max"))
+        shrunk = Draft("Resize", [data, "", smaller], node.attributes | {"nearest_mode": "ceil"})
+        node.inputs = [shrunk, "", larger]
+
+
+def _one_hot(node: Draft) -> None:
+    """A negative index was out of range."""
+    indices = Draft("Cast", node.inputs[:1], {"to": onnx.TensorProto.INT64})
+    is_negative = Draft("Less", [indices, np.array(0, "int64")])
+    node.inputs[0] = Draft("Where", [is_negative, np.array(2**31 - 1, "int64"), indices])
 
 
 def _on_matrix(node: Draft) -> Draft | None:
     """All axes from `axis` on counted as one."""
     data, axis = node.inputs[0], node.attributes.get("axis", 1)
     node.attributes["axis"] = -1
-    if axis in (-1, len(node.data().shape or ()) - 1):
+    if axis in (-1, len(node.known(0).shape or ()) - 1):
         return None
     node.inputs[0] = Draft("Flatten", [data], {"axis": axis})
     return Draft("Reshape", [node, Draft("Shape", [data])], {"allowzero": 1})
@@ -117,7 +129,8 @@ _MEANINGS: dict[str, dict[int, Change]] = {
     "Erf": {13: _unless(_on_integers)},
     "GroupNormalization": {21: _unless(lambda node: True)},  # a scale for each channel
     "HammingWindow": {29: _stating(alpha=25 / 46, beta=21 / 46)},
-    "OneHot": {11: _unless(lambda node: True)},  # negative indices count from the end
+    "MeanVarianceNormalization": {13: _stating(axes=(0, 2, 3))},  # ONNX's checker loses the default
+    "OneHot": {11: _one_hot},
     "Resize": {11: _resize},
     "RoiAlign": {16: _stating(coordinate_transformation_mode="output_half_pixel")},
     "Scan": {9: _unless(lambda node: True)},  # no batch axis
@@ -129,7 +142,7 @@ _SPELLINGS: dict[str, dict[int, Change]] = {
     "BatchNormalization": {9: _unless(lambda node: node.attributes.get("spatial") == 0, dropping="spatial")},
     "Clip": {11: _as_inputs("min", "max")},
     "DFT": {20: _dft_axis},
-    "Dropout": {12: _unless(lambda node: False, dropping="ratio")},  # which has no say in inference
+    "Dropout": {12: _as_inputs("ratio")},
     "GridSample": {20: _grid_modes},
     "Pad": {11: _as_inputs("pads", "value")},
     "ReduceSum": {13: _as_inputs("axes")},
@@ -147,6 +160,8 @@ _SPELLINGS: dict[str, dict[int, Change]] = {
 
 def raised(node: Draft, old: int, new: int) -> Draft:
     """The draft for operator set `new`, which is 18 or later, with its meaning in `old`; or NoLaterForm."""
+    if old > new and not is_same_between(node.op_type, old, new):
+        raise NoLaterForm
     changes = [change for since, change in _MEANINGS.get(node.op_type, {}).items() if old < since <= new]
     changes += [change for since, change in _SPELLINGS.get(node.op_type, {}).items() if since <= new]
     result = node

@@ -10,10 +10,10 @@ from opserve.arrays import as_dtype
 from opserve.composites.onnx.operator import OnnxOperator
 from opserve.errors import InvalidGraph, InvalidInput, unknown_name
 from opserve.formats.onnx.functions import domain_of, imports_of
-from opserve.formats.onnx.graph_writer import File, GraphWriter, is_original, is_plugin
+from opserve.formats.onnx.graph_writer import File, GraphWriter
 from opserve.formats.onnx.lowering import LOWEST_OPSET
-from opserve.formats.onnx.messages import draft_of, tensor_message
-from opserve.formats.onnx.originals import operators_in
+from opserve.formats.onnx.messages import draft_of, is_declared, tensor_message
+from opserve.formats.onnx.originals import is_original, is_plugin, operators_in
 from opserve.formats.onnx.scopes import all_nodes
 from opserve.formats.onnx.tensors import from_text
 from opserve.formats.onnx.versions import is_same_between, is_spelled_for
@@ -66,7 +66,26 @@ def write_onnx(graph: Graph, shapes: Mapping[str, Any], dtypes: Mapping[str, Any
     del model.opset_import[:]
     model.opset_import.extend(onnx.helper.make_opsetid(*pair) for pair in sorted(versions.items()))
     model.ir_version = max(model.ir_version, 4, onnx.helper.find_min_ir_version_for(model.opset_import, True))
+    _complete_outputs(model)
     return model
+
+
+def _complete_outputs(model: Any) -> None:
+    """ONNX asks for each output's type and rank. It may know them past a type that we lack."""
+    outputs = {x.name: x for x in model.graph.output}
+    lacking = [x for x in outputs.values() if not is_declared(x)]
+    if lacking:
+        types = {x.name: x.type for x in model.graph.value_info}
+        if not is_too_large(model):
+            inferred = onnx.shape_inference.infer_shapes(model).graph
+            types = {
+                x.name: x.type for x in (*inferred.value_info, *inferred.output) if is_declared(x)
+            } | types
+        for info in (x for x in lacking if x.name in types):
+            info.type.CopyFrom(types[info.name])
+    inner = [x for x in model.graph.value_info if x.name not in outputs]
+    del model.graph.value_info[:]
+    model.graph.value_info.extend(inner)
 
 
 def _new_model() -> Any:
