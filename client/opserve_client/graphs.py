@@ -6,7 +6,7 @@ from typing import Any
 
 import opserve
 from opserve.arrays import TENSOR_DTYPES, Array, as_dtype
-from opserve.bare import Bare, settle
+from opserve.bare import Bare, exact, settle_named
 from opserve.formats import messages as m
 from opserve.formats.tensors import dtype_name
 from opserve.graph.calling import (
@@ -61,10 +61,15 @@ class RemoteGraph(HasMode[Mode]):
     async def execute(
         self, inputs: Mapping[str, Any], on_progress: Listener | None = None, **fields: Any
     ) -> Outcome:
-        if long := [name for name, x in inputs.items() if type(x) is Bare and settle(x).size > _LONG_LIST]:
+        if long := [
+            name for name, x in inputs.items() if type(x) is Bare and exact(x.numbers).size > _LONG_LIST
+        ]:
             info: Any = await self._transport.call("GET", path_of("graphs", self.name), None, m.GraphInfo)
-            dtypes = {entry.name: TENSOR_DTYPES[entry.dtype] for entry in info.inputs}
-            inputs = {**inputs, **{name: settle(inputs[name], dtypes.get(name)) for name in long}}
+            dtypes = {x.name: TENSOR_DTYPES[x.dtype] for x in info.inputs if not x.dtype_assumed}
+            inputs = {
+                **inputs,
+                **settle_named({name: inputs[name] for name in long if name in dtypes}, dtypes),
+            }
         request: Any
         action, request = ("backward", m.GraphBackward) if "wrt" in fields else ("forward", m.GraphForward)
         if "tangents" in fields:

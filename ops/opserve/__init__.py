@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from opserve import expr
+from opserve import expr, sources  # noqa: F401  (it notes which files we are imported from)
 from opserve.errors import (
     BadBody,
     BadMediaType,

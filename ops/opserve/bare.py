@@ -168,6 +168,8 @@ def from_numbers(numbers: Any, dtype: DType, shape: tuple[int, ...] | None = Non
 
 def fitted(array: Array, dtype: DType) -> Array:
     """Real numbers in another dtype. It may round a float, but nothing wraps, is cut off or overflows."""
+    if array.dtype == dtype:
+        return array
     if dtype.kind in "fc":
         try:
             array = array.astype(FLOAT64) if array.dtype == object else array

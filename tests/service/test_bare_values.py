@@ -189,3 +189,10 @@ def test_a_result_does_not_wrap_to_its_declared_dtype():
     np.testing.assert_array_equal(narrow(np.int64([-128, 127])), np.int8([-128, 127]), strict=True)
     with pytest.raises(opserve.PluginFailed, match="don't fit int8"):
         narrow(np.int64([128]))
+
+
+@pytest.mark.parametrize(("declared", "dtype"), [(None, "float64"), ("uint32", "uint32")])
+def test_a_long_list_from_the_client_gets_the_dtype_of_a_short_one(client, declared, dtype):
+    numbers = TIMES * 40_000
+    result = client.put_graph("bare", echo_of(declared))(x=numbers)
+    np.testing.assert_array_equal(result, np.array(numbers, dtype), strict=True)

@@ -8,6 +8,7 @@ import opserve
 from opserve.operators.specs import Spec
 from opserve_service.cli.arrays import read_inputs, write_outputs
 from opserve_service.cli.images import Preparation
+from opserve_service.cli.models import run
 
 COLOURS = np.random.default_rng(0).integers(0, 256, (4, 4, 3), "uint8")
 GREY = COLOURS[..., 0]
@@ -140,3 +141,15 @@ def test_a_failed_write_keeps_the_file_that_was_there(tmp_path, name):
     finally:
         resource.setrlimit(resource.RLIMIT_FSIZE, usual)
     assert path.read_bytes() == before and list(tmp_path.iterdir()) == [path]
+
+
+@pytest.mark.parametrize(("declared", "dtype"), [("float32", "float32"), (None, "float64")])
+def test_run_converts_only_to_a_dtype_that_the_model_tells(server, client, tmp_path, declared, dtype):
+    graph = opserve.Graph()
+    graph.outputs = [graph.add("negative", graph.input("x", dtype=declared))]
+    opserve.save(graph, tmp_path / "m-symbol.json", tmp_path / "m-0000.params")
+    client.put_graph("negated", graph)
+    np.save(tmp_path / "x.npy", [0.1])
+    for model, url in (str(tmp_path / "m"), None), ("negated", server.url):
+        run(model, [str(tmp_path / "x.npy")], tmp_path / "y.npy", url=url)
+        same(np.load(tmp_path / "y.npy"), np.array([-0.1], dtype))

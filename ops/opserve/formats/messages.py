@@ -242,6 +242,7 @@ class InputInfo(Reply):
     name: str
     dtype: DTypeName
     shape: WireShape
+    dtype_assumed: bool | None = None  # true if the graph tells none, and float32 is only the default
 
 
 class GraphInfo(Reply, Generic[T]):

@@ -69,6 +69,7 @@ def run(
     from opserve.formats.tensors import dtype_name, to_numbers
     from opserve.graph.interface import input_dtypes, required_inputs
     from opserve.operators.progress import reporting
+    from opserve.operators.specs import Spec
     from opserve_client import Client
     from opserve_client.progress import Bar, is_terminal
     from opserve_service.cli.arrays import read_inputs, write_outputs
@@ -78,7 +79,7 @@ def run(
     runner: Any
     if url:
         runner = Client(url).graph(model)
-        wanted = {entry.name: entry for entry in runner.info().inputs}
+        wanted = {x.name: Spec(x.shape, None if x.dtype_assumed else x.dtype) for x in runner.info().inputs}
     else:
         graph = load_graph(model, plugin)
         runner, dtypes = opserve.compile(graph, device), input_dtypes(graph)

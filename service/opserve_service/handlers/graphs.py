@@ -14,7 +14,13 @@ from opserve.formats.symbol import write_symbol
 from opserve.formats.tensors import dtype_name
 from opserve.graph.calling import Outcome
 from opserve.graph.graph import Graph
-from opserve.graph.interface import infer_node_shapes, infer_outputs, infer_shapes, required_inputs
+from opserve.graph.interface import (
+    infer_node_shapes,
+    infer_outputs,
+    infer_shapes,
+    input_dtypes,
+    required_inputs,
+)
 from opserve_service.handlers.context import Context, Loaded
 from opserve_service.handlers.forms import Form
 from opserve_service.handlers.independence import check_late
@@ -54,8 +60,10 @@ def _file_bytes(content: Any, kind: str) -> bytes:
 
 
 def info(job: Job, name: str, record: Record, graph: Graph, **more: Any) -> Answer:
+    dtypes = input_dtypes(graph)
     inputs = [
         {"name": key, "dtype": dtype_name(spec.dtype), "shape": spec.shape}
+        | ({"dtype_assumed": True} if dtypes[key] is None else {})
         for key, spec in required_inputs(graph).items()
     ]
     fields = {"inputs": inputs, "output_names": graph.output_names, "missing_ops": graph.missing_ops}

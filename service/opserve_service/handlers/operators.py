@@ -22,7 +22,11 @@ from opserve_service.store.formulas import Definition
 @route("GET", "/v1/ops", reply=m.OpList, in_gateway=True)
 def list_ops(context: Context, job: Job, body: None) -> m.OpList:
     """List the operators: built-ins with their aliases, plugins and formulas. Not np::NAME or onnx::NAME."""
-    docs = {name: (info.doc, info.origin) for name, info in context.catalog.ops.items() if "::" not in name}
+    docs = {
+        name: (info.doc, info.origin)
+        for name, info in context.catalog.ops.items()
+        if "::" not in name or info.origin
+    }
     for name in context.store.formulas:
         try:
             docs.setdefault(name, (context.store.formulas[name].doc, "formula"))
