@@ -60,7 +60,7 @@ def replacing(*paths: str | os.PathLike[str], durable: bool = True) -> Iterator[
                 for part in *draft.rglob("*"), draft:
                     sync(part)
             _keep_permissions(target, draft)
-        _publish(written)
+        _publish(written, stack)
         if durable:
             for folder in {target.parent for _, target in written}:
                 with suppress(PermissionError):  # a folder that we may write to but not list
@@ -85,8 +85,11 @@ def sync(path: Path) -> None:
 def _is_stream(path: Path) -> bool:
     """/dev/stdout may lead to a regular file, but one that the shell holds open, so it can't be replaced."""
     folder = Path(os.path.realpath(path.parent))
-    names_descriptor = folder == Path("/dev") or folder.match("/dev/fd") or folder.match("/proc/*/fd")
-    return names_descriptor or (path.exists() and not path.is_file())
+    if folder.match("/dev/fd") or folder.match("/proc/*/fd"):
+        return True
+    return path.exists() and (
+        not path.is_file() or (path.is_symlink() and _is_stream(folder / path.readlink()))
+    )
 
 
 def _keep_permissions(old: Path, new: Path) -> None:
@@ -101,7 +104,7 @@ def _keep_permissions(old: Path, new: Path) -> None:
         new.chmod(stat.S_IMODE(status.st_mode))
 
 
-def _publish(moves: list[_Move]) -> None:
+def _publish(moves: list[_Move], cleanup: ExitStack) -> None:
     """Several names can't change at once, so the first is taken away before the others, and put back last."""
     if len(moves) > 1 and moves[0].target.is_file() and filecmp.cmp(*moves[0], shallow=False):
         moves = moves[1:]  # as when only a model's weights have changed
@@ -119,7 +122,9 @@ def _publish(moves: list[_Move]) -> None:
             begun.append((source, destination))
             source.replace(destination)
     except BaseException:
+        postponed = cleanup.pop_all()  # if the old files can't be put back, they must not be deleted
         for source, destination in reversed(begun):
             if not source.exists():
                 destination.replace(source)
+        postponed.close()
         raise
