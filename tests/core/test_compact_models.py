@@ -104,14 +104,14 @@ def test_what_is_not_a_quantized_tensor_is_refused(data, low, message):
         registry.builtins["_contrib_dequantize"](data, np.float32(low), np.float32([1]))
 
 
-def sparse_file(shape, values, *indices, copies=1):
+def sparse_file(shape, values, *indices, copies=1, stored_shape=None):
     """Row-sparse with one list of indices, CSR with two."""
 
     def packed(shape):
         return struct.pack(f"<i{len(shape)}q", len(shape), *shape)
 
     values, indices = np.float32(values), [np.int64(x) for x in indices]
-    head = struct.pack("<Ii", 0xF993FAC9, len(indices)) + packed(values.shape) + packed(shape)
+    head = struct.pack("<Ii", 0xF993FAC9, len(indices)) + packed(stored_shape or values.shape) + packed(shape)
     head += struct.pack("<iii", 1, 0, 0) + b"".join(struct.pack("<i", 6) + packed(x.shape) for x in indices)
     array = head + b"".join(x.tobytes() for x in (values, *indices))
     return struct.pack("<QQQ", 0x112, 0, copies) + array * copies + struct.pack("<Q", 0)
@@ -135,7 +135,6 @@ def test_a_sparse_array_is_read_as_a_dense_one(parts, dense):
         (([[1, 2]], [2]), "rows lie outside"),
         (([[1, 2]], [-1]), "rows lie outside"),
         (([[1]], [0]), "rows have another shape"),
-        (([[1, 2], [3, 4]], [0]), "differ in number"),
         (([[1, 2], [3, 4]], [1, 1]), "rows are repeated"),
         (([[1, 2]], [[0]]), "aren't lists"),
         (([1], [0, 1], [0]), "don't add up"),
@@ -148,6 +147,15 @@ def test_a_sparse_array_is_read_as_a_dense_one(parts, dense):
 def test_a_damaged_sparse_array_is_refused(parts, message):
     with pytest.raises(InvalidGraph, match=f"damaged: a sparse array's .*{message}"):
         read_params(sparse_file((2, 2), *parts))
+
+
+@pytest.mark.parametrize("stale", [0, 7])
+def test_the_indices_say_how_many_values_a_sparse_array_has(stale):
+    """MXNet writes the stored shape before it waits for the array, so that may be an earlier value's."""
+    rows = sparse_file((2, 2), [[1, 2]], [1], stored_shape=(stale, 2), copies=2)
+    cells = sparse_file((2, 2), [1, 2], [0, 0, 2], [0, 1], stored_shape=(stale,), copies=2)
+    for file in rows, cells:
+        assert [array.tolist() for array in read_params(file)[0]] == [[[0, 0], [1, 2]]] * 2
 
 
 def test_sparse_arrays_count_together_against_the_memory_limit(monkeypatch):

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -99,24 +99,28 @@ def _read_array(cursor: _Cursor) -> Array | SparseArray | None:
     if storage == _DENSE:
         return cursor.array(dtype, shape)
     headers = [(cursor.dtype(), cursor.shape(cursor.unpack("i")[0])) for _ in range(INDEX_COUNTS[storage])]
-    values = cursor.array(dtype, stored_shape)
+    # MXNet may write the stored shape while the array is still being computed. Its reader trusts the indices.
+    values = cursor.array(dtype, headers[-1][1][:1] + stored_shape[1:])
     return SparseArray(storage, shape, values, [cursor.array(*header) for header in headers])
 
 
-def write_params(arrays: Mapping[str, Array], has_numpy_shapes: bool = False) -> Iterator[bytes]:
+def write_params(
+    arrays: Mapping[str, Array] | Sequence[Array], has_numpy_shapes: bool = False
+) -> Iterator[bytes]:
     """The file, in pieces."""
-    for name, array in arrays.items():
+    names, values = (list(arrays), list(arrays.values())) if isinstance(arrays, Mapping) else ([], arrays)
+    for name, array in zip(names or range(len(values)), values, strict=True):
         if array.dtype not in MXNET_DTYPES:
             raise InvalidGraph(f"a .params file can't hold {name!r}, which is {array.dtype}")
-    yield struct.pack("<QQQ", FILE_MAGIC, 0, len(arrays))
+    yield struct.pack("<QQQ", FILE_MAGIC, 0, len(values))
     # MXNet reads the one layout only under NumPy's rules for shapes and the other only without them,
     # so a file has one throughout. Only those rules can express an array that is 0-d or empty.
-    has_numpy_shapes |= not all(x.ndim and x.size for x in arrays.values())
+    has_numpy_shapes |= not all(x.ndim and x.size for x in values)
     layout = _NUMPY_SHAPES if has_numpy_shapes else _WITH_STORAGE
-    for array in arrays.values():
+    for array in values:
         fields = (layout, _DENSE, array.ndim, *array.shape, _CPU, 0, MXNET_DTYPES.index(array.dtype))
         yield struct.pack(f"<Iii{array.ndim}qiii", *fields)
         yield array.tobytes()
-    yield struct.pack("<Q", len(arrays))
-    for encoded in map(str.encode, arrays):
+    yield struct.pack("<Q", len(names))
+    for encoded in map(str.encode, names):
         yield struct.pack("<Q", len(encoded)) + encoded

@@ -27,7 +27,6 @@ class SparseArray:
     def dense(self) -> Array:
         is_list = (x.ndim == 1 and x.dtype.kind in "iu" for x in self.indices)
         _require(all(is_list), "indices aren't lists of integers")
-        _require(self.values.shape[:1] == self.indices[-1].shape, "values and indices differ in number")
         places = () if not self.values.size else self._rows() if self.storage == ROW_SPARSE else self._cells()
         try:
             array = np.zeros(self.shape, self.values.dtype)
