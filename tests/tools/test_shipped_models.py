@@ -1,5 +1,6 @@
 """Models in archives, images as inputs, and `opserve convert`."""
 
+import errno
 import io
 import shutil
 import tarfile
@@ -27,6 +28,29 @@ def folder(tmp_path):
     (clutter := inner.parent / "__MACOSX" / "export").mkdir(parents=True)
     (clutter / "._net-symbol.json").write_bytes(b"\0\5\x16\7")
     return inner.parent
+
+
+def test_a_folder_stands_for_the_one_model_at_any_depth(folder):
+    (folder / "vocab.json").write_text('{"graph": 1, "nodes": 2}')
+    shutil.copytree(folder / "export", folder / ".ipynb_checkpoints")
+    (folder / "latest").symlink_to("export")
+    (folder / "export" / "up").symlink_to("..")
+    assert opserve.load(folder).args.keys() == network().args.keys()
+    shutil.copytree(folder / "export", folder / "older", symlinks=True)
+    with pytest.raises(
+        opserve.InvalidGraph, match=r"each of export/net-symbol\.json, older/net-symbol\.json"
+    ):
+        opserve.load(folder)
+
+
+def test_an_archive_without_room_to_unpack_is_not_called_damaged(folder, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    path = shutil.make_archive(folder.parent / "packed", "zip", folder)
+    monkeypatch.setattr(shutil, "copyfileobj", full)
+    with pytest.raises(OSError, match=r"no room to unpack .* set TMPDIR"):
+        opserve.load(path)
 
 
 @pytest.mark.parametrize(("kind", "name"), [("gztar", "model.tar.gz"), ("zip", "a.mar"), ("zip", "A.ZIP")])

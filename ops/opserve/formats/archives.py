@@ -1,5 +1,6 @@
 """Models as they are shipped: a zip, a .mar or a tar, with one model somewhere in it."""
 
+import errno
 import shutil
 import tarfile
 import tempfile
@@ -12,9 +13,10 @@ from pathlib import Path, PureWindowsPath
 from typing import IO, NamedTuple
 
 from opserve.errors import InvalidGraph, TooLarge, excerpt
-from opserve.formats.checkpoint import models_in, only
+from opserve.formats.checkpoint import MAX_FILES, models_under, only
 
-MAX_BYTES, MAX_MEMBERS = 8 << 30, 10_000
+MAX_BYTES = 8 << 30
+_NO_ROOM = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 _ENDINGS = (".zip", ".mar", ".model", ".tar", ".tar.gz", ".tgz")
 
 
@@ -36,13 +38,15 @@ def unpacked(archive: Path) -> Iterator[Path]:
         try:
             _unpack(archive, folder)
         except (tarfile.TarError, zipfile.BadZipFile, zlib.error, EOFError, OSError, RuntimeError) as error:
+            if isinstance(error, OSError) and error.errno in _NO_ROOM:
+                problem = (
+                    f"there is no room to unpack {archive} in {folder.parent}; set TMPDIR to another folder"
+                )
+                raise OSError(error.errno, problem) from None
             raise InvalidGraph(
                 f"{archive} can't be unpacked; it may be cut short or no archive: {error}"
             ) from None
-        models = [
-            model for inner in (folder, *folder.rglob("*")) if inner.is_dir() for model in models_in(inner)
-        ]
-        if not models:
+        if not (models := models_under(folder)):
             raise InvalidGraph(f"{archive} holds no symbol JSON and no .onnx file")
         yield only(models, f"the model in {archive}")
 
@@ -51,8 +55,8 @@ def _unpack(archive: Path, folder: Path) -> None:
     total = 0
     for count, member in enumerate(_members(archive)):
         total, path = total + member.size, PureWindowsPath(member.name)  # which splits at either slash
-        if count >= MAX_MEMBERS or total > MAX_BYTES:
-            raise TooLarge(f"{archive} unpacks to more than {MAX_BYTES:,} bytes or {MAX_MEMBERS:,} files")
+        if count >= MAX_FILES or total > MAX_BYTES:
+            raise TooLarge(f"{archive} unpacks to more than {MAX_BYTES:,} bytes or {MAX_FILES:,} files")
         if path.anchor or ".." in path.parts:
             raise InvalidGraph(f"{archive} has a file outside its own folder: {excerpt(member.name)}")
         if member.open and (source := member.open()):

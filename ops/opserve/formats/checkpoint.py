@@ -1,15 +1,18 @@
 """Which files a checkpoint's name stands for. Where two would do, neither is taken."""
 
+import os
 import re
 from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from opserve.errors import InvalidGraph
+from opserve.errors import InvalidGraph, TooLarge
 
 _SYMBOL = re.compile(r"(.*?)(?:(?:^|-)symbol)?\.json", re.IGNORECASE)
 _PARAMS = re.compile(r"((.*?)(?:-([0-9]+))?)\.params", re.IGNORECASE)
+_NODES = re.compile(rb'"nodes"\s*:\s*\[')
 _HEAD_SIZE = 1 << 16
+MAX_FILES = 10_000
 
 
 class Checkpoint(NamedTuple):
@@ -29,22 +32,38 @@ def find_checkpoint(path: Path) -> Checkpoint:
     beside = _Folder(path.parent)
     symbols = beside.symbols_of(path) if path.is_file() else beside.symbols_with(path.name)
     if not symbols and path.is_dir():
-        beside = _Folder(path)
-        symbols = beside.models() or models_in(path)
+        symbols = _Folder(path).models() or models_in(path) or models_under(path)
     if not symbols:
         is_prefix = path.suffix.lower() not in (".json", ".params", ".onnx") and not path.is_dir()
         lacking = f"{path}-symbol.json doesn't exist" if is_prefix else "no symbol file belongs to it"
+        if path.is_dir():
+            lacking = "it holds no symbol file and no .onnx file"
         raise FileNotFoundError(
             f"there is no model at {path}: {lacking if path.exists() or is_prefix else 'no such file'}"
         )
     symbol = only(symbols, f"the symbol of {path}")
-    return Checkpoint(symbol, path if path.is_file() else beside.params_of(symbol))
+    return Checkpoint(symbol, path if path.is_file() else _Folder(symbol.parent).params_of(symbol))
 
 
 def models_in(folder: Path) -> list[Path]:
     """Its symbol files and ONNX files."""
     onnx_files = (file for file in sorted(folder.iterdir()) if is_onnx(file) and file.name[:2] != "._")
     return [*_Folder(folder).models(), *onnx_files]
+
+
+def models_under(folder: Path) -> list[Path]:
+    """Those at any depth. Hidden folders are left out, since they hold drafts, caches and older copies."""
+    models, seen, count = [], set(), 0
+    for inner, folders, files in os.walk(folder, followlinks=True):
+        if (count := count + len(folders) + len(files)) > MAX_FILES:
+            raise TooLarge(f"{folder} holds more than {MAX_FILES:,} files; name the model's own file")
+        if (real := os.path.realpath(inner)) in seen:
+            folders.clear()
+            continue
+        seen.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith("."))
+        models += models_in(Path(inner))
+    return models
 
 
 def is_onnx(path: Path) -> bool:
@@ -58,7 +77,8 @@ def epochs_of(symbol: Path) -> dict[Path, int | None]:
 
 def only(files: list[Path], role: str) -> Path:
     if len(files) > 1:
-        names = ", ".join(file.name for file in files[:10])
+        common = os.path.commonpath([file.parent for file in files])
+        names = ", ".join(str(file.relative_to(common)) for file in files[:10])
         raise InvalidGraph(f"each of {names} could be {role}; name the file that you mean")
     return files[0]
 
@@ -72,7 +92,7 @@ def _graphs_among(files: Iterable[Path]) -> list[Path]:
 
     def has_nodes(file: Path) -> bool:
         with file.open("rb") as opened:
-            return b'"nodes"' in opened.read(_HEAD_SIZE).replace(b"\0", b"")
+            return bool(_NODES.search(opened.read(_HEAD_SIZE).replace(b"\0", b"")))
 
     return [file for file in files if file.stem.lower().endswith("symbol") or has_nodes(file)]
 
