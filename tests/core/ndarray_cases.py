@@ -71,6 +71,12 @@ x.slice_assign_scalar(9, (0, 1), (1, 3), (None, None)); x.slice_assign(x[1:] * 2
 str(x.context)
 x.astype('float32', copy=False) is x; isinstance(x, mx.sym.Symbol); mx.context.num_gpus()
 x.dtype == np.float32
+str(mx.Context(mx.gpu(2))); mx.Context(mx.gpu(2), 1).device_type; mx.Context(mx.cpu()) == mx.cpu()
+mx.Context(device_type='cpu_shared', device_id=1).device_typeid; len({mx.gpu(), mx.Context('gpu'), mx.gpu(1)})
+mx.Context.devtype2str[mx.cpu_pinned().device_typeid]; mx.cpu().empty_cache(); x.writable
+x.as_nd_ndarray() is x
+nd.subtract(rhs=x, lhs=2); nd.maximum(lhs=x, rhs=x[0]); nd.power(exp=2, base=x); nd.zeros(2, name='z')
+nd.ones(2, name='o'); nd.sample_multinomial(nd.array([[0, 1]]), 2, False, 'float32')
 """
 # Arrays made from x or i, to see whether writing to them reaches those.
 DERIVED = """
@@ -103,6 +109,7 @@ randint(0, 5, dtype='int64'); poisson(2, 3); exponential(2, (1, 2)); gamma(1, 2,
 negative_binomial(2, 0.5, 2)
 generalized_negative_binomial(1, 1, 2); multinomial(x.softmax()); multinomial(d.softmax())
 multinomial(x.softmax(), 5, True); shuffle(x)
+uniform(name='u'); normal(shape=2, name='n'); shuffle(x, name='s')
 """
 
 
@@ -123,6 +130,7 @@ CASES = [
     *(f"{case}; r = x, i, u" for case in STATEMENTS.strip().splitlines()),
     *(f"r = forms(mx.random.{case})" for case in listed(DRAWS)),
     "r = forms(nd.random.uniform_like(x)), forms(nd.random_normal(shape=2)), forms(nd.uniform(out=d))",
+    "with mx.Context(mx.gpu(1)): a = mx.current_context()\nr = str(a), str(mx.current_context())",
 ]
 
 

@@ -79,11 +79,26 @@ def _attributes(method: Any) -> set[str]:
     return set(re.findall(r"self\.(\w+)", inspect.getsource(method))) - {"assign"}
 
 
+def _looks_further(backward: Any, kind: Any) -> bool:
+    """Whether it can reach state other than as `self.NAME`: through a parent, a helper or a global."""
+    code, source = backward.__code__, inspect.getsource(backward)
+    named = [backward.__globals__.get(name) for name in code.co_names]
+    return (
+        code.co_varnames[:1] != ("self",)
+        or bool(code.co_freevars)  # super() makes one too
+        or len(re.findall(r"\bself\b(?!\.\w)", source)) > 1
+        or any(value is kind or isinstance(value, dict | list) for value in named)
+        or bool(re.search(r"^\s*global\b", inspect.getsource(kind.forward), re.MULTILINE))
+    )
+
+
 def _passes_state(kind: type) -> bool:
-    """Whether a class's backward might read what its forward left on the instance."""
+    """Whether a class's backward might read what its forward left behind."""
     try:
         methods = dict(inspect.getmembers(kind, inspect.isfunction))
-        read = _attributes(methods.pop("backward"))
+        read = _attributes(backward := methods.pop("backward"))
+        if _looks_further(backward, kind):
+            return True
         written = set().union(
             *(_attributes(method) for name, method in methods.items() if name != "__init__")
         )

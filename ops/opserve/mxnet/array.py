@@ -84,18 +84,18 @@ def arithmetic(name: str) -> Callable[[Any, Any], Any]:
     """A function of arrays or numbers whose result, even of a comparison, has the first NDArray's dtype."""
     on_arrays, number_right, number_left = _BINARY[name]
 
-    def function(left: Any, right: Any) -> Any:
-        first = next((x for x in (left, right) if isinstance(x, NDArray)), None)
+    def function(lhs: Any, rhs: Any) -> Any:
+        first = next((x for x in (lhs, rhs) if isinstance(x, NDArray)), None)
         if first is None:
-            return getattr(np, name)(left, right) + 0  # a comparison gives 0 or 1
-        if isinstance(right, numeric_types):
-            return invoke(number_right, left, scalar=float(right))
-        if isinstance(left, numeric_types):
-            return invoke(number_left, right, scalar=float(left))
-        operands = [np.asarray(_raw(x)) for x in (left, right)]
+            return getattr(np, name)(lhs, rhs) + 0  # a comparison gives 0 or 1
+        if isinstance(rhs, numeric_types):
+            return invoke(number_right, lhs, scalar=float(rhs))
+        if isinstance(lhs, numeric_types):
+            return invoke(number_left, rhs, scalar=float(lhs))
+        operands = [np.asarray(_raw(x)) for x in (lhs, rhs)]
         common = np.result_type(*operands)
         if common.kind not in "biuf":
-            raise TypeError(f"{name} takes arrays and numbers, got {type(left)} and {type(right)}")
+            raise TypeError(f"{name} takes arrays and numbers, got {type(lhs)} and {type(rhs)}")
         (result,) = call_builtin(on_arrays, [x.astype(common, copy=False) for x in operands], {}, {})
         return NDArray(result.astype(first.dtype, copy=False))
 
@@ -119,6 +119,7 @@ class NDArray:
     __hash__ = object.__hash__
     context = ctx = Context()
     stype = "default"
+    writable = True
 
     def __init__(self, array: Array) -> None:
         # MXNet has neither strides nor 0-d arrays. So a slice is a view only if it is all of one piece.
@@ -156,6 +157,9 @@ class NDArray:
         return other
 
     def as_in_context(self, context: Context) -> NDArray:
+        return self
+
+    def as_nd_ndarray(self) -> NDArray:
         return self
 
     def detach(self) -> NDArray:

@@ -2,19 +2,41 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from contextvars import ContextVar
+from typing import ClassVar
+
+_entered: ContextVar[tuple[Context, ...]] = ContextVar("entered", default=())
 
 
-@dataclass(frozen=True)
 class Context:
-    device_type: str = "cpu"
-    device_id: int = 0
+    devstr2type: ClassVar = {"cpu": 1, "gpu": 2, "cpu_pinned": 3, "cpu_shared": 5}
+    devtype2str: ClassVar = {number: name for name, number in devstr2type.items()}
+
+    def __init__(self, device_type: str | Context = "cpu", device_id: int = 0) -> None:
+        if isinstance(device_type, Context):
+            device_id, device_type = device_type.device_id, device_type.device_type
+        self.device_typeid: int = self.devstr2type[device_type]
+        self.device_id: int = device_id
+
+    @property
+    def device_type(self) -> str:
+        return self.devtype2str[self.device_typeid]
+
+    def empty_cache(self) -> None:
+        pass
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Context) and vars(self) == vars(other)
+
+    def __hash__(self) -> int:
+        return hash((self.device_typeid, self.device_id))
 
     def __enter__(self) -> Context:
+        _entered.set((*_entered.get(), self))
         return self
 
     def __exit__(self, *_: object) -> None:
-        pass
+        _entered.set(_entered.get()[:-1])
 
     def __repr__(self) -> str:
         return f"{self.device_type}({self.device_id})"
@@ -33,7 +55,7 @@ def gpu(device_id: int = 0) -> Context:
 
 
 def current_context() -> Context:
-    return Context()
+    return (_entered.get() or [cpu()])[-1]
 
 
 def num_gpus() -> int:

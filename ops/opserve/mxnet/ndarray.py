@@ -1,16 +1,21 @@
 """`mx.nd`: ways to make arrays, and every built-in operator under its name."""
 
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
+from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
 from opserve.arrays import Array
+from opserve.errors import OpserveError
+from opserve.files import replacing
+from opserve.formats.params import read_params, write_params
 from opserve.mxnet import random
 from opserve.mxnet.array import NDArray, arithmetic, deliver, invoke
+from opserve.mxnet.base import MXNetError
 from opserve.mxnet.missing import Missing, refuse
 from opserve.operators.registry import registry
 
@@ -25,7 +30,6 @@ subtract = arithmetic("subtract")
 multiply = arithmetic("multiply")
 divide = arithmetic("divide")
 modulo = arithmetic("mod")
-power = arithmetic("power")
 maximum = arithmetic("maximum")
 minimum = arithmetic("minimum")
 equal = arithmetic("equal")
@@ -38,7 +42,22 @@ logical_and = arithmetic("logical_and")
 logical_or = arithmetic("logical_or")
 logical_xor = arithmetic("logical_xor")
 true_divide = divide
-shuffle, sample_multinomial = random.shuffle, random.multinomial
+shuffle = random.shuffle
+
+
+def power(base: Any, exp: Any) -> Any:
+    return arithmetic("power")(base, exp)
+
+
+def sample_multinomial(
+    data: NDArray,
+    shape: Any = None,
+    get_prob: bool = False,
+    dtype: Any = None,
+    out: Any = None,
+    name: Any = None,
+) -> Any:
+    return random.multinomial(data, shape, get_prob, out, dtype or "int32")
 
 
 def array(source_array: Any, ctx: Any = None, dtype: Any = None) -> NDArray:
@@ -56,13 +75,15 @@ def full(shape: Any, val: float, ctx: Any = None, dtype: Any = None, out: Any = 
     return deliver([np.full(shape, val, dtype or "float32")], out)
 
 
-def zeros(shape: Any, ctx: Any = None, dtype: Any = None, stype: Any = None, out: Any = None) -> Any:
+def zeros(
+    shape: Any, ctx: Any = None, dtype: Any = None, stype: Any = None, out: Any = None, name: Any = None
+) -> Any:
     if stype not in (None, "default"):
         refuse("mx.nd.sparse")
     return full(shape, 0, ctx, dtype, out)
 
 
-def ones(shape: Any, ctx: Any = None, dtype: Any = None, out: Any = None) -> Any:
+def ones(shape: Any, ctx: Any = None, dtype: Any = None, out: Any = None, name: Any = None) -> Any:
     return full(shape, 1, ctx, dtype, out)
 
 
@@ -98,6 +119,28 @@ def histogram(a: NDArray, bins: Any = 10, range: Any = None) -> Any:
     if range is None and not has_edges:
         return array(counts), array(edges)
     return deliver([counts.astype("int64"), edges.astype(a.dtype)])
+
+
+def save(fname: str, data: NDArray | Sequence[NDArray] | Mapping[str, NDArray]) -> None:
+    if isinstance(data, Mapping):
+        pieces = write_params({name: x.host for name, x in data.items()})
+    else:
+        pieces = write_params([x.host for x in ([data] if isinstance(data, NDArray) else data)])
+    with replacing(fname) as (draft,), draft.open("wb") as file:
+        file.writelines(pieces)
+
+
+def load(fname: str) -> list[NDArray] | dict[str, NDArray]:
+    return load_frombuffer(Path(fname).read_bytes())
+
+
+def load_frombuffer(buf: bytes) -> list[NDArray] | dict[str, NDArray]:
+    try:
+        found, names = read_params(buf)
+    except OpserveError as error:
+        raise MXNetError(str(error)) from error
+    arrays = [NDArray(np.zeros(0, "float32") if x is None else x.copy()) for x in found]
+    return dict(zip(names, arrays, strict=True)) if names else arrays
 
 
 def waitall() -> None:

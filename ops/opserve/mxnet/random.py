@@ -35,7 +35,13 @@ def _draw(sample: Callable[..., Array], parameters: list[Any], shape: Any, dtype
 
 
 def uniform(
-    low: Any = 0, high: Any = 1, shape: Any = None, dtype: Any = None, ctx: Any = None, out: Any = None
+    low: Any = 0,
+    high: Any = 1,
+    shape: Any = None,
+    dtype: Any = None,
+    ctx: Any = None,
+    out: Any = None,
+    name: Any = None,
 ) -> Any:
     if isinstance(low, NDArray):
         return _draw(stream.uniform, [low, high], shape, dtype, out)
@@ -44,47 +50,85 @@ def uniform(
 
 
 def normal(
-    loc: Any = 0, scale: Any = 1, shape: Any = None, dtype: Any = None, ctx: Any = None, out: Any = None
+    loc: Any = 0,
+    scale: Any = 1,
+    shape: Any = None,
+    dtype: Any = None,
+    ctx: Any = None,
+    out: Any = None,
+    name: Any = None,
 ) -> Any:
     return _draw(stream.normal, [loc, scale], shape, dtype, out)
 
 
 def randn(
-    *shape: int, loc: Any = 0, scale: Any = 1, dtype: Any = None, ctx: Any = None, out: Any = None
+    *shape: int,
+    loc: Any = 0,
+    scale: Any = 1,
+    dtype: Any = None,
+    ctx: Any = None,
+    out: Any = None,
+    name: Any = None,
 ) -> Any:
     return normal(loc, scale, shape, dtype, ctx, out)
 
 
 def randint(
-    low: int, high: int, shape: Any = None, dtype: Any = None, ctx: Any = None, out: Any = None
+    low: int,
+    high: int,
+    shape: Any = None,
+    dtype: Any = None,
+    ctx: Any = None,
+    out: Any = None,
+    name: Any = None,
 ) -> Any:
     return _draw(stream.randint, [low, high], shape, dtype or ("int32" if out is None else None), out)
 
 
-def poisson(lam: Any = 1, shape: Any = None, dtype: Any = None, ctx: Any = None, out: Any = None) -> Any:
+def poisson(
+    lam: Any = 1, shape: Any = None, dtype: Any = None, ctx: Any = None, out: Any = None, name: Any = None
+) -> Any:
     return _draw(stream.poisson, [lam], shape, dtype, out)
 
 
 def exponential(
-    scale: Any = 1, shape: Any = None, dtype: Any = None, ctx: Any = None, out: Any = None
+    scale: Any = 1, shape: Any = None, dtype: Any = None, ctx: Any = None, out: Any = None, name: Any = None
 ) -> Any:
     return _draw(stream.exponential, [scale], shape, dtype, out)
 
 
 def gamma(
-    alpha: Any = 1, beta: Any = 1, shape: Any = None, dtype: Any = None, ctx: Any = None, out: Any = None
+    alpha: Any = 1,
+    beta: Any = 1,
+    shape: Any = None,
+    dtype: Any = None,
+    ctx: Any = None,
+    out: Any = None,
+    name: Any = None,
 ) -> Any:
     return _draw(stream.gamma, [alpha, beta], shape, dtype, out)
 
 
 def negative_binomial(
-    k: Any = 1, p: Any = 1, shape: Any = None, dtype: Any = None, ctx: Any = None, out: Any = None
+    k: Any = 1,
+    p: Any = 1,
+    shape: Any = None,
+    dtype: Any = None,
+    ctx: Any = None,
+    out: Any = None,
+    name: Any = None,
 ) -> Any:
     return _draw(stream.negative_binomial, [k, p], shape, dtype, out)
 
 
 def generalized_negative_binomial(
-    mu: Any = 1, alpha: Any = 1, shape: Any = None, dtype: Any = None, ctx: Any = None, out: Any = None
+    mu: Any = 1,
+    alpha: Any = 1,
+    shape: Any = None,
+    dtype: Any = None,
+    ctx: Any = None,
+    out: Any = None,
+    name: Any = None,
 ) -> Any:
     def sample(mu: Any, alpha: Any, dims: tuple[int, ...]) -> Array:
         spread = np.where(alpha > 0, alpha, 1)  # without any, it is Poisson's
@@ -94,7 +138,12 @@ def generalized_negative_binomial(
 
 
 def multinomial(
-    data: NDArray, shape: Any = None, get_prob: bool = False, out: Any = None, dtype: Any = "int32"
+    data: NDArray,
+    shape: Any = None,
+    get_prob: bool = False,
+    out: Any = None,
+    dtype: Any = "int32",
+    name: Any = None,
 ) -> Any:
     """Positions along the last axis, which holds probabilities; with `get_prob`, their logarithms too."""
     rows, dims = data.asnumpy().reshape(-1, data.shape[-1]), _dims(shape)
@@ -104,7 +153,7 @@ def multinomial(
     return deliver([x.reshape(data.shape[:-1] + dims) for x in results], out)
 
 
-def shuffle(data: NDArray, out: Any = None) -> Any:
+def shuffle(data: NDArray, out: Any = None, name: Any = None) -> Any:
     return deliver([stream.permutation(data.asnumpy())], out)
 
 
