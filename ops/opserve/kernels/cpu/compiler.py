@@ -2,11 +2,11 @@
 
 import hashlib
 import os
-import tempfile
+import sys
 import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
-from functools import cache
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -15,14 +15,19 @@ import llvmlite.binding as llvm
 import platformdirs
 from llvmlite import ir
 
+from opserve.files import replacing
 from opserve.kernels.cpu.staging import I64, VOID, building
 from opserve.kernels.cpu.target import TARGET
+from opserve.sources import source_digest
 
 # Every compiled function takes the address of its arguments and one integer.
 SIGNATURE = ir.FunctionType(VOID, [I64.as_pointer(), I64])
 
 # A server's worker replaces this, so that compiling doesn't count against a call's time limit.
 while_compiling: Callable[[], AbstractContextManager[Any]] = nullcontext
+
+# Kernels are unrolled and vectorized as written.
+_LEVEL, _TURNED_OFF = 2, ("loop_unrolling", "loop_interleaving", "loop_vectorization", "slp_vectorization")
 
 _lock = threading.RLock()
 
@@ -32,25 +37,43 @@ class Code:
 
     def __init__(self, key: str, build: Callable[[ir.Value, ir.Value], None]) -> None:
         """`key` must determine what `build` emits."""
-        path = _cache_folder() / hashlib.sha256(f"{_toolchain()} {key}".encode()).hexdigest()
         with _lock:
-            machine_code = _read(path)
-            if machine_code is None:
-                with while_compiling():
-                    machine_code = _compile(build)
-                _write(path, machine_code)
+            machine_code = _machine_code(key, build)
             self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
             self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
             self._engine.finalize_object()
             self.address: int = self._engine.get_function_address("kernel")
 
 
+def _machine_code(key: str, build: Callable[[ir.Value, ir.Value], None]) -> bytes:
+    """Found by its key and opserve's source; or else by its instructions, which take time to emit."""
+    source = _imported_source(len(sys.modules))
+    by_key = _cache_path("kernels", f"{source} {key}")
+    if source and (machine_code := _read(by_key)):
+        return machine_code
+    with while_compiling():
+        instructions = _emit(build)
+        if not (machine_code := _read(by_instructions := _cache_path("objects", instructions))):
+            _write(by_instructions, machine_code := _compile(instructions))
+    if source and source == _imported_source(len(sys.modules)):
+        _write(by_key, machine_code)
+    return machine_code
+
+
+@lru_cache(maxsize=1)
+def _imported_source(module_count: int) -> str | None:
+    """What was true of the imported modules stays so until there are more."""
+    return source_digest()
+
+
 def _machine() -> llvm.TargetMachine:
+    llvm.initialize_native_target()
+    llvm.initialize_native_asmprinter()
     target = llvm.Target.from_triple(llvm.get_process_triple())
-    return target.create_target_machine(TARGET.cpu, TARGET.features, opt=2, jit=True)
+    return target.create_target_machine(TARGET.cpu, TARGET.features, opt=_LEVEL, jit=True)
 
 
-def _compile(build: Callable[[ir.Value, ir.Value], None]) -> bytes:
+def _emit(build: Callable[[ir.Value, ir.Value], None]) -> str:
     module, machine = ir.Module(), _machine()
     module.triple, module.data_layout = machine.triple, str(machine.target_data)
     function = ir.Function(module, SIGNATURE, "kernel")
@@ -65,30 +88,24 @@ def _compile(build: Callable[[ir.Value, ir.Value], None]) -> bytes:
         builder.ret_void()
     finally:
         building.reset(token)
-    parsed = llvm.parse_assembly(str(module))
+    return str(module)
+
+
+def _compile(instructions: str) -> bytes:
+    parsed, machine = llvm.parse_assembly(instructions), _machine()
     parsed.verify()
-    tuning = llvm.create_pipeline_tuning_options(speed_level=2)
-    # Kernels are unrolled and vectorized as written.
-    tuning.loop_unrolling = tuning.loop_interleaving = False
-    tuning.loop_vectorization = tuning.slp_vectorization = False
+    tuning = llvm.create_pipeline_tuning_options(speed_level=_LEVEL)
+    for option in _TURNED_OFF:
+        setattr(tuning, option, False)
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(parsed, passes)
     return bytes(machine.emit_object(parsed))
 
 
-@cache
-def _toolchain() -> str:
-    """All that machine code depends on besides its own key."""
-    llvm.initialize_native_target()
-    llvm.initialize_native_asmprinter()
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
-    return (
-        f"{hashlib.sha256(sources).hexdigest()} {llvmlite.__version__} {llvm.get_process_triple()} {TARGET}"
-    )
-
-
-def _cache_folder() -> Path:
-    return Path(os.environ.get("OPSERVE_CACHE_DIR") or platformdirs.user_cache_dir("opserve")) / "kernels"
+def _cache_path(kind: str, key: str) -> Path:
+    toolchain = f"{llvmlite.__version__} {llvm.get_process_triple()} {TARGET} {_LEVEL} {_TURNED_OFF}"
+    folder = Path(os.environ.get("OPSERVE_CACHE_DIR") or platformdirs.user_cache_dir("opserve"))
+    return folder / kind / hashlib.sha256(f"{toolchain} {key}".encode()).hexdigest()
 
 
 def _read(path: Path) -> bytes | None:
@@ -102,6 +119,5 @@ def _read(path: Path) -> bytes | None:
 def _write(path: Path, machine_code: bytes) -> None:
     with suppress(OSError):  # on a read-only disk, each process compiles for itself
         path.parent.mkdir(parents=True, exist_ok=True)
-        with tempfile.NamedTemporaryFile(dir=path.parent, delete=False) as file:
-            file.write(hashlib.sha256(machine_code).digest() + machine_code)
-        Path(file.name).replace(path)
+        with replacing(path, durable=False) as (draft,):  # the checksum shows what a power cut has damaged
+            draft.write_bytes(hashlib.sha256(machine_code).digest() + machine_code)

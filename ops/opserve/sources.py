@@ -1,0 +1,34 @@
+"""A digest of opserve's own source, for as long as the files on disk are those that it was imported from."""
+
+import hashlib
+import os
+from contextlib import suppress
+from pathlib import Path
+
+_ROOT = Path(__file__).parent
+
+
+def _stamps() -> dict[str, tuple[int, int, int]]:
+    """An installer may keep a file's modification time, but not its change time."""
+    stamps = {}
+    for folder, inner, names in os.walk(_ROOT):
+        inner[:] = [name for name in inner if name != "__pycache__"]
+        for path in (f"{folder}/{name}" for name in names if name.endswith(".py")):
+            with suppress(FileNotFoundError):
+                status = os.stat(path)  # noqa: PTH116  (quicker)
+                stamps[path] = status.st_size, status.st_mtime_ns, status.st_ctime_ns
+    return stamps
+
+
+_AT_IMPORT = _stamps()
+
+
+def source_digest() -> str | None:
+    """None once a file has changed, as in an upgrade: this process may then have old modules and new."""
+    digest = hashlib.sha256()
+    try:
+        for path in map(Path, sorted(_AT_IMPORT)):
+            digest.update(hashlib.sha256(path.read_bytes()).digest())
+    except OSError:
+        return None
+    return digest.hexdigest() if _AT_IMPORT and _stamps() == _AT_IMPORT else None
