@@ -5,6 +5,7 @@ import shutil
 import subprocess
 import sys
 import tomllib
+import zipfile
 from pathlib import Path
 
 import pytest
@@ -60,3 +61,18 @@ def test_it_installs_from_git_works_and_shares_no_file_with_the_full_opserve(ser
     assert home() == "site-packages"
     run(*pip, "uninstall", "--yes", "opserve")
     assert files() == light and home() == "opserve_light"
+
+
+@pytest.mark.slow
+def test_its_source_distribution_gives_the_same_wheel_as_a_clone(tmp_path):
+    pip = sys.executable, "-m", "pip", "--quiet"
+    run(*pip, "install", "--target", tmp_path / "tools", "hatchling")
+    build = f"import sys; sys.path.insert(0, {str(tmp_path / 'tools')!r}); import hatchling.build as build"
+    run(sys.executable, "-c", f"{build}; build.build_sdist({str(tmp_path)!r})", cwd=ROOT / "client")
+    listings = []
+    for index, source in enumerate([ROOT / "client", *tmp_path.glob("*.tar.gz")]):
+        run(*pip, "wheel", "--no-deps", "--wheel-dir", tmp_path / str(index), source)
+        with zipfile.ZipFile(next((tmp_path / str(index)).iterdir())) as wheel:
+            listings.append(sorted(name for name in wheel.namelist() if ".dist-info/" not in name))
+    from_clone, from_source = listings
+    assert from_source == from_clone and "opserve_light/opserve/files.py" in from_clone
