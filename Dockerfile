@@ -15,8 +15,10 @@ FROM ${PYTHON} AS base
 RUN apt-get update && apt-get install --yes --no-install-recommends 'tini=0.19.*' && rm -rf /var/lib/apt/lists/* \
     && useradd --uid 10001 --no-create-home opserve && install --directory --owner 10001 /data /plugins
 # Only /data is ever written to. Kernels are compiled at start, since they depend on the host's processor.
+# A new volume has no subfolders, so temporary files, such as an unpacked model's, go in /data itself.
 ENV PATH=/opt/opserve/bin:$PATH \
     PYTHONDONTWRITEBYTECODE=1 \
+    TMPDIR=/data \
     OPSERVE_HOST=0.0.0.0 \
     OPSERVE_PORT=8000 \
     OPSERVE_STORE=/data/store \
@@ -32,9 +34,7 @@ CMD ["serve"]
 
 FROM base AS cuda
 COPY --from=build-cuda /opt/opserve /opt/opserve
-# CuPy hands NVRTC each source in a temporary folder. A new volume has no subfolders, so that is /data itself.
 ENV OPSERVE_DEVICE=cuda \
-    TMPDIR=/data \
     CUPY_CACHE_DIR=/data/cache/cupy \
     CUDA_CACHE_PATH=/data/cache/cuda \
     NVIDIA_VISIBLE_DEVICES=all \

@@ -2,6 +2,7 @@
 x-replica: &replica
   build: ..
   read_only: true
+  mem_limit: 4g # the server fits its own limits inside this
   stop_grace_period: 95s
   environment:
     OPSERVE_API_KEY: ${OPSERVE_API_KEY:?choose a key}

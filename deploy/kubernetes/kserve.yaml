@@ -18,7 +18,7 @@ spec:
       readinessProbe:
         httpGet: { path: /v2/health/ready, port: 8080 }
       resources:
-        requests: { cpu: "2", memory: 2Gi }
+        requests: { cpu: "2", memory: 8Gi } # the server sizes itself by the limit
         limits: { cpu: "2", memory: 8Gi }
       volumeMounts:
         - { name: data, mountPath: /data }

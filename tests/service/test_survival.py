@@ -274,7 +274,7 @@ def test_a_reply_that_cannot_be_sent_fails_only_its_own_call(start, pool):
 
 
 def test_a_call_that_was_sent_ahead_keeps_its_body_for_a_second_run(tmp_path, monkeypatch):
-    body, slots = msgpack.packb({"inputs": [tensor(floats(10_000))]}), Slots()
+    body, slots = msgpack.packb({"inputs": [tensor(floats(10_000))]}), Slots(1 << 20)
     start = (1 - len(body)) % 4  # which leaves the tensor unaligned
     (slot := slots.take()).reserve(start + len(body))[start : start + len(body)] = body
     job = Job("forward_op", "sum", "id", MSGPACK, MSGPACK, {}, shared=slot.holding(start, len(body)))

@@ -16,7 +16,6 @@ import yaml
 from packaging.requirements import Requirement
 from packaging.utils import canonicalize_name
 
-from opserve.system import available_cores
 from opserve_client import Client
 from tests.graphs import floats, network
 from tests.servers import ROOT, Process, free_port
@@ -89,11 +88,16 @@ def test_the_images_steps_run_unprivileged_in_a_clean_folder():
         assert (root / "data/mine/Dockerfile").exists()
 
 
-def test_cores_follow_a_containers_quota(tmp_path):
-    unlimited = available_cores(tmp_path)
-    for quota, cores in ("max 100000", unlimited), ("150000 100000", 1), ("20000 100000", 1):
-        (tmp_path / "cpu.max").write_text(quota)
-        assert available_cores(tmp_path) == cores
+@pytest.mark.parametrize("file", ["base/deployment.yaml", "kserve.yaml"])
+def test_a_pod_asks_for_all_the_memory_that_the_server_will_plan_with(file):
+    spec = next(yaml.safe_load_all((ROOT / "deploy/kubernetes" / file).read_text()))["spec"]
+    (container,) = spec.get("template", {"spec": spec})["spec"]["containers"]
+    assert container["resources"]["requests"]["memory"] == container["resources"]["limits"]["memory"]
+
+
+def test_every_image_keeps_temporary_files_on_its_volume():
+    base = DOCKERFILE.partition("AS base")[2].partition("\nFROM")[0]
+    assert re.search(r"TMPDIR=(\S+)", base)[1] == re.search(r"VOLUME (\S+)", base)[1]
 
 
 @pytest.mark.parametrize("overlay", ["base", "gpu"])

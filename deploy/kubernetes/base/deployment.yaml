@@ -22,11 +22,13 @@ spec:
           ports:
             - { name: http, containerPort: 8000 }
           env:
+            - { name: TMPDIR, value: /tmp } # so that a killed pod leaves nothing on the shared volume
             - name: OPSERVE_API_KEY
               valueFrom:
                 secretKeyRef: { name: opserve, key: api-key }
           resources:
-            requests: { cpu: "2", memory: 2Gi }
+            # The server sizes itself by the memory limit, so the node must really have that much for it.
+            requests: { cpu: "2", memory: 8Gi }
             limits: { cpu: "2", memory: 8Gi }
           startupProbe:
             httpGet: { path: /readyz, port: http }
@@ -47,6 +49,9 @@ spec:
             capabilities: { drop: [ALL] }
           volumeMounts:
             - { name: data, mountPath: /data }
+            - { name: tmp, mountPath: /tmp }
       volumes:
         - name: data
           persistentVolumeClaim: { claimName: opserve }
+        - name: tmp
+          emptyDir: {}

@@ -21,7 +21,7 @@ class Budget:
     def __init__(self, size: int) -> None:
         self.size, self.held = size, 0
         self.unread = 0  # of what is held, the replies that their clients haven't taken
-        self.slots = Slots()
+        self.slots = Slots(size // 4)
         self._last_used = 0.0
 
     def give_back(self, slot: Slot) -> None:

@@ -54,7 +54,7 @@ class Metrics:
         self._queue_bytes = Gauge("queue_bytes", "Bytes of large bodies being held.", **ours)
         self._workers = Gauge("workers", "Workers that are ready.", **ours)
         self.restarts = Counter("worker_restarts", "Workers replaced.", ["reason"], **ours)
-        for reason in "crash", "timeout", "abandoned", "failed_start":
+        for reason in "crash", "timeout", "abandoned", "memory", "failed_start":
             self.restarts.labels(reason)
         sizes = [2**power for power in range(11)]
         self._batch_size = Histogram(

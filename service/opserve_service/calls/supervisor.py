@@ -10,13 +10,18 @@ from typing import Any
 import watchfiles
 
 from opserve.errors import Unavailable
+from opserve.system import groups_killed_whole, memory_left, memory_limit
 from opserve_service.calls.queue import Queue
 from opserve_service.handlers.catalog import Catalog
 from opserve_service.log import log
+from opserve_service.settings import MIB, PROCESS_BYTES
+from opserve_service.workers.host import resident_bytes
 from opserve_service.workers.process import WorkerProcess
 
 _LEAST_PATIENCE = 15
 _FIRST_BACK_OFF, _LONGEST_BACK_OFF = 0.25, 30
+_LARGEST_MARGIN = 512 * MIB
+_FASTEST_GROWTH, _SHORTEST_PAUSE = 16_000 * MIB, 0.005  # bytes a second, and seconds
 
 
 class Supervisor:
@@ -29,7 +34,10 @@ class Supervisor:
 
     async def start(self) -> None:
         """Raises Unavailable if the first workers can't start."""
+        self._report_memory()
         await self._start_all()
+        if groups := groups_killed_whole():
+            self._spawn(self._guard_memory(groups))
         if self.settings.reload:
             self._spawn(self._reload_on_change())
 
@@ -109,6 +117,34 @@ class Supervisor:
         if not self.queue.workers:
             self.trouble = trouble
             self.queue.fail_all(Unavailable(trouble))
+
+    def _report_memory(self) -> None:
+        if (limit := memory_limit()) is not None:
+            settings, fits = self.settings, self.settings.room_needed <= limit
+            log(
+                "limits fit the container" if fits else "limits exceed the container's memory",
+                logging.INFO if fits else logging.WARNING,
+                container_bytes=limit,
+                needed_bytes=settings.room_needed,
+                workers=settings.workers,
+                **{name: getattr(settings, name) for name in settings.__struct_fields__ if "_bytes" in name},
+            )
+
+    async def _guard_memory(self, groups: list[Path]) -> None:
+        """End the largest worker before the kernel ends the whole container.
+
+        The limits leave out what can't be known ahead, such as a plugin's temporary arrays.
+        """
+        margin = min((memory_limit() or 0) // 16, _LARGEST_MARGIN)
+        while True:
+            spare = min(map(memory_left, groups)) - margin
+            if spare < 0 and self.queue.workers:
+                sizes = {worker: resident_bytes(worker.process.pid) for worker in self.queue.workers}
+                largest = max(sizes, key=sizes.__getitem__)
+                if sizes[largest] > 2 * PROCESS_BYTES:  # or a new one would soon be as large
+                    largest.stop_for_memory()
+                    await asyncio.wait([largest.ended])
+            await asyncio.sleep(min(max(spare / _FASTEST_GROWTH, _SHORTEST_PAUSE), 1))
 
     async def _reload_on_change(self) -> None:
         folders = {_folder_of(plugin) for plugin in self.settings.plugins} or {Path.cwd()}

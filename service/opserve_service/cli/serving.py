@@ -13,8 +13,8 @@ def _flag(name: str, help: str, **more: Any) -> Any:
     return typer.Option(f"--{name}", envvar=f"OPSERVE_{name.upper().replace('-', '_')}", help=help, **more)
 
 
-def _size(name: str, help: str) -> Any:
-    return _flag(name, help, metavar="SIZE")
+def _size(name: str, help: str, default: str) -> Any:
+    return _flag(name, f"{help} By default {default}, or less to fit a container.", metavar="SIZE")
 
 
 def serve(
@@ -45,10 +45,18 @@ def serve(
     client_timeout: Annotated[
         float, _flag("client-timeout", "Seconds that a client may stall.", min=0.1)
     ] = 30,
-    max_call_bytes: Annotated[str, _size("max-call-bytes", "Of a request, and of its reply.")] = "256MiB",
-    max_graph_bytes: Annotated[str, _size("max-graph-bytes", "Of one that carries a graph.")] = "2GiB",
-    max_memory_bytes: Annotated[str, _size("max-memory-bytes", "Working memory of one call.")] = "4GiB",
-    max_queue_bytes: Annotated[str, _size("max-queue-bytes", "Of all bodies held at once.")] = "1GiB",
+    max_call_bytes: Annotated[
+        str | None, _size("max-call-bytes", "Of a request, and of its reply.", "256MiB")
+    ] = None,
+    max_graph_bytes: Annotated[
+        str | None, _size("max-graph-bytes", "Of one that carries a graph.", "2GiB")
+    ] = None,
+    max_memory_bytes: Annotated[
+        str | None, _size("max-memory-bytes", "Working memory of one call.", "4GiB")
+    ] = None,
+    max_queue_bytes: Annotated[
+        str | None, _size("max-queue-bytes", "Of all bodies held at once.", "1GiB")
+    ] = None,
     max_queue: Annotated[int, _flag("max-queue", "Calls that may wait.", min=0)] = 256,
     max_nodes: Annotated[int, _flag("max-nodes", "Of a graph.", min=1)] = 100_000,
     max_rank: Annotated[int, _flag("max-rank", "Dimensions of a tensor.", min=1, max=32)] = 32,
@@ -60,8 +68,9 @@ def serve(
     from opserve_service.handlers.context import Context
     from opserve_service.http import server
     from opserve_service.http.heads import is_loopback
+    from opserve_service.log import start_logging
     from opserve_service.settings import settings_for
-    from opserve_service.store.models import store_model
+    from opserve_service.store.models import store_files
 
     access = Access.of()
     if not (is_loopback(host) or access.key or no_auth):
@@ -87,7 +96,8 @@ def serve(
         max_queue_bytes=max_queue_bytes,
     )
     context, limits.nodes = Context(settings), max_nodes
-    for name, prefix in pairs(model, "NAME=PATH").items():
-        store_model(context.store.graphs, name, read_files(prefix))
+    start_logging()
+    for name, path in pairs(model, "NAME=PATH").items():
+        store_files(context.store.graphs, name, path, read_files)
     tls = {"ssl_certfile": ssl_certfile, "ssl_keyfile": ssl_keyfile}
     server.serve(context, access, hosts, host=host, port=port, **tls)

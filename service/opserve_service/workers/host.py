@@ -21,9 +21,16 @@ def keep_freed_memory() -> None:
 
 
 def volunteer_for_oom_kill() -> None:
-    """When memory runs out, the kernel should end a worker and not the server."""
+    """Where the kernel ends one process when memory runs out, that should be a worker and not the server."""
     with suppress(OSError):
         Path("/proc/self/oom_score_adj").write_text("1000")
+
+
+def resident_bytes(pid: int) -> int:
+    """Nothing, once the process has gone."""
+    with suppress(OSError):
+        return int(Path(f"/proc/{pid}/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
+    return 0
 
 
 def unsent_bytes(socket: int) -> int:

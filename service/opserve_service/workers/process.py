@@ -35,7 +35,7 @@ class WorkerProcess(asyncio.Protocol):
         self.is_reachable = True  # it may be sent more
         self.own_timeout: float | None = None  # of the first, in place of the server's
         self.killed_for: Any = None  # a bundle
-        self.end: Literal["crash", "timeout", "abandoned"] = "crash"  # why it ends, unless it is retired
+        self.end: Literal["crash", "timeout", "abandoned", "memory"] = "crash"  # unless it is retired
         self._on_answers = on_answers
         self._stopped_at: float | None = None
         self._received = bytearray()
@@ -78,6 +78,8 @@ class WorkerProcess(asyncio.Protocol):
             if code >= 0
             else f"was ended by signal {-code} ({signal.strsignal(-code)})"
         )
+        if self.end == "memory":
+            how = "was stopped because the container had run out of memory"
         if not self._ready.done():
             self._ready.set_exception(Unavailable(f"the worker {how} as it started"))
         return how
@@ -89,6 +91,10 @@ class WorkerProcess(asyncio.Protocol):
 
     def stop_call(self, reason: Literal["timeout", "abandoned"]) -> None:
         self.killed_for, self.end = self.bundles[0], reason
+        self.kill()
+
+    def stop_for_memory(self) -> None:
+        self.killed_for, self.end = self.bundles[0] if self.bundles else None, "memory"
         self.kill()
 
     async def gone(self) -> None:

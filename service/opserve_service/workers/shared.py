@@ -12,7 +12,7 @@ from opserve_service.handlers.jobs import Job, SharedBody
 from opserve_service.workers import host
 
 THRESHOLD = 32 << 10  # smaller bodies go through the socket
-_IDLE_SLOTS, _IDLE_BYTES = 64, 256 << 20
+_IDLE_SLOTS = 64
 _serials = itertools.count()
 
 
@@ -42,15 +42,19 @@ class Slot(_Mapping):
 class Slots:
     """The HTTP process's side. A slot belongs to one request, until its reply has left the process."""
 
-    def __init__(self) -> None:
+    def __init__(self, most_idle_bytes: int) -> None:
         self._idle: list[Slot] = []
+        self._most_idle_bytes = most_idle_bytes
 
     def take(self) -> Slot:
         return self._idle.pop() if self._idle else Slot()
 
     def give_back(self, slot: Slot) -> None:
         self._idle.append(slot)
-        while len(self._idle) > _IDLE_SLOTS or sum(len(idle.view) for idle in self._idle) > _IDLE_BYTES:
+        while (
+            len(self._idle) > _IDLE_SLOTS
+            or sum(len(idle.view) for idle in self._idle) > self._most_idle_bytes
+        ):
             self._close(self._idle.pop(0))
 
     def close_idle(self) -> None:
