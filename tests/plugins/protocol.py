@@ -15,17 +15,14 @@ def type_names(items):
     return np.array([f"{type(item).__name__} of {len(item)}" for item in items], np.dtypes.StringDType())
 
 
-@opserve.op(
-    outputs=("same", "rows"), shape="(n)->(n),(n)", dtypes=(None, "int64"), batch_size=3, batch_wait=50
-)
+@opserve.op(shape="(n)->(n)", batch_size=3, batch_wait=50)
 def text_in_threes(items):
-    """Its input, and how many rows were in the call."""
-    return items, np.full(len(items), len(items))
+    return items
 
 
-@opserve.op(outputs=("scaled", "rows"), shape="(n,k)->(n,k),(n)", batch_size=4, batch_wait=50)
+@opserve.op(outputs=("scaled", "sums"), shape="(n,k)->(n,k),(n)", batch_size=4, batch_wait=50)
 def scaled_in_fours(data, *, by: float = 1):
-    return data * by, np.full(len(data), float(len(data)))
+    return data * by, data.sum(axis=1)
 
 
 @opserve.op(shape="(n)->(n,?)", dtypes="uint8")

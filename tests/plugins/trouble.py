@@ -38,16 +38,14 @@ def misbehave(data, *, how: str = "", seconds: float = 0, mark: str = ""):
     return actions[how]() if how else data
 
 
-@opserve.op(outputs=("doubled", "rows"), shape="(n,k)->(n,k),(n)", batch_size=8, batch_wait=0.2)
+@opserve.op(shape="(n,k)->(n,k)", batch_size=8, batch_wait=0.2)
 def batched(data, *, by: float = 2):
-    """Scale, and say how many rows were in the call. It reuses its result's memory."""
+    """Scale. It reuses its result's memory."""
     if np.isnan(data).any():
         raise opserve.InvalidInput("NaN")
     if np.isinf(data).any():
         ctypes.string_at(0)
-    return np.multiply(data, by, out=_reused[: data.size].reshape(data.shape)), np.full(
-        len(data), float(len(data))
-    )
+    return np.multiply(data, by, out=_reused[: data.size].reshape(data.shape))
 
 
 @opserve.op(shape="(n,k),(m,k)->(n,m)", batch_size=8, batch_wait=0.2)

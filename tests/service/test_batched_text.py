@@ -13,15 +13,13 @@ def at_once(function, *arguments):
         return list(pool.map(function, arguments))
 
 
-def test_vectors_of_text_are_joined_and_strings_stay_apart_from_bytes(client):
+def test_vectors_of_text_are_joined_and_strings_stay_apart_from_bytes(server, client):
     op = client.op("text_in_threes")
     alone = op.run(["the server learns from this call that it batches"])
+    before = server.metric("batch_size_count")
     results = at_once(op.run, ["é", ""], ["x" * 50_000], [b"\0\xff"])
-    assert [[x.tolist() for x in result.outputs] for result in results] == [
-        [["é", ""], [3, 3]],
-        [["x" * 50_000], [3]],
-        [[b"\0\xff"], [1]],
-    ]
+    assert [result.outputs[0].tolist() for result in results] == [["é", ""], ["x" * 50_000], [b"\0\xff"]]
+    assert server.metric("batch_size_count") - before == 2
     assert {result.version for result in results} == {alone.version}
 
 

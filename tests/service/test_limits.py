@@ -157,12 +157,8 @@ def test_only_alike_calls_are_batched_and_a_bad_one_fails_alone(start):
     double, triple = client.op("batched"), client.op("batched", by=3)
     double(row)
     results = together((double, row), (double, 2 * row), (triple, row), (double, row[:, :5]))
-    assert [(np.unique(scaled).tolist(), rows[0]) for scaled, rows in results] == [
-        ([2], 2),
-        ([4], 2),
-        ([3], 1),
-        ([2], 1),
-    ]
+    assert [np.unique(scaled).tolist() for scaled in results] == [[2], [4], [3], [2]]
+    assert (server.metric("batch_size_sum"), server.metric("batch_size_count")) == (5, 4)
     for poison, error in (np.nan, opserve.InvalidInput), (np.inf, opserve.WorkerDied):
         first, bad, last = together((double, row), (double, poison * row), (double, 3 * row))
         assert isinstance(bad, error) and (first[0] == 2).all() and (last[0] == 6).all()

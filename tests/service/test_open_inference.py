@@ -193,16 +193,20 @@ def test_an_operators_metadata(triton):
 
 
 def test_the_configuration(triton, store):
-    store("configured", graph_of("padded_codes", "string", ("N",)), batch_size=8, batch_wait=0.25)
+    store("configured", graph_of("type_names", "string", ("N",)), batch_size=8, batch_wait=0.25)
     assert triton.get_model_config("configured", "1") == {
         "name": "configured",
         "platform": "opserve",
         "max_batch_size": 0,
         "input": [{"name": "x", "data_type": "TYPE_STRING", "dims": [-1]}],
-        "output": [{"name": "y_output", "data_type": "TYPE_UINT8", "dims": [-1, -1]}],
+        "output": [{"name": "y_output", "data_type": "TYPE_STRING", "dims": [-1]}],
         "dynamic_batching": {"max_queue_delay_microseconds": 250_000},
         "parameters": {"batch_size": {"string_value": "8"}},
     }
+    store("padded", graph_of("padded_codes", "string", ("N",)))
+    assert triton.get_model_config("padded")["output"] == [
+        {"name": "y_output", "data_type": "TYPE_UINT8", "dims": [-1, -1]}
+    ]
     config = triton.get_model_config("tally")
     assert "dynamic_batching" not in config and config["output"][0]["data_type"] == "TYPE_INVALID"
 
@@ -234,19 +238,21 @@ def test_a_model_without_its_weights_or_operators_is_not_ready(server, triton, s
 def test_an_operators_calls_are_batched(server, triton):
     row = np.ones((1, 2), "float32")
     infer(triton, "scaled_in_fours", {"data": row})  # the server learns from it that this one batches
+    before = server.metric("batch_size_count")
     one, two, other, bad = together(
         server,
         "scaled_in_fours",
         ({"data": row}, {}),
-        ({"data": np.float32([[2, 3], [4, 5]])}, {"binary": False, "outputs": ["rows", "scaled"]}),
+        ({"data": np.float32([[2, 3], [4, 5]])}, {"binary": False, "outputs": ["sums", "scaled"]}),
         ({"data": row}, {"by": 7}),
         ({"data": row[0]}, {}),
     )
     assert [[(name, x.tolist()) for name, x in result.items()] for result in (one, two, other)] == [
-        [("scaled", [[1, 1]]), ("rows", [3])],
-        [("rows", [3, 3]), ("scaled", [[2, 3], [4, 5]])],
-        [("scaled", [[7, 7]]), ("rows", [1])],
+        [("scaled", [[1, 1]]), ("sums", [2])],
+        [("sums", [5, 9]), ("scaled", [[2, 3], [4, 5]])],
+        [("scaled", [[7, 7]]), ("sums", [2])],
     ]
+    assert server.metric("batch_size_count") - before == 3
     assert bad.status() == "422"
 
 

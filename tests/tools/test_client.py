@@ -105,6 +105,6 @@ def test_an_operator_that_was_redefined_is_described_again(client):
 def test_the_result_of_passes_keeps_its_batching(start):
     server = start()
     stored = server.client().put_graph("net", network(), batch_size=4)
-    stored.apply_passes("optimize", save_as="net")
+    stored.apply_passes("optimize", save_as="net", shapes={"data": ("N", 3, 6, 6)})
     stored(data=floats(1, 3, 6, 6))
     assert server.metric("batch_size_count") == 1

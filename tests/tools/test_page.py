@@ -260,6 +260,19 @@ def test_files_as_users_save_them(page):
     expect(page.locator("[data-name=data]")).to_contain_text("cut short")
 
 
+def test_an_upload_asks_before_it_loses_batching(page, client, tmp_path):
+    client.put_graph("batches", network(), batch_size=4)
+    opserve.save(network(1), *(files := [tmp_path / "batches-symbol.json", tmp_path / "batches-0000.params"]))
+    page.open("models")
+    page.upload(*files)
+    page.press("Replace")
+    expect(page.get_by_role("dialog")).to_contain_text("would inherit batch_size=4")
+    page.press("Store without batching")
+    expect(page.get_by_text("Stored batches from")).to_be_visible()
+    assert client.graph("batches").info().batch_size == 1
+    client.delete_graph("batches")
+
+
 def test_uploading_replaces_nothing_unasked(page, client, tmp_path):
     symbol, early, late = (tmp_path / f"paged-{x}" for x in ("symbol.json", "0002.params", "0010.params"))
     opserve.save(network(1), symbol, early)

@@ -18,6 +18,7 @@ from opserve_service.handlers.context import Context
 from opserve_service.handlers.execute import decode, execute
 from opserve_service.handlers.independence import (
     RowsMix,
+    copied,
     joined,
     largest_values,
     log_unbatched,
@@ -146,18 +147,16 @@ def _run_audited(name: str, members: list[_Member], next_run: Callable[[], None]
     if len(_histories) >= _MOST_HISTORIES and calls[0].key not in _histories:
         _histories.clear()
     history = _histories.setdefault(calls[0].key, _History())
-    if history.mixes_rows:
+    parts = [] if history.mixes_rows else _run_joined(members)
+    if not parts or not is_batched(calls[0].target):  # that may have been the run that checked a graph
         return []
     are_equal = all(all(map(np.array_equal, call.inputs, calls[0].inputs)) for call in calls[1:])
-    number, alone = history.batches[are_equal] + 1, []
+    number = history.batches[are_equal] + 1
     if number <= _FIRST_AUDITED or number.bit_count() == 1:
+        parts, alone = [*map(copied, parts)], []
         for call in calls:
-            alone.append([x.copy() for x in call.run(call.inputs)])  # a plugin may reuse its results
             next_run()
-    if not is_batched(calls[0].target):  # as a graph's first run may have found
-        return []
-    parts = _run_joined(members)
-    if parts and alone:
+            alone.append(copied(call.run(call.inputs)))
         scales = largest_values(alone)
         try:
             for own, found in zip(alone, parts, strict=True):
@@ -166,7 +165,7 @@ def _run_audited(name: str, members: list[_Member], next_run: Callable[[], None]
             history.mixes_rows = True
             log_unbatched(name, error)
             return []
-    history.batches[are_equal] += bool(parts)
+    history.batches[are_equal] = number
     return parts
 
 

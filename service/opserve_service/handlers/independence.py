@@ -75,6 +75,11 @@ def split(outputs: Outputs, rows: Sequence[int]) -> list[Outputs]:
     return [[x[end - count : end] for x in outputs] for count, end in zip(rows, ends, strict=True)]
 
 
+def copied(outputs: Outputs) -> Outputs:
+    """A plugin may reuse what it returned in its next call."""
+    return [x.copy() for x in outputs]
+
+
 def largest_values(calls: Sequence[Outputs]) -> list[float]:
     """Of each output, over several calls. One call's may be a lone number that happens to be near zero."""
 
@@ -164,7 +169,7 @@ class _Trials:
         self._runner, self._names = runner, runner.graph.output_names
 
     def _run(self, inputs: Inputs) -> Outputs:
-        return [x.copy() for x in self._runner.execute(inputs).outputs]  # a plugin may reuse its results
+        return copied(self._runner.execute(inputs).outputs)
 
     def given(self, samples: Sequence[Inputs]) -> list[_Case]:
         results = []

@@ -59,10 +59,9 @@ def store_version(
             check_graph(context, graph, size, samples, shapes or {})
             checked = True
     except RowsMix as error:
-        mixes = f"{error}, so it would mix its callers' data"
         if request.batch_size is None:
-            raise Conflict(f"{inherits}, but {mixes}; send {_TURN_OFF}") from None
-        raise InvalidGraph(f"graph {name!r} can't be batched: {mixes}") from None
+            raise Conflict(f"{inherits}, but {error}; send {_TURN_OFF}") from None
+        raise InvalidGraph(f"graph {name!r} can't be batched: {error}") from None
     except Undecided as error:
         if request.batch_size is None and not copy_of:  # nobody has made the promise for this model
             raise Conflict(

@@ -18,11 +18,6 @@ from opserve_service.log import log
 from opserve_service.store.graphs import Graphs
 
 
-def store_model(graphs: Graphs, name: str, graph: Graph) -> None:
-    require_weights_kept(name, graph, lambda: graphs.load(name)[1])
-    graphs.put(name, graph)
-
-
 def store_files(
     graphs: Graphs, name: str, path: str | os.PathLike[str], read: Callable[[Any], Graph]
 ) -> None:

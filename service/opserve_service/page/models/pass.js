@@ -34,7 +34,8 @@ export function passPanel(model, passes) {
     await model.settle();
     closeLast();
     const [before, steps] = [model.summary, [{ name: chooser.value, options: optionsOf.get(chooser.value).read() }]];
-    const store = (save_as, headers) => model.call("passes", { passes: steps, save_as, shapes: before.shapes, verify: verify.checked }, { headers, signal });
+    const store = (save_as, headers, settings) =>
+      model.call("passes", { passes: steps, save_as, shapes: before.shapes, verify: verify.checked, ...settings }, { headers, signal });
     const stored = await storeAs(saveAs.value.trim(), store).catch((error) => {
       throw error.message.includes("can't be stored") ? at(nameField, error) : error;
     });

@@ -3,8 +3,18 @@ import { api } from "../lib/api.js";
 import { ask, h, select } from "../lib/dom.js";
 import { textInput } from "../lib/forms.js";
 
-/** What `store(name, headers)` gives, under this name or one that the user prefers; null if they cancel. */
-export async function storeAs(name, store, warning) {
+/** What `send(name, headers, settings)` gives, under this name or one that the user prefers; null if they cancel. */
+export async function storeAs(name, send, warning) {
+  async function store(name, headers) {
+    try {
+      return await send(name, headers, {});
+    } catch (error) {
+      if (error.code !== "conflict" || !error.message.includes("would inherit batch_size")) throw error;
+      const answer = await ask(`${name} can't keep its batching`, h("p", {}, error.message), { "Store without batching": "danger" });
+      return answer ? send(name, headers, { batch_size: 1 }) : null;
+    }
+  }
+
   for (;;) {
     const taken = new Set((await api("GET", ["graphs"])).graphs.map((graph) => graph.name));
     if (taken.has(name)) {
@@ -60,7 +70,11 @@ export async function upload(files) {
   const lacksWeights = !isOnnx && !body.has("params");
   const warning = lacksWeights && "You chose no .params file, so replacing the stored model would lose its weights.";
   const wanted = stem.replace(/^[.-]|[^\w.-]/g, "_").slice(0, 100) || "model";
-  const stored = await storeAs(wanted, (name, headers) => api("PUT", ["graphs", name], { body, headers }), warning);
+  function send(name, headers, settings) {
+    for (const [key, value] of Object.entries(settings)) body.set(key, value);
+    return api("PUT", ["graphs", name], { body, headers });
+  }
+  const stored = await storeAs(wanted, send, warning);
   const advice = lacksWeights ? " It has no weights: upload the symbol together with its .params file." : "";
   return stored && { name: stored.name, text: `Stored ${stored.name} from ${parts.map(([, file]) => file.name).join(" and ")}.${advice}` };
 }
