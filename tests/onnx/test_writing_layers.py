@@ -210,3 +210,26 @@ def test_dropout_that_is_always_on_shares_its_draws_along_axes():
 def test_a_size_that_can_only_be_one_is_refused_as_a_name():
     with pytest.raises(opserve.InvalidGraph, match="N must be 1"):
         written(one_node("_contrib_box_decode", "data", "anchors"), data=(8, 5, 4), anchors=("N", 5, 4))
+
+
+@pytest.mark.parametrize(
+    ("op", "dtype", "kwargs"),
+    [
+        ("_contrib_AdaptiveAvgPooling2D", "float32", {"output_size": (3, 4)}),
+        ("_contrib_PSROIPooling", "float32", {"spatial_scale": 1, "output_dim": 2, "pooled_size": 2}),
+        ("LRN", "float64", {"nsize": 3}),
+    ],
+)
+def test_a_value_that_isnt_finite_stays_in_its_own_window(op, dtype, kwargs):
+    inputs = {"data": table.Draw(0).floats((2, 8, 7, 7), 0.1, 1).astype(dtype)}
+    inputs["data"][0, 0, 0, 0], inputs["data"][0, 1, 1, 5], inputs["data"][0, 7, 6, 6] = (
+        np.nan,
+        np.inf,
+        -np.inf,
+    )
+    if "PSROI" in op:
+        inputs["rois"] = np.float32([[0, 0, 0, 6, 6], [1, 0, 0, 6, 6], [0, 2, 2, 4, 4]])
+    graph = one_node(op, *inputs, **kwargs)
+    model = write_onnx(graph, {name: x.shape for name, x in inputs.items()}, dict.fromkeys(inputs, dtype))
+    assert_agrees(graph, model, **inputs)
+    assert 0.75 < np.isfinite(run(model, inputs)[0]).mean() < 1

@@ -1,6 +1,7 @@
 """Dense and convolutional layers, activations, softmax and the heads that end in it."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 from opserve.composites.onnx.convolution import filtered
@@ -31,6 +32,15 @@ def has_kernels(data: Tensor) -> bool:
 def settled(weight: Tensor) -> Tensor:
     """A parameter as an array, so that the file has it rearranged, and no nodes that rearrange it."""
     return weight if (known := known_values(weight)) is None else known
+
+
+def window_sums(weigh: Callable[[Tensor], Tensor], data: Tensor) -> Tensor:
+    """`weigh` is a product with weights that are 0 outside each window, where a NaN must have no say."""
+    sums = weigh(np.where(np.isfinite(data), data, 0))
+    for infinity in math.inf, -math.inf:  # a NaN counts as both
+        is_reached = weigh(((data == infinity) | np.isnan(data)).astype(data.dtype)) > 0
+        sums = np.where(is_reached, sums + infinity, sums)
+    return sums
 
 
 @exports("FullyConnected")

@@ -4,7 +4,7 @@ from typing import Any
 
 from opserve.arrays import widened
 from opserve.formats.onnx.lowering import emit, exports
-from opserve.formats.onnx.rules.layers import has_kernels
+from opserve.formats.onnx.rules.layers import has_kernels, window_sums
 from opserve.operators.call import Call
 from opserve.operators.shapes import product
 from opserve.tracing.dispatch import Tensor
@@ -59,5 +59,5 @@ def lrn(data: Tensor, *, nsize: int, alpha: float, beta: float, knorm: float) ->
         return emit("LRN", data, size=nsize, alpha=alpha, beta=beta, bias=knorm)
     channels = np.arange(data.shape[1])
     are_near = (abs(channels[:, None] - channels) <= nsize // 2).astype(widened(data).dtype)
-    sums = _moved(np.square(widened(_moved(data, 1, -1))) @ are_near, -1, 1)
+    sums = _moved(window_sums(lambda x: x @ are_near, np.square(widened(_moved(data, 1, -1)))), -1, 1)
     return data * (knorm + alpha / nsize * sums) ** -beta

@@ -6,7 +6,7 @@ from typing import Any
 from opserve.arrays import widened
 from opserve.composites.onnx.windows import unfold
 from opserve.formats.onnx.lowering import emit, exports
-from opserve.formats.onnx.rules.layers import has_kernels
+from opserve.formats.onnx.rules.layers import has_kernels, window_sums
 from opserve.library.windows import Slide, Window
 from opserve.operators.call import Call
 from opserve.operators.shapes import Dim
@@ -122,4 +122,4 @@ def adaptive_pooling(data: Tensor, *, outputs: Any) -> Tensor:
         kernel = [old // new for old, new in sizes]
         return apply("Pooling", data, pool_type="avg", kernel=kernel, stride=kernel)
     rows, columns = (_shares(old, new, widened(data).dtype) for old, new in sizes)
-    return rows @ widened(data) @ columns.T
+    return window_sums(lambda x: rows @ x @ columns.T, widened(data))

@@ -7,7 +7,7 @@ from opserve.composites.onnx.sampling import deform_conv, grid_sample, taps_arou
 from opserve.composites.onnx.windows import tap_places
 from opserve.formats.onnx.lowering import emit, exports, no_form
 from opserve.formats.onnx.rules.core import shaped_like
-from opserve.formats.onnx.rules.layers import has_kernels
+from opserve.formats.onnx.rules.layers import has_kernels, window_sums
 from opserve.library.windows import Window
 from opserve.operators.call import Call
 from opserve.operators.shapes import Dim, Shape, exact_quotient
@@ -163,8 +163,10 @@ def ps_roi_pooling(
     rows = (rows[:, :, None] * is_home[..., None]).reshape(bins, 1, count, batch * height)
     chosen = np.arange(bins) * groups // bins
     planes = data.reshape(batch, output_dim, groups, groups, height, width).transpose(2, 3, 0, 4, 1, 5)
-    strips = rows @ planes[chosen][:, chosen].reshape(bins, bins, batch * height, output_dim * width)
-    pooled = strips.reshape(bins, bins, count, output_dim, width) @ columns[..., None]
+    pooled = window_sums(
+        lambda x: (rows @ x).reshape(bins, bins, count, output_dim, width) @ columns[..., None],
+        planes[chosen][:, chosen].reshape(bins, bins, batch * height, output_dim * width),
+    )
     return pooled[..., 0].transpose(2, 3, 0, 1)
 
 
