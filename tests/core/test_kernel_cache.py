@@ -10,7 +10,6 @@ from tests.servers import ROOT
 # The kernel's number comes from a module outside the kernels' folders. An argument upgrades that module.
 PROGRAM = """
 import ctypes, pathlib, sys
-import opserve.sources
 from opserve import number
 if sys.argv[1:] == ["early"]:
     pathlib.Path(number.__file__).write_text(f"VALUE = {number.VALUE + 1}")

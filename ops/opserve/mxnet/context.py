@@ -11,12 +11,13 @@ _entered: ContextVar[tuple[Context, ...]] = ContextVar("entered", default=())
 class Context:
     devstr2type: ClassVar = {"cpu": 1, "gpu": 2, "cpu_pinned": 3, "cpu_shared": 5}
     devtype2str: ClassVar = {number: name for name, number in devstr2type.items()}
+    device_id = 0
 
     def __init__(self, device_type: str | Context = "cpu", device_id: int = 0) -> None:
         if isinstance(device_type, Context):
             device_id, device_type = device_type.device_id, device_type.device_type
         self.device_typeid: int = self.devstr2type[device_type]
-        self.device_id: int = device_id
+        self.device_id = device_id
 
     @property
     def device_type(self) -> str:

@@ -21,8 +21,9 @@ from opserve.operators.registry import registry
 
 __all__ = [
     "NDArray", "add", "array", "concatenate", "contrib", "divide", "empty", "equal", "full", "greater",
-    "greater_equal", "lesser", "lesser_equal", "linalg", "logical_and", "logical_or", "maximum", "minimum",
-    "modulo", "multiply", "not_equal", "ones", "power", "random", "subtract", "waitall", "zeros",
+    "greater_equal", "lesser", "lesser_equal", "linalg", "load", "logical_and", "logical_or", "maximum",
+    "minimum", "modulo", "multiply", "not_equal", "ones", "power", "random", "save", "subtract", "waitall",
+    "zeros",
 ]  # fmt: skip
 
 add = arithmetic("add")
