@@ -77,6 +77,13 @@ def test_an_operators_bare_inputs_share_one_dtype(server, client):
             subtract([1e39], np.float32([0]))
 
 
+def test_a_graphs_undeclared_inputs_share_one_dtype(server, client):
+    graph = opserve.Graph()
+    graph.outputs = [graph.add("broadcast_sub", graph.input("a"), graph.input("b"))]
+    for model in graph_doors(server, client, graph):
+        np.testing.assert_array_equal(model(a=TIMES, b=[0.1]), np.float64(TIMES) - 0.1, strict=True)
+
+
 @pytest.mark.parametrize("dtype", DTYPES)
 def test_a_declared_dtype_is_taken_to_its_limits(server, client, dtype):
     kind = np.dtype(dtype).kind
@@ -106,7 +113,7 @@ def test_a_declared_dtype_is_taken_to_its_limits(server, client, dtype):
 )
 def test_a_value_that_does_not_fit_is_refused(server, client, dtype, numbers, problem):
     for model in graph_doors(server, client, echo_of(dtype)):
-        with pytest.raises(opserve.InvalidInput, match=problem):
+        with pytest.raises(opserve.InvalidInput, match=f"input.*'x'.*{problem}"):
             model(x=numbers)
     if dtype != "complex64":
         tensor = {"shape": [len(numbers)], "data": numbers}

@@ -28,7 +28,7 @@ def required_inputs(graph: Graph) -> dict[str, Spec]:
     }
 
 
-def input_dtypes(graph: Graph) -> dict[str, Any]:
+def input_dtypes(graph: Graph) -> dict[str, DType | None]:
     """The dtype that each variable is meant to have, or None where nothing tells."""
     values = (node.outputs[0] for node in graph.nodes if node.is_variable)
     return {value.name: _likely_dtype(graph, value) for value in values}
