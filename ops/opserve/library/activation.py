@@ -8,6 +8,8 @@ import numpy as np
 
 from opserve.arrays import Array, namespace, special, sum_to_shape, widened
 from opserve.errors import ShapeMismatch
+from opserve.library.slopes import bell, finite
+from opserve.library.ufuncs import UFUNCS
 from opserve.operators.builtin import builtin
 from opserve.operators.resources import Random
 from opserve.operators.shapes import Shape, require_rank, same, show
@@ -15,7 +17,7 @@ from opserve.operators.shapes import Shape, require_rank, same, show
 
 class _Activation(NamedTuple):
     function: Callable[[Array], Array]
-    gradient: Callable[..., Array]  # names what it reads
+    gradient: Any  # a function that names what it reads
     formula: str
 
 
@@ -23,10 +25,8 @@ class _Activation(NamedTuple):
 _ACTIVATIONS = {
     "relu": _Activation(lambda x: np.maximum(x, 0),
                         lambda grad, output: grad * (output > 0), "max(0, data)"),
-    "sigmoid": _Activation(lambda x: special(x).expit(x),
-                           lambda grad, output: grad * output * (1 - output), "sigmoid(data)"),
-    "tanh": _Activation(np.tanh,
-                        lambda grad, output: grad * (1 - output * output), "tanh(data)"),
+    "sigmoid": _Activation(lambda x: special(x).expit(x), UFUNCS["expit"].gradients[0], "sigmoid(data)"),
+    "tanh": _Activation(np.tanh, UFUNCS["tanh"].gradients[0], "tanh(data)"),
     "softrelu": _Activation(lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
                             lambda grad, output: -grad * np.expm1(-output),
                             "max(0, data) + log1p(exp(min(data, -data)))"),
@@ -86,10 +86,6 @@ def _elu(data: Array, alpha: float) -> Array:
     return np.maximum(data, 0) + alpha * np.expm1(np.minimum(data, 0))
 
 
-def _normal_cdf(data: Array) -> Array:
-    return 0.5 + 0.5 * special(data).erf(widened(data) * _ROOT_HALF)
-
-
 @builtin(
     "LeakyReLU",
     keeps_rows=lambda gamma: gamma is None or len(gamma) <= 1 or gamma[0] == 1,
@@ -130,7 +126,7 @@ def leaky_relu(
         case "selu":
             return _SELU_SCALE * _elu(data, _SELU_ALPHA)
         case "gelu":
-            return data * _normal_cdf(data)
+            return data * (0.5 + 0.5 * special(data).erf(widened(data) * _ROOT_HALF))
 
 
 @leaky_relu.register_shape
@@ -177,5 +173,5 @@ def _(grad: Array, data: Array, *, act_type: str, slope: float) -> Array:
 
 @leaky_relu.gradient(when=_of_type("gelu"))
 def _(grad: Array, data: Array) -> Array:
-    density = np.exp(-0.5 * np.square(widened(data))) / math.sqrt(2 * math.pi)
-    return grad * (_normal_cdf(data) + data * density)
+    data = widened(data)
+    return grad * (special(data).ndtr(data) + finite(data) * bell(data))

@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array, DType, namespace, sum_to_shape
+from opserve.arrays import Array, DType, Namespace, namespace, sum_to_shape
 from opserve.errors import InvalidInput
+from opserve.library.slopes import finite
 from opserve.library.ufuncs import UFUNCS, Ufunc
 from opserve.operators.builtin import Builtin, builtin
 from opserve.operators.own import Traits
@@ -109,10 +110,11 @@ def _backward(
 ) -> Callable[..., Array]:
     """A row's gradient, unbroadcast. Its signature declares what the row reads, in the form's own names."""
 
-    def backward(shape: tuple[int, ...], *values: Array) -> Array:
-        return sum_to_shape(share(*values), shape)
+    def backward(xp: Namespace, shape: tuple[int, ...], grad: Array, *values: Array) -> Array:
+        return sum_to_shape(share(grad, *(xp.asarray(x, grad.dtype) for x in values)), shape)
 
-    reads = [f"{argument}_shape", *(operands.get(name, name) for name in inspect.signature(share).parameters)]
+    names = (operands.get(name, name) for name in inspect.signature(share).parameters)
+    reads = ["xp", f"{argument}_shape", *names]
     parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_ONLY) for name in reads]
     backward.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
     return backward
@@ -199,8 +201,8 @@ Binary(
     replace(  # MXNet's slopes are NaN at the origin
         UFUNCS["hypot"],
         gradients=(
-            lambda grad, lhs, output: grad * lhs / output,
-            lambda grad, rhs, output: grad * rhs / output,
+            lambda grad, lhs, output: grad * (finite(lhs) / finite(output)),
+            lambda grad, rhs, output: grad * (finite(rhs) / finite(output)),
         ),
     ),
     on_integers=lambda lhs, rhs: np.hypot(lhs, rhs, dtype="float64"),

@@ -7,6 +7,7 @@ from typing import Any, Literal, TypeAlias, Unpack
 import numpy as np
 
 from opserve.arrays import Array, DType, Namespace, namespace, widened
+from opserve.library.slopes import product_of_others
 from opserve.operators.builtin import Builtin, Options, builtin
 from opserve.operators.shapes import Shape, maximum, normalize_axes, normalize_axis, product, require, show
 
@@ -74,14 +75,6 @@ def _as_64_bits(integers: Array) -> Array:
 
 def _without_nan(data: Array, replacement: int) -> Array:
     return namespace(data).where(np.isnan(data), replacement, data)
-
-
-def product_of_others(data: Array, axes: Axes) -> Array:
-    """For each element, the product of the rest, with no division by zero."""
-    is_zero = data == 0
-    factors = widened(data) + is_zero
-    others_are_nonzero = is_zero.sum(axes, keepdims=True) == is_zero
-    return namespace(data).where(others_are_nonzero, factors.prod(axes, keepdims=True) / factors, 0)
 
 
 def reduction(

@@ -47,7 +47,7 @@ class Formula:
     @cached_property
     def gradients(self) -> dict[str, PrimExpr]:
         wrt = [Var(name, FLOAT) for name in self.arguments]
-        # The output is worth keeping only if it spares keeping an input, as with exp or tanh.
+        # The output is worth keeping only if it spares keeping an input, as with exp or sqrt.
         choices = [
             gradients(self.value, wrt, Var(_GRAD, FLOAT), out) for out in (self.value, Var(_OUTPUT, FLOAT))
         ]

@@ -106,13 +106,23 @@ class Elementwise(OwnOperator):
         return xp.where(grad == 0, 0, share) if read else share
 
 
+class Rounding(Elementwise):
+    """Where it quantizes, it is given `straight_through`, and passes its gradient on."""
+
+    def list_kwargs(self) -> Sequence[Kwarg]:
+        return [*self._kwargs, Kwarg.of("straight_through", bool, False)]
+
+    def _share(self, env: EnvArguments, operand: str, grad: Array, values: dict[str, Any]) -> Array:
+        return grad if env.kwargs["straight_through"] else super()._share(env, operand, grad, values)
+
+
 def _like(grad: Array, tensor: Array) -> Array:
     """A gradient as its tensor has it: with broadcasting undone, and real if the tensor is."""
     return sum_to_shape(grad if tensor.dtype.kind == "c" else grad.real, tensor.shape)
 
 
 for _name, _row in UFUNCS.items():
-    registry.add_builtin(Elementwise(_name, _row))
+    registry.add_builtin((Rounding if _name in ("rint", "trunc") else Elementwise)(_name, _row))
 
 
 @builtin("np::cast", shape="(...)->(...)", accepts="anything", dtypes=lambda dtype: dtype)

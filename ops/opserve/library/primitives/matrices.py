@@ -8,7 +8,7 @@ import numpy as np
 from opserve.arrays import Array, DType, Namespace, namespace, sum_to_shape
 from opserve.errors import InvalidInput
 from opserve.library.primitives.products import adjoint
-from opserve.library.reductions import product_of_others
+from opserve.library.slopes import product_of_others
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Dim, Shape, broadcast, require_rank, same, show
 

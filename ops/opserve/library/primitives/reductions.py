@@ -7,12 +7,12 @@ import numpy as np
 from opserve.arrays import Array, DType, widened
 from opserve.library.reductions import (
     Axes,
-    product_of_others,
     remaining_shape,
     require_elements,
     shared_out,
     spread,
 )
+from opserve.library.slopes import product_of_others
 from opserve.operators.builtin import Builtin, builtin
 from opserve.operators.shapes import Shape, normalize_axes
 

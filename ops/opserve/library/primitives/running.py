@@ -7,6 +7,7 @@ import numpy as np
 from opserve.arrays import Array, DType, Namespace, namespace, widened
 from opserve.library.primitives.ordering import shape_along_axis
 from opserve.library.reductions import summed_backwards
+from opserve.library.slopes import gap, precise
 from opserve.operators.builtin import builtin
 
 
@@ -30,18 +31,17 @@ def cumprod(data: Array, *, axis: int) -> Array:
 
 
 @cumprod.register_backward
-def _(grad: Array, data: Array, output: Array, *, axis: int, xp: Namespace) -> Array:
-    factors, products = (xp.moveaxis(np.conjugate(widened(x)), axis, 0) for x in (data, output))
-    total = _carried_back(xp.moveaxis(widened(grad), axis, 0), factors[1:])
-    total[1:] *= products[:-1]
-    return xp.moveaxis(total, 0, axis)
+def _(grad: Array, data: Array, *, axis: int, xp: Namespace) -> Array:
+    factors = xp.moveaxis(np.conjugate(precise(data)), axis, 0)
+    before = xp.concatenate([xp.ones_like(factors[:1]), factors[:-1].cumprod(0)])
+    return xp.moveaxis(_carried_back(xp.moveaxis(precise(grad), axis, 0), factors[1:]) * before, 0, axis)
 
 
 def _carried_back(grad: Array, slopes: Array) -> Array:
     """Solves `total[i] = grad[i] + slopes[i] * total[i + 1]`, in steps that double and without dividing."""
-    total, step = grad.copy(), 1
+    total, step = grad, 1
     while step < len(total):
-        total[:-step] += slopes * total[step:]
+        total = np.concatenate([total[:-step] + slopes * total[step:], total[-step:]])
         slopes, step = slopes[:-step] * slopes[step:], 2 * step
     return total
 
@@ -63,18 +63,22 @@ def accumulate(
     return xp.moveaxis(_accumulated(getattr(np, combine), xp.moveaxis(data, axis, 0)), 0, axis)
 
 
-@accumulate.register_backward
-def _(grad: Array, data: Array, output: Array, *, axis: int, combine: str, xp: Namespace) -> Array:
-    grad, data, output = (xp.moveaxis(widened(x), axis, 0) for x in (grad, data, output))
+@accumulate.gradient(when=lambda combine: combine != "logaddexp")
+def _(grad: Array, output: Array, *, axis: int, xp: Namespace) -> Array:
+    grad, output = (xp.moveaxis(widened(x), axis, 0) for x in (grad, output))
     kept = output[:-1] == output[1:]  # of tied extremes, the first has the gradient
-    if combine == "logaddexp":
-        kept, taken = xp.where(kept, 1, np.exp(output[:-1] - output[1:])), np.exp(data[1:] - output[1:])
-        taken = xp.where(data[1:] == -np.inf, 0, taken)
-    else:
-        taken = ~kept
-    total = _carried_back(grad, kept)
-    total[1:] *= taken
-    return xp.moveaxis(total, 0, axis)
+    taken = xp.concatenate([xp.ones_like(output[:1], bool), ~kept])
+    return xp.moveaxis(_carried_back(grad, kept) * taken, 0, axis)
+
+
+@accumulate.gradient(when=lambda combine: combine == "logaddexp")
+def _(grad: Array, data: Array, *, axis: int, xp: Namespace) -> Array:
+    """Terms are measured against the running peak. Against the output, a large one would lose its digits."""
+    grad, data = (xp.moveaxis(widened(x), axis, 0) for x in (grad, data))
+    peaks = _accumulated(np.maximum, data)
+    terms, decays = np.exp(gap(data, peaks)), np.exp(gap(peaks[:-1], peaks[1:]))
+    sums = _carried_back(terms[::-1], decays[::-1])[::-1]
+    return xp.moveaxis(_carried_back(grad / sums, decays) * terms, 0, axis)
 
 
 for _operator in cumsum, cumprod, accumulate:

@@ -143,7 +143,8 @@ def _spread(name: str, finish: Callable[[Tensor], Tensor]) -> None:
 
 
 _spread("var", lambda variance: variance)
-_spread("std", np.sqrt)
+# Equal values are a kink, where the gradient is taken to be 0, as that of a norm is.
+_spread("std", lambda variance: np.where(variance == 0, 0, np.sqrt(variance)))
 
 
 @implements(np.ptp, keeps_order=True)

@@ -107,9 +107,7 @@ def average(
     return [x.astype(a.dtype) for x in (mean, total)[: 1 + returned]]
 
 
-@composite(
-    "_npi_percentile", arguments=lambda q_scalar: ["a", "q"] if q_scalar is None else ["a"], indices=["q"]
-)
+@composite("_npi_percentile", arguments=lambda q_scalar: ["a", "q"] if q_scalar is None else ["a"])
 def percentile(
     a: Tensor,
     q: Tensor,
