@@ -8,6 +8,8 @@ from opserve.arrays import Array, DType, Namespace, sum_to_shape, widened
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Shape, broadcast, maximum, minimum, require, require_rank, same, show
 
+_TERMS_AT_ONCE = 1 << 22
+
 
 def _promoted(lhs: DType | None, rhs: DType | None) -> Any:
     return None if lhs is None or rhs is None else np.result_type(lhs, rhs)
@@ -53,10 +55,27 @@ def _(grad: Array, lhs: Array, rhs_shape: tuple[int, ...]) -> Array:
     return sum_to_shape(adjoint(left) @ grad, matrix_shape).reshape(rhs_shape)
 
 
+def _convolved(lhs: Array, rhs: Array, mode: str, xp: Namespace) -> Array:
+    """CuPy's own takes floats through an FFT, which spreads a NaN and loses small values."""
+    if xp is np or lhs.dtype.kind not in "fc":
+        return xp.convolve(lhs, rhs, mode)
+    signal, taps = (lhs, rhs) if lhs.size >= rhs.size else (rhs, lhs)
+    margin = taps.size - 1 if mode == "full" else 0
+    count, parts = signal.size - taps.size + 1 + 2 * margin, []
+    step = max(1, _TERMS_AT_ONCE // taps.size)
+    for start in range(0, count, step):
+        places = xp.arange(start, min(start + step, count))[:, None] + (taps.size - 1 - margin)
+        places = places - xp.arange(taps.size)
+        inside = places.clip(0, signal.size - 1)
+        # Padding with zeros would multiply them by any infinite tap.
+        parts.append(xp.where(places == inside, signal[inside] * taps, 0).sum(axis=1))
+    return xp.concatenate(parts)
+
+
 @builtin("np::convolve", accepts="anything")
 def convolve(lhs: Array, rhs: Array, *, mode: Literal["full", "valid"] = "full", xp: Namespace) -> Array:
     """The convolution of two vectors: wherever they overlap, or only where one covers the other."""
-    return xp.convolve(widened(lhs), widened(rhs), mode)
+    return _convolved(widened(lhs), widened(rhs), mode, xp)
 
 
 @convolve.register_shape
@@ -71,7 +90,7 @@ def _(lhs: Shape, rhs: Shape, *, mode: str) -> Shape:
 def _correlated(grad: Array, other: Array, size: int, xp: Namespace) -> Array:
     """The gradient of an operand of this size."""
     left_out = (size + other.size - 1 - grad.size) // 2
-    return xp.convolve(xp.pad(widened(grad), left_out), widened(other)[::-1].conj(), "valid")
+    return _convolved(xp.pad(widened(grad), left_out), widened(other)[::-1].conj(), "valid", xp)
 
 
 convolve.gradient("lhs")(lambda grad, rhs, lhs_shape, *, xp: _correlated(grad, rhs, lhs_shape[0], xp))
