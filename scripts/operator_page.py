@@ -34,6 +34,10 @@ In every operator:
 - Inputs are never cast, and a kwarg that the operator doesn't have is an error. The tuning hints
   `workspace`, `cudnn_off`, `cudnn_tune` and `ctx` are ignored.
 - Random numbers come from NumPy's or CuPy's generator, so they aren't MXNet's for the same seed.
+- MXNet gives zeros for some gradients that it doesn't implement, such as those of `ROIAlign`'s regions,
+  `box_iou`'s boxes and a sampler's parameters. Here too those inputs are held fixed. But naming one in `wrt`
+  is an error, and so is asking for a graph's input or parameter that reaches the outputs through them alone.
+- Gradients pass straight through a graph's quantized layers, except where a value saturates.
 
 | Operator | Difference |
 |---|---|"""

@@ -5,8 +5,9 @@ import onnx.reference
 import pytest
 
 import opserve
+from opserve.composites.derivatives import graph_jvp
 from opserve.composites.onnx.gguf import GGUF_FORMATS
-from opserve.graph.interpreter import run_graph
+from opserve.graph.interpreter import interpreted, run_graph
 from tests.onnx.models import check, written
 from tests.onnx.test_control import shapes_of
 
@@ -57,3 +58,96 @@ def test_packed_formats(tmp_path, name):
     with np.errstate(all="ignore"):
         (want,) = onnx.reference.ReferenceEvaluator(str(path)).run(None, {"x": x})
     np.testing.assert_array_equal(run_graph(opserve.load(path), {"x": x})[0], want, strict=True)
+
+
+QUANTIZED = "q = QuantizeLinear(x, scale, zero)"
+LAYERS = {
+    "converted back": (f"{QUANTIZED} y = DequantizeLinear(q, scale, zero)", "y = Identity(x)"),
+    "moved as codes": (
+        f"""{QUANTIZED} p = MaxPool<kernel_shape = [2, 2]>(q) t = Transpose(p) c = Concat<axis = 0>(t, t)
+        g = Gather(c, places) y = DequantizeLinear(g, scale, zero)""",
+        """p = MaxPool<kernel_shape = [2, 2]>(x) t = Transpose(p) c = Concat<axis = 0>(t, t)
+        y = Gather(c, places)""",
+    ),
+    "QLinearConv": (
+        f"""{QUANTIZED} c = QLinearConv<pads = [1, 1, 1, 1]>(q, scale, zero, w, step, none, wide, zero)
+        y = DequantizeLinear(c, wide, zero)""",
+        "r = DequantizeLinear(w, step) y = Conv<pads = [1, 1, 1, 1]>(x, r)",
+    ),
+    "QLinearMatMul": (
+        f"""{QUANTIZED} c = QLinearMatMul(q, scale, zero, m, step, none, wide, zero)
+        y = DequantizeLinear(c, wide, zero)""",
+        "r = DequantizeLinear(m, step) y = MatMul(x, r)",
+    ),
+    "MatMulInteger": (
+        """q, s, z = DynamicQuantizeLinear(x) i = MatMulInteger(q, m, z) f = Cast<to = 1>(i) t = Mul(s, step)
+        y = Mul(f, t)""",
+        "r = DequantizeLinear(m, step) y = MatMul(x, r)",
+    ),
+    "ConvInteger": (
+        """q, s, z = DynamicQuantizeLinear(x) i = ConvInteger(q, w, z) f = Cast<to = 1>(i) t = Mul(s, step)
+        y = Mul(f, t)""",
+        "r = DequantizeLinear(w, step) y = Conv(x, r)",
+    ),
+}
+
+
+@pytest.mark.parametrize(("quantized", "plain"), LAYERS.values(), ids=LAYERS)
+def test_derivatives_pass_straight_through_quantizing(tmp_path, quantized, plain):
+    rng = np.random.default_rng(0)
+    inputs = {"x": np.float32(rng.permutation(np.linspace(-1, 2, 32)).reshape(1, 2, 4, 4))}
+    weights = {
+        name: rng.integers(-99, 99, shape, "int8") for name, shape in {"w": (3, 2, 3, 3), "m": (4, 5)}.items()
+    }
+    weights |= {"scale": np.float32(0.02), "step": np.float32(0.01), "wide": np.float32(0.2)}
+    weights |= {"zero": np.uint8(127), "none": np.int8(0), "places": np.int64([0, 4, 4])}
+    found = []
+    for body in quantized, plain:
+        text = f"g (float[1, 2, 4, 4] x) => (y) {{ {body} }}"
+        graph = opserve.load(written(tmp_path, text, **weights))
+        model, runner = opserve.compile(graph, threads=1), interpreted(graph)
+        y, backward = model.vjp(inputs)
+        np.testing.assert_array_equal(y, model(**inputs))
+        tangents = graph_jvp(
+            runner, inputs, {"x": np.cos(9 * inputs["x"])}, False, None, runner.execute(inputs)
+        )
+        found.append([backward(np.ones_like(y))["x"], *tangents])
+    for got, want in zip(*found, strict=True):
+        np.testing.assert_allclose(got, want, atol=0.02 * abs(want).max())
+
+
+def test_only_what_saturates_or_is_cast_has_no_gradient(tmp_path):
+    text = f"""g (float[5] x) => (y, z) {{
+        {QUANTIZED} y = DequantizeLinear(q, scale, zero) i = Cast<to = 6>(y) z = Cast<to = 1>(i)
+    }}"""
+    model = opserve.compile(opserve.load(written(tmp_path, text, scale=np.float32(0.5), zero=np.uint8(3))))
+    (y, z), backward = model.vjp(x=np.float32([-2, -1.5, 0.3, 126, 127]))
+    assert backward(np.ones_like(y), np.full_like(z, 10))["x"].tolist() == [0, 1, 1, 1, 0]
+
+
+def test_mxnets_quantized_layers_pass_the_gradient_through_too():
+    weight, ends = np.int8([[127, -64, 0], [10, 20, 30]]), np.float32([[-1], [1]])
+    graph = opserve.Graph()
+    data, low, high = graph.add(
+        "_contrib_quantize_v2", graph.input("x"), min_calib_range=-2, max_calib_range=2
+    )
+    others = [graph.input(name) for name in ("w", "low", "high")]
+    sums = graph.add(
+        "_contrib_quantized_fully_connected",
+        data,
+        others[0],
+        low,
+        high,
+        *others[1:],
+        num_hidden=2,
+        no_bias=True,
+    )
+    graph.outputs = [
+        graph.add(
+            "_contrib_dequantize",
+            *graph.add("_contrib_requantize", *sums, min_calib_range=-4, max_calib_range=4),
+        )
+    ]
+    model = opserve.compile(graph, threads=1)
+    y, backward = model.vjp(x=np.float32([[1, -0.5, 0.2]]), w=weight, low=ends[0], high=ends[1], wrt=["x"])
+    np.testing.assert_allclose(backward(np.ones_like(y))["x"][0], weight.sum(0) / 127, rtol=0.01)

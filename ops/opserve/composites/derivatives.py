@@ -21,6 +21,7 @@ from opserve.graph.calling import Outcome
 from opserve.graph.inference import blame
 from opserve.graph.interpreter import Interpreter
 from opserve.graph.program import Program, last_uses
+from opserve.graph.quantizing import straight_through
 from opserve.graph.runner import Runner
 from opserve.limits import limits
 from opserve.operators import resources
@@ -264,7 +265,7 @@ def _whole_program(
             backend.plan(stage.program(), runner.graph.parameters()), inputs, (), seed, None
         )
         inputs, stage = {**inputs, **dict(zip(stage.handed_on, results, strict=True))}, stage.after(results)
-    return stage.whole()
+    return straight_through(stage.whole())
 
 
 def _through_steps(

@@ -10,8 +10,10 @@ from opserve.graph.graph import Graph
 from opserve.graph.inference import blame
 from opserve.graph.nodes import Value
 from opserve.graph.program import Program
+from opserve.graph.quantizing import straight_through
 from opserve.graph.stages import Stage
 from opserve.graph.steps import Backward, Forward, Pause
+from opserve.graph.withheld import require_gradients
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
 from opserve.operators.specs import Spec, is_fixed
@@ -21,7 +23,7 @@ def gradient_program(
     graph: Graph, stage: Stage, inputs: Mapping[str, Any], out_grads: Sequence[Any], wrt: Sequence[str]
 ) -> Program:
     """`stage` is the last of forward. `out_grads` are tensors or specs; a loss head's may be None."""
-    program = stage.whole()
+    program = straight_through(stage.whole())
     if len(out_grads) != len(program.outputs):
         raise InvalidInput(
             f"out_grads needs one entry per output, {len(program.outputs)}; got {len(out_grads)}"
@@ -34,6 +36,7 @@ def gradient_program(
         if name not in program.variables:  # the outputs don't depend on it
             program.variables[name] = variables[name]
             program.specs[variables[name]] = Spec(given[name].shape, given[name].dtype)
+    require_gradients(program, wrt)
 
     shares: dict[Value, list[Value]] = defaultdict(list)
     for head, output, grad in zip(stage.heads, program.outputs, out_grads, strict=True):
@@ -65,7 +68,10 @@ def usual_out_grads(stage: Stage) -> list[Spec | None]:
 
 def paused_program(graph: Graph, stage: Stage, inputs: Mapping[str, Any], wrt: Sequence[str]) -> Program:
     """It stops after forward, with the outputs and the states so far, and waits for the usual gradients."""
-    forward, program = stage.whole(), gradient_program(graph, stage, inputs, usual_out_grads(stage), wrt)
+    forward, program = (
+        straight_through(stage.whole()),
+        gradient_program(graph, stage, inputs, usual_out_grads(stage), wrt),
+    )
     call = Call(registry.builtins["np::positive"], {})  # a step must have one
     pause = Pause(stage.heads[0].node, call, [*forward.results], program.out_grads)
     program.steps.insert(len(forward.steps), pause)

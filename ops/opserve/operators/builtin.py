@@ -8,6 +8,7 @@ import numpy as np
 from opserve.arrays import FLOAT32, Array
 from opserve.errors import InvalidInput
 from opserve.operators.base import DTypes, EnvArguments, Shapes
+from opserve.operators.binding import Binding
 from opserve.operators.function import F, FunctionOperator, Gradient
 from opserve.operators.hooks import Hook
 from opserve.operators.own import NO_TRAITS, Traits
@@ -32,8 +33,10 @@ class Options(TypedDict, total=False):
     outputs: Sequence[str]
     active_outputs: Callable[..., Sequence[str]]
     accepts: Literal["floats", "numbers", "anything"]  # by default, floats
-    indices: Sequence[str]  # arguments of any real dtype, with no gradient
+    indices: Sequence[str] | Callable[..., Sequence[str]]  # arguments of any real dtype, with no gradient
     labels: Sequence[str]  # the same, and None in inference
+    # Arguments that the outputs vary with, and that MXNet gives no gradient. Asking for one is an error.
+    withheld: Sequence[str] | Callable[..., Sequence[str]]
     mixed: Sequence[str]  # inputs whose dtype may differ from the others'
     # Takes inputs' dtypes by name too, and gives one dtype or a list. By default, the inputs' own.
     dtypes: Callable[..., Any]
@@ -67,10 +70,12 @@ class Builtin(FunctionOperator):
         with self._defining():
             self._hooks = {key: Hook(value, offered) for key, value in options.items() if callable(value)}
         self._is_plain &= "arguments" not in self._hooks
-        self._any_dtype = {*options.get("indices", ()), *options.get("labels", ())}
 
     def _ask(self, option: str, env: EnvArguments) -> Any:
         return self._hooks[option](env.kwargs, self._fields(env))
+
+    def names_in(self, option: Literal["indices", "withheld"], env: EnvArguments) -> Any:
+        return self._ask(option, env) if option in self._hooks else self.options.get(option, ())
 
     def gradient(self, only: str | None = None, when: Callable[..., bool] | None = None) -> Callable[[F], F]:
         """Add a backward for one argument, or for some kwargs, so that each declares only what it reads.
@@ -130,21 +135,23 @@ class Builtin(FunctionOperator):
         return self.list_labels(env)
 
     def list_indices(self, env: EnvArguments) -> Sequence[str]:
-        return self.options.get("indices", ())
+        indices = self.names_in("indices", env)
+        return [name for name, parameter in self._slots(env) if parameter in indices] if indices else ()
 
     def list_labels(self, env: EnvArguments) -> Sequence[str]:
         return self.options.get("labels", ())
 
     def infer_type(self, env: EnvArguments, dtypes: DTypes) -> DTypes:
         accepts, common, first = self.options.get("accepts", "floats"), None, ""
+        any_dtype = {*self.names_in("indices", env), *self.list_labels(env)}
         for (name, parameter), dtype in zip(self._input_slots(env), dtypes, strict=True):
             if dtype is None:
                 continue
-            wanted = "numbers" if parameter in self._any_dtype else accepts
+            wanted = "numbers" if parameter in any_dtype else accepts
             if dtype.kind not in _KINDS[wanted]:
                 kind = "floating-point" if wanted == "floats" else "real"
                 raise InvalidInput(f"{name} must have a {kind} dtype, got {dtype}")
-            if parameter in self._any_dtype or parameter in self.options.get("mixed", ()):
+            if parameter in any_dtype or parameter in self.options.get("mixed", ()):
                 continue
             if common is None:
                 common, first = dtype, name
@@ -185,6 +192,19 @@ class Builtin(FunctionOperator):
                 env.xp.zeros(tensor.shape, tensor.dtype) if grad is None and name in env.wrt else grad
             )
         return grads
+
+
+def withheld(call: Binding) -> Sequence[str]:
+    return call.operator.names_in("withheld", call.env) if isinstance(call.operator, Builtin) else ()
+
+
+def refuse_withheld(call: Binding, wrt: Sequence[str] | None) -> None:
+    for name in withheld(call):
+        if name in (wrt or ()):
+            raise InvalidInput(
+                f"{call.operator.name}: the gradient of {name!r} isn't implemented; "
+                "leave it out of wrt, or detach it"
+            )
 
 
 def builtin(name: str, **options: Unpack[Options]) -> Callable[[Callable[..., Any]], Builtin]:

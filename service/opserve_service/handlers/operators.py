@@ -9,6 +9,7 @@ from opserve.bare import settle_beside, settle_like
 from opserve.errors import Conflict, InvalidInput, NotFound, StoreFailed, unknown_name
 from opserve.formats import messages as m
 from opserve.formats.tensors import dtype_name
+from opserve.operators.builtin import refuse_withheld
 from opserve.operators.call import Call, Forward
 from opserve.operators.registry import registry
 from opserve.operators.resources import RESOURCE_NAMES
@@ -147,6 +148,7 @@ def backward_op(context: Context, job: Job, body: m.OpBackward[Any]) -> m.OpGrad
     outputs = None
     if body.outputs is not None:
         outputs = settle_like(context.arrays(body.outputs, "outputs", needs_data=False), expected)
+    refuse_withheld(call, body.wrt)
     wanted = set(call.differentiable(inputs, body.wrt))
     context.check_result(job, [x for name, x in zip(call.arguments, inputs, strict=False) if name in wanted])
     if call.backward_may_change_states:

@@ -46,7 +46,7 @@ def roi_align(
     if mode == "avg":
         rows = np.concatenate([images[:, None].astype(rois.dtype), rois], 1)
         options = {"spatial_scale": spatial_scale, "sample_ratio": sampling_ratio, "aligned": aligned}
-        y = apply("_contrib_ROIAlign", x, rows, pooled_size=bins, **options)
+        y = apply("_contrib_ROIAlign", x, rows, pooled_size=bins, rois_gradient=True, **options)
     else:
         rows, columns = (
             _samples(starts[:, axis], extents[:, axis], bins[axis], x.shape[2 + axis], sampling_ratio)

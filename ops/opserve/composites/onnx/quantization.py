@@ -13,6 +13,7 @@ from opserve.operators.kwargs import Count, Positive
 from opserve.operators.shapes import normalize_axis, product, same
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.expansion import known_values
+from opserve.tracing.functions.rounding import nearest_code
 from opserve.tracing.symbolic import numpy as np
 
 _WIDEST_GAP = 255  # between a byte and its zero point
@@ -33,9 +34,11 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
 
 
 def _saturated(x: Tensor, zero_point: Tensor, dtype: DType) -> Tensor:
-    rounded, bounds = wide(np.rint(x)), np.iinfo(dtype)
-    shifted = rounded if zero_point is None else rounded + zero_point.astype(rounded.dtype)
-    return shifted.clip(bounds.min, bounds.max).astype(dtype)
+    x, bounds = wide(x), np.iinfo(dtype)
+    if zero_point is None:
+        return nearest_code(x, bounds.min, bounds.max).astype(dtype)
+    zero_point = zero_point.astype(x.dtype)
+    return (nearest_code(x, bounds.min - zero_point, bounds.max - zero_point) + zero_point).astype(dtype)
 
 
 def _centered(x: Tensor, zero_point: Tensor, dtype: DType) -> Tensor:

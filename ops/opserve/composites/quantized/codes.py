@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from opserve.arrays import DTYPES, FLOAT32, DType
 from opserve.errors import InvalidInput
 from opserve.tracing.dispatch import Tensor
+from opserve.tracing.functions.rounding import nearest_code
 from opserve.tracing.symbolic import numpy as np
 
 INT8, UINT8, INT32 = (DTYPES[name] for name in ("int8", "uint8", "int32"))
@@ -67,7 +68,7 @@ def symmetric(low: Any, high: Any) -> Range:
 
 def saturated(x: Tensor, dtype: DType) -> Tensor:
     largest = _largest_code(dtype)
-    return np.rint(x).clip(np.iinfo(dtype).min, largest).astype(dtype)
+    return nearest_code(x, np.iinfo(dtype).min, largest).astype(dtype)
 
 
 def calibration(low: float | None, high: float | None) -> Range | None:

@@ -44,7 +44,9 @@ def _linear(op: str, inputs: Sequence[Tensor], **kwargs: Any) -> Quantized:
     """A layer on the codes themselves, with its bias in steps of their products."""
     data, weight, *bias = _paired(inputs)
     step = data.step() * weight.step()
-    offsets = [np.trunc(x.real() / np.where(step > 0, step, 1)) for x in bias]
+    offsets = [
+        apply("np::trunc", x.real() / np.where(step > 0, step, 1), straight_through=True) for x in bias
+    ]
     sums = apply(op, data.codes.astype(FLOAT32), weight.codes.astype(FLOAT32), *offsets, **kwargs)
     return products(sums, data, weight)
 

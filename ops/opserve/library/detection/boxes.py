@@ -57,7 +57,7 @@ def encode(boxes: Array, anchors: Array, scales: Sequence[float]) -> Array:
     return offsets / xp.asarray(scales, offsets.dtype)
 
 
-@builtin("_contrib_box_iou")
+@builtin("_contrib_box_iou", withheld=["lhs", "rhs"])
 def box_iou(lhs: Array, rhs: Array, *, format: Format = "corner", output_shape: Shape) -> Array:
     """Intersection over union of every box in `lhs` with every box in `rhs`. It passes no gradient."""
     lists = (convert(widened(boxes).reshape(-1, 4), format, "corner") for boxes in (lhs, rhs))
@@ -74,7 +74,7 @@ def _(lhs: Shape, rhs: Shape) -> dict[str, Shape]:
 box_iou.flat()
 
 
-@builtin("_contrib_box_decode", shape="(batch,n,4),(1,n,4)->(batch,n,4)")
+@builtin("_contrib_box_decode", withheld=["data", "anchors"], shape="(batch,n,4),(1,n,4)->(batch,n,4)")
 def box_decode(
     data: Array,
     anchors: Array,

@@ -69,7 +69,7 @@ def _(
 multibox_prior.flat()
 
 
-@builtin("_contrib_MultiBoxDetection", aliases=["MultiBoxDetection"])
+@builtin("_contrib_MultiBoxDetection", aliases=["MultiBoxDetection"], withheld=["cls_prob", "loc_pred"])
 def multibox_detection(
     cls_prob: Array,
     loc_pred: Array,

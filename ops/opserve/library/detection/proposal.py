@@ -111,6 +111,7 @@ for _name, _aliases in ("_contrib_Proposal", ["Proposal"]), ("_contrib_MultiProp
     _operator = builtin(
         _name,
         aliases=_aliases,
+        withheld=["bbox_pred"],
         outputs=["output", "score"],
         active_outputs=lambda output_score: ["output", "score"] if output_score else ["output"],
         differs="Boxes with equal scores keep their order, which MXNet leaves open. "

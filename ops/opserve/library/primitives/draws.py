@@ -7,7 +7,9 @@ from opserve.operators.resources import Random
 _LARGEST_RATE = 1e18  # that generators take. Past it, the deviation is a billionth of the mean
 
 
-@builtin("np::random_gamma", shape="(...)->(...)", indices=["alpha"], dtypes=lambda: "float64")
+@builtin(
+    "np::random_gamma", shape="(...)->(...)", indices=["alpha"], withheld=["alpha"], dtypes=lambda: "float64"
+)
 def random_gamma(alpha: Array, *, rng: Random, xp: Namespace) -> Array:
     """A draw for each element, from the gamma distribution of that shape and scale 1. NaN if it has none."""
     is_valid = (alpha >= 0) & xp.isfinite(alpha)

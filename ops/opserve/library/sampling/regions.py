@@ -1,10 +1,13 @@
 """Regions of interest, each pooled to a fixed number of bins. A row of `rois` is (image, x1, y1, x2, y2)."""
 
+import itertools
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Annotated, Any, TypeAlias
 
 import msgspec
+import numpy as np
 
 from opserve.arrays import Array, DType, namespace, widened
 from opserve.errors import InvalidInput, TooLarge
@@ -133,8 +136,13 @@ def _(grad: Array, data: Array, rois: Array, *, pooled_size: _Size, spatial_scal
     return channels_first(total.reshape(channels_last(data).shape))
 
 
-def _align_weights(span: Array, bins: int, size: int, sample_ratio: int, aligned: bool) -> Array:
-    """Along one axis: each pixel's weight in the mean of each bin's evenly spaced samples."""
+def _align_weights(
+    span: Array, bins: int, size: int, sample_ratio: int, aligned: bool, moved: int | None = None
+) -> Array:
+    """Along one axis: each pixel's weight in the mean of each bin's evenly spaced samples.
+
+    With `moved`, the weights' slopes as the regions' starts (0) or ends (1) move.
+    """
     xp = namespace(span)
     start, end = (span - 0.5 if aligned else span).T[..., None, None]
     step = (end - start if aligned else xp.maximum(end - start, 1)) / bins
@@ -148,7 +156,12 @@ def _align_weights(span: Array, bins: int, size: int, sample_ratio: int, aligned
     between = Between.clamped(place, size, (place >= -1) & (place <= size) & (samples < count))
     weights = xp.zeros((len(span), bins, size + 1), span.dtype)
     rows = xp.arange(len(span) * bins).reshape(len(span), bins, 1) * (size + 1)
-    for pixel, weight, _ in between.taps():
+    for pixel, weight, slope in between.taps():
+        if moved is not None:
+            stretch = (xp.arange(bins)[:, None] + (samples + 0.5) / count) / bins
+            stretch = stretch if aligned else stretch * (end - start > 1)
+            pace = slope * (stretch if moved else 1 - stretch) * ((place >= 0) & (samples < count))
+            weight = pace.astype(span.dtype)
         xp.add.at(weights.ravel(), (rows + pixel).ravel(), (weight / count).ravel())
     return weights[..., :size]
 
@@ -164,7 +177,18 @@ def _aligned_bins(
     return Bins(images, rows, columns)
 
 
-@builtin("_contrib_ROIAlign", indices=["rois"], scratch=_scratch, differs=_DIFFERS)
+def _fixed_rois(rois_gradient: bool) -> list[str]:
+    return [] if rois_gradient else ["rois"]
+
+
+@builtin(
+    "_contrib_ROIAlign",
+    indices=_fixed_rois,
+    withheld=_fixed_rois,
+    mixed=["rois"],
+    scratch=_scratch,
+    differs=f"{_DIFFERS} With `rois_gradient`, which MXNet lacks, the regions' corners have a gradient.",
+)
 def roi_align(
     data: Array,
     rois: Array,
@@ -174,6 +198,7 @@ def roi_align(
     sample_ratio: int = -1,
     position_sensitive: bool = False,
     aligned: bool = False,
+    rois_gradient: bool = False,
 ) -> Array:
     """The mean of bilinear samples in each bin of each region.
 
@@ -205,6 +230,29 @@ def _(
     if position_sensitive:
         return bins.spread_by_position(grad, data_shape, pooled_size)
     return bins.spread(grad, data_shape)
+
+
+@roi_align.gradient("rois", when=lambda rois_gradient: rois_gradient)
+def _(
+    grad: Array,
+    data: Array,
+    rois: Array,
+    *,
+    pooled_size: _Size,
+    spatial_scale: float,
+    sample_ratio: int,
+    position_sensitive: bool,
+    aligned: bool,
+) -> Array:
+    bins = _aligned_bins(rois, data.shape, data.dtype, pooled_size, spatial_scale, sample_ratio, aligned)
+    spans, pulls = _spans(rois, data.dtype), []
+    for end, axis in itertools.product((0, 1), (1, 0)):
+        along = spans[axis] * spatial_scale, pooled_size[axis], data.shape[2 + axis]
+        slopes = _align_weights(*along, sample_ratio, aligned, moved=end)
+        moved = replace(bins, columns=slopes) if axis else replace(bins, rows=slopes)
+        change = moved.pool_by_position(data, pooled_size) if position_sensitive else moved.pool(data)
+        pulls.append((grad * change).sum(axis=(1, 2, 3)) * spatial_scale)
+    return np.stack([np.zeros_like(pulls[0]), *pulls], 1)
 
 
 def _whole_pixel_bins(rois: Array, data_shape: _Size, dtype: DType, bins: int, scale: float) -> Bins:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from opserve.tracing.dispatch import Tensor, elementwise, implements
-from opserve.tracing.stand_in import as_stand_in, is_number
+from opserve.tracing.stand_in import apply, as_stand_in, is_number
 
 
 @implements(np.clip, method="clip", keeps_order=True)
@@ -28,6 +28,11 @@ def rounded(a: Tensor, decimals: int = 0, out: Any = None) -> Tensor:
     if a.dtype.kind in "iu":
         return a
     return np.rint(a * scale) / scale if decimals else np.rint(a)
+
+
+def nearest_code(x: Tensor, low: Any, high: Any) -> Tensor:
+    """The nearest whole number within whole bounds, with a gradient of 1 unless it saturates."""
+    return apply("np::rint", clip(x, low - 0.49, high + 0.49), straight_through=True)
 
 
 def inexact(a: Tensor) -> Tensor:

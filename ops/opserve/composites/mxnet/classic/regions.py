@@ -95,7 +95,7 @@ def _steps(count: Any, axis: int, like: Tensor) -> Tensor:
     return _on_axis(arange(count).astype(like.dtype), axis)
 
 
-@composite("_contrib_RROIAlign", indices=["rois"], differs="Has a gradient.")
+@composite("_contrib_RROIAlign", indices=["rois"], withheld=["rois"], differs="Has a gradient.")
 def rotated_align(
     data: Tensor,
     rois: Tensor,

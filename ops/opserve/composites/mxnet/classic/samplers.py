@@ -60,7 +60,7 @@ def _define(name: str, doc: str, body: Any, tensors: list[str], kwargs: list[Any
         parameters.append(Parameter(key, Parameter.KEYWORD_ONLY, annotation=kind, default=default))
     body.__doc__, body.__signature__ = doc, Signature(parameters)
     body.__annotations__ = {x.name: x.annotation for x in parameters if x.kind == x.KEYWORD_ONLY}
-    composite(name, indices=tensors, differs=OTHER_NUMBERS, **options)(body)
+    composite(name, indices=tensors, withheld=tensors, differs=OTHER_NUMBERS, **options)(body)
 
 
 def _with_tensors(name: str, about: str, sampler: Sampler, *names: str) -> None:
