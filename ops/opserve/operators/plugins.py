@@ -1,6 +1,5 @@
 """Importing plugins: files, modules, and the `opserve.plugins` entry-point group."""
 
-import ast
 import importlib
 import importlib.metadata
 import importlib.util
@@ -14,6 +13,7 @@ from pathlib import Path
 from types import ModuleType
 
 from opserve.operators.registry import Origins
+from opserve.operators.versions import imports_in
 
 _folders: set[Path] = set()  # that plugins have put on Python's path
 
@@ -131,18 +131,8 @@ def _check_neighbours(plugin: Path) -> None:
 
 
 def _imported_names(path: Path) -> set[str]:
-    names: set[str] = set()
-    for file in path.glob("*.py") if path.is_dir() else [path] * (path.suffix.lower() == ".py"):
-        try:
-            tree = ast.parse(file.read_bytes())
-        except (SyntaxError, ValueError):
-            continue  # importing it says so, if it is ever imported
-        for node in ast.walk(tree):
-            if isinstance(node, ast.Import):
-                names.update(alias.name for alias in node.names)
-            elif isinstance(node, ast.ImportFrom) and node.module and not node.level:
-                names.add(node.module)
-    return {name.partition(".")[0] for name in names}
+    files = path.glob("*.py") if path.is_dir() else [path] * (path.suffix.lower() == ".py")
+    return {name.partition(".")[0] for x in files for level, name in imports_in(x.read_bytes()) if not level}
 
 
 def _are_twins(first: Path, second: Path) -> bool:

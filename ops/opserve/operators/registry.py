@@ -1,16 +1,15 @@
 """Which operator a name stands for."""
 
-import hashlib
 import importlib
 import inspect
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
-from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from opserve.errors import InvalidInput, NotFound, excerpt, unknown_name
 from opserve.operators.base import Operator
+from opserve.operators.versions import version_of
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _PLUGIN_NAME = re.compile(f"((?!np::){NAME.pattern}::)?{NAME.pattern}")  # may start with an ONNX domain
@@ -79,7 +78,7 @@ class Registry:
             )
             warnings.warn(f"the plugin {operator.name!r} shadows a built-in operator{hint}", stacklevel=3)
         if not _states_version(operator):
-            operator.version = _digest_of_file(source) or operator.version
+            operator.version = version_of(source) or operator.version
         self.plugins[operator.name] = operator
 
     def custom(self, name: str) -> Operator | None:
@@ -130,14 +129,6 @@ def _check_options(operator: Operator) -> None:
 
 def _states_version(operator: Operator) -> bool:
     return any("version" in vars(x) for x in (operator, *type(operator).__mro__) if x is not Operator)
-
-
-def _digest_of_file(source: Any) -> str | None:
-    """So that an edit is a new version, also where its author doesn't think to say so."""
-    try:
-        return hashlib.sha256(Path(inspect.getfile(inspect.unwrap(source))).read_bytes()).hexdigest()[:12]
-    except (OSError, TypeError):  # as in a notebook
-        return None
 
 
 registry = Registry()
