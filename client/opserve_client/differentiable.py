@@ -1,10 +1,11 @@
 """What PyTorch and JAX share: an operator or a graph as a function of NumPy arrays, with its derivatives."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import compress
 from typing import Any, TypeAlias
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -21,6 +22,13 @@ Remote: TypeAlias = RemoteOp[Blocking] | RemoteGraph[Blocking]
 Key: TypeAlias = Any  # of an input: its position for an operator, and its name for a graph
 
 FIRST_ORDER_ONLY = "an opserve call has first derivatives only, and one of them was differentiated"
+# The built-ins whose backward is that of a loss which they never compute.
+LOSS_LAYERS = frozenset({
+    "SoftmaxOutput", "Softmax", "LinearRegressionOutput", "LogisticRegressionOutput", "MAERegressionOutput",
+    "SVMOutput", "MakeLoss", "make_loss", "IdentityAttachKLSparseReg",
+})  # fmt: skip
+
+_without_loss_layers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by graph, what was last checked
 
 
 @dataclass
@@ -82,6 +90,13 @@ class Call(ABC):
         wrt = list(compress(self.keys, wanted))
         return [*map(self._pull(receipt, seed, kept, filled, wrt).get, self.keys)]
 
+    def _loss_layer(self, what: str) -> InvalidInput:
+        return InvalidInput(
+            f"{self}: {what} is a loss layer, whose backward isn't the gradient of its output. Put its "
+            "activation in its place, as the pass strip_training does, and compute the loss yourself; "
+            "or get the layer's own gradient from the client's vjp"
+        )
+
     def widen_integers(self) -> None:  # noqa: B027
         """From now on, send int32 as int64 where that is declared. An operator declares no input's dtype."""
 
@@ -135,7 +150,13 @@ class _OperatorCall(Call):
             inputs[at] = inputs[at] if x is None else x
         saved = replace(receipt.details, inputs=inputs, outputs=sent[len(self.keys) :], seed=seed)
         names = [name for at, name in enumerate(saved.description.arguments) if at in wrt]
-        return dict(enumerate(Blocking.finish(self.remote.backward_from(saved, out_grads, names))))
+        grads = Blocking.finish(self.remote.backward_from(saved, out_grads, names))
+        reads = saved.description.backward_dependency
+        # A flat function ignores its outputs' gradients too, but it reads nothing, and gives zeros.
+        is_loss = reads and not reads.out_grads and (reads.inputs or reads.outputs or _any_nonzero(grads))
+        if is_loss or self.remote.name in LOSS_LAYERS:
+            raise self._loss_layer("it")
+        return dict(enumerate(grads))
 
 
 class _GraphCall(Call):
@@ -171,8 +192,32 @@ class _GraphCall(Call):
         return self._execute(inputs, tangents=moving, seed=seed, **receipt.details).tangents
 
     def _pull(self, receipt: Receipt, seed: int, kept: Any, out_grads: Any, wrt: list[Key]) -> Any:
-        inputs = kept[: len(self.keys)]
-        return self._execute(inputs, out_grads=out_grads, wrt=wrt, seed=seed, **receipt.details).grads
+        def backward(grads: Sequence[Array]) -> Any:
+            inputs = kept[: len(self.keys)]
+            return self._execute(inputs, out_grads=grads, wrt=wrt, seed=seed, **receipt.details).grads
+
+        if _without_loss_layers.get(self.remote) == (checked := (receipt.version, wrt)):
+            return backward(out_grads)
+        for node in _nodes_of(self.remote.info().symbol):
+            if node["op"] in LOSS_LAYERS:
+                raise self._loss_layer(f"the node {node['name']!r}")
+        # A true gradient is zero when those of the outputs are.
+        zeros = [None if x is None else np.zeros_like(x) for x in out_grads]
+        if receipt.details.get("versions") and _any_nonzero(backward(zeros).values()):
+            raise self._loss_layer("one of its plugins")
+        grads, _without_loss_layers[self.remote] = backward(out_grads), checked
+        return grads
+
+
+def _nodes_of(symbol: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
+    for node in symbol["nodes"]:
+        yield node
+        for subgraph in node.get("subgraphs", ()):
+            yield from _nodes_of(subgraph)
+
+
+def _any_nonzero(grads: Iterable[Array | None]) -> bool:
+    return any(x is not None and (abs(x) > 0).any() for x in grads)
 
 
 def function_of(

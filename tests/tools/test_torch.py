@@ -6,6 +6,8 @@ from functools import partial
 import pytest
 
 import opserve
+from opserve.operators.registry import registry
+from opserve_client.differentiable import LOSS_LAYERS
 from tests.graphs import floats, network
 from tests.servers import ROOT
 from tests.tools.remotes import Remotes
@@ -209,3 +211,29 @@ def test_compiled_code_calls_it(remote):
     transform, x = TRANSFORMS["vmap of grad"], doubles(2, 3).detach()
     assert_close(compile(function)(x), x.softmax(0))
     assert_close(compile(transform(function))(x), transform(lambda x: x.softmax(0))(x))
+
+
+@pytest.mark.parametrize("op", ["MakeLoss", "make_loss"])
+def test_a_loss_layer_has_a_true_forward_mode_and_no_reverse_mode(remote, op):
+    assert_close(func.jacfwd(remote(op))(torch.ones(2)), torch.eye(2))
+    with pytest.raises(opserve.InvalidInput, match=r"loss layer.*strip_training"):
+        func.jacrev(remote(op))(torch.ones(2))
+    assert not func.jacrev(remote("BlockGrad"))(torch.ones(2)).any()
+
+
+@pytest.mark.parametrize(
+    ("op", "kwargs"),
+    [("SoftmaxOutput", {"out_grad": True}), ("LinearRegressionOutput", {}), ("softmax_loss", {})],
+)
+def test_a_loss_layer_with_a_label_is_refused_alone_and_in_a_graph(client, op, kwargs):
+    graph, label = opserve.Graph(), torch.zeros(1, 2) if "Linear" in op else torch.zeros(1)
+    graph.outputs = [graph.add("tanh", graph.add(op, graph.input("x"), graph.input("label"), **kwargs))]
+    alone, stored = as_function(client.op(op, **kwargs)), as_function(client.put_graph("headed", graph))
+    for function in lambda x: alone(x, label), lambda x: stored(x=x, label=label):
+        with pytest.raises(opserve.InvalidInput, match="loss layer"):
+            function(torch.zeros(1, 2, requires_grad=True)).sum().backward()
+
+
+def test_the_client_knows_every_built_in_that_takes_a_label():
+    labelled = {name for name, op in registry.builtins.items() if getattr(op, "options", {}).get("labels")}
+    assert labelled and labelled <= LOSS_LAYERS <= registry.builtins.keys()
