@@ -5,10 +5,11 @@ import onnx
 import pytest
 
 import opserve
+from opserve.limits import limits
 from tests.onnx.models import check, runtimes, saved, written
 from tests.tracing.compare import assert_same, floats
 
-X = floats(2, 2, 3).astype("float32")
+X = floats(2, 2, 3, low=-1.5)
 
 
 def with_functions(folder, nodes, *functions, opset=18, own_opset=18):
@@ -92,3 +93,11 @@ def test_a_graph_that_is_an_attribute_reads_its_callers_values(tmp_path):
     }"""
     nodes = "t = Neg(x)  y = local.f<g = b () => (float[2, 2, 3] o) { o = local.leaky(t) }>(x)"
     answers(with_functions(tmp_path, nodes, function, LEAKY), np.where(X < 0, -X, -X / 2) + abs(X))
+
+
+def test_copies_of_a_functions_constants_are_held_to_the_limit_on_memory(tmp_path, monkeypatch):
+    monkeypatch.setattr(limits, "memory", 100_000)
+    heavy = f"f0(x) => (y) {{ y = Constant<value_floats = {[0.5] * 1000}>() }}"
+    doubling = [f"f{n + 1}(x) => (y) {{ t = local.f{n}(x)  y = local.f{n}(t) }}" for n in range(8)]
+    with pytest.raises(opserve.TooLarge, match="to inline its functions"):
+        opserve.load(with_functions(tmp_path, "y = local.f8(x)", heavy, *doubling))

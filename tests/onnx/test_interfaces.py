@@ -159,3 +159,19 @@ def test_dimensions_whose_names_differ_only_in_signs_are_two(tmp_path):
     graph = opserve.load(path)
     graph.outputs = [graph.trace(lambda y: y / y.shape[1], graph.outputs[0])]
     assert_same(runtimes(saved(graph, tmp_path), {"x": X[None]}), [-X[None] / 4])
+
+
+def test_a_server_takes_another_value_for_a_default(tmp_path, server, client):
+    model = client.put_graph("defaults", opserve.load(path := written(tmp_path, DEFAULTS, w=X)))
+    assert [x.name for x in model.info().inputs] == ["x"]
+    want = runtimes(path, {"x": X, **OTHERS})
+    assert_same(model.run({"x": X, **OTHERS}).values(), want)
+    tensors = [
+        {"name": name, "datatype": "FP32", "shape": list(x.shape), "data": x.tolist()}
+        for name, x in {"x": X, "w": OTHERS["w"]}.items()
+    ]
+    (output,) = server.post("/v2/models/defaults/infer", inputs=tensors).json()["outputs"]
+    assert output["data"] == want[0].ravel().tolist()
+    path.write_bytes(server.http.get("/v1/graphs/defaults/file", params={"format": "onnx"}).content)
+    assert_same(runtimes(path, {"x": X, **OTHERS}), want)
+    server.http.delete("/v1/graphs/defaults").raise_for_status()

@@ -14,7 +14,7 @@ from opserve.operators.registry import registry
 from tests.onnx.models import check, needing, runtimes, saved, written
 from tests.tracing.compare import assert_same, floats
 
-X = floats(2, 4, 3, 2).astype("float32")
+X = floats(2, 4, 3, 2, low=-3, high=3)
 CONSTANTS = {
     "ones": np.ones(4, "float32"),
     "pair": np.float32([2, 3]),
@@ -26,7 +26,7 @@ CONSTANTS = {
     "rows": X[:1] * 2,
     "boxes": np.float32([[0, 0.5, 1, 2]]),
     "first": np.int64([0]),
-    "grid": floats(2, 2, 2, 2).astype("float32") / 2,
+    "grid": floats(2, 2, 2, 2, low=-1, high=1),
     "five": np.array(5),
 }
 # The operator set, the rank of y, and the nodes. These are only respelled, so they need no shapes.
@@ -192,7 +192,7 @@ def resizer(folder, transformation, rounding, by):
 @pytest.mark.parametrize("transformation", PLACES)
 def test_nearest_resize_to_sizes_takes_the_exact_pixel(tmp_path, transformation, rounding):
     model = opserve.compile(opserve.load(resizer(tmp_path, transformation, rounding, "int64")), threads=1)
-    for old, new in (20, 6), (14, 46), (2, 41), (26, 22), (14, 4), (21, 9), (1000, 300), (30, 52), (14, 18):
+    for old, new in (20, 6), (14, 19), (10, 6), (9, 21), (23, 14), (14, 4), (22, 26), (1000, 300), (30, 52):
         pixels = [ROUNDINGS[rounding](PLACES[transformation](i, old, new)) for i in range(new)]
         got = model(x=np.arange(old, dtype="float32"), s=np.int64([new]))
         assert got.tolist() == np.clip(pixels, 0, old - 1).tolist()

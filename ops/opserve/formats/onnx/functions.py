@@ -37,6 +37,7 @@ def inline_functions(model: Any) -> None:
     if not functions:
         return
     _Inliner(model.graph, functions).expand(model.graph)
+    _check_size(model.graph, {})  # subgraphs nest more deeply now
     imports = dict(sorted(pair for x in functions.values() for pair in imports_of(x).items()))
     for domain in sorted(imports.keys() - imports_of(model).keys()):
         model.opset_import.add(domain=domain, version=imports[domain])
@@ -48,12 +49,12 @@ def _key(node: Any) -> tuple[str, str, str]:
 
 
 def _check_size(graph: Any, functions: Mapping[Any, Any]) -> None:
-    """Judge how large the graph will be, before anything is copied."""
+    """Judge how large the graph will be, before anything is copied. A call counts as a node."""
     calls = {key: [*map(_key, all_nodes(x.node))] for key, x in functions.items()}
     sizes: dict[Any, int] = {}
     try:
         for key in graphlib.TopologicalSorter(calls).static_order():
-            sizes[key] = max(1, sum(sizes[called] for called in calls.get(key, ())))
+            sizes[key] = 1 + sum(sizes[called] for called in calls.get(key, ()))
     except graphlib.CycleError as error:
         raise InvalidGraph(f"the model's function {excerpt(error.args[1][0][1])} calls itself") from None
     limits.check_count(sum(sizes.get(_key(node), 1) for node in all_nodes(graph.node)), "nodes")
@@ -63,7 +64,8 @@ class _Inliner:
     """onnx.inliner won't do: it drops an attribute's default, and a function's own operator sets."""
 
     def __init__(self, graph: Any, functions: Mapping[Any, Any]) -> None:
-        self._functions, self._calls, self._copies = functions, itertools.count(1), itertools.count(1)
+        self._functions, self._calls, self._nodes = functions, itertools.count(1), itertools.count(1)
+        self._copied_bytes = 0
         inner = (x for node in all_nodes(graph.node) for x in subgraphs_of(node))
         self._taken = {name for x in (graph, *inner) for name in defined_names(x)}
 
@@ -78,10 +80,10 @@ class _Inliner:
                 f"functions and subgraphs nest over {4 * MAX_NESTING} deep, which is the limit"
             )
         for node in nodes:
+            limits.check_count(next(self._nodes), "nodes")  # a graph that is an attribute may multiply too
             if _key(node) in self._functions:
                 yield from self._expanded(self._body(node), depth + 1)
                 continue
-            limits.check_count(next(self._copies), "nodes")  # a graph that is an attribute may multiply too
             for graph in subgraphs_of(node):
                 self.expand(graph, depth + 1)
             yield node
@@ -91,7 +93,6 @@ class _Inliner:
         function, number = self._functions[_key(call)], next(self._calls)
         if len(call.input) > len(function.input) or len(call.output) > len(function.output):
             raise InvalidGraph(f"node {excerpt(call.name)} has more inputs or outputs than its function")
-        limits.check_count(number // MAX_NESTING, "calls of functions")
 
         def fresh(name: str) -> str:
             name = f"{name}__{number}"
@@ -118,6 +119,8 @@ class _Inliner:
             _resolve_references(node, given)
             if domain_of(node) in imports:
                 node.metadata_props.add(key=_OWN_VERSION, value=str(imports[domain_of(node)]))
+        self._copied_bytes += sum(node.ByteSize() for node in nodes)
+        limits.check_memory(self._copied_bytes, "to inline its functions")
         return nodes + copies
 
 

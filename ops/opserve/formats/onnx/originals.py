@@ -50,10 +50,10 @@ def original_of(node: Node) -> Any:
 
 def tensor_of(original: Any, data: Sequence[Array | None]) -> Any:
     """The value of a Constant of a type that we lack, else None. `data` is of its node's inputs."""
-    if (domain_of(original), original.op_type, [x.name for x in original.attribute]) != (
-        "",
-        "Constant",
-        ["value"],
+    if (
+        domain_of(original)
+        or original.op_type != "Constant"
+        or [x.name for x in original.attribute] != ["value"]
     ):
         return None
     for array in data:

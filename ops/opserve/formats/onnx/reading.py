@@ -66,9 +66,8 @@ def graph_of(model: Any, external: ExternalData) -> Graph:
     kept = onnx.GraphProto(name=proto.name, doc_string=proto.doc_string, metadata_props=proto.metadata_props)
     nodes = graph.nodes
     # Callers may give an input with a default even if nothing reads it. The graph has no place for that.
-    unread = {x.name: x for x in proto.input}
-    for node in nodes:
-        unread.pop(node.outputs[0].name if ONNX_INPUT in node.attrs else "", None)
+    read = {node.outputs[0].name for node in nodes if ONNX_INPUT in node.attrs}
+    unread = {x.name: x for x in proto.input if x.name not in read}
     for tensor in (x for x in proto.initializer if x.name in unread):
         embed(tensor, external)
         kept.initializer.append(tensor)

@@ -27,8 +27,9 @@ class Draft:
     known: Callable[[int], Any] = lambda place: Spec(None, None)  # an input's array if constant, or its spec
 
     def put(self, place: int, value: Any) -> None:
+        """Unless it has that input, which wins over an attribute."""
         self.inputs += [""] * (place + 1 - len(self.inputs))
-        self.inputs[place] = value
+        self.inputs[place] = self.inputs[place] or value
 
 
 Change = Callable[[Draft], Draft | None]  # edits the draft, and may give another that ends in its results
@@ -89,10 +90,11 @@ def _scatter(node: Draft) -> None:
 
 def _resize(node: Draft) -> None:
     """The nearest pixel was the one below where an axis grows, and the one above where it shrinks."""
+    if len(node.inputs) != 2:
+        raise NoLaterForm
     (data, scales), mode = node.inputs, node.attributes.get("mode", "nearest").removeprefix("bi")
-    only_grows = node.op_type == "Upsample" or (
-        isinstance(known := node.known(1), np.ndarray) and (known >= 1).all()
-    )
+    known = node.known(1) if node.op_type == "Resize" else np.ones(1)  # Upsample never shrinks
+    only_grows = isinstance(known, np.ndarray) and (known >= 1).all()
     node.op_type, node.inputs = "Resize", [data, "", scales]
     node.attributes = {"mode": mode, "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
     if mode == "nearest" and not only_grows:

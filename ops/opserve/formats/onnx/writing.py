@@ -1,6 +1,7 @@
 """A graph as an ONNX file: its operator sets, metadata and external data."""
 
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -72,18 +73,16 @@ def write_onnx(graph: Graph, shapes: Mapping[str, Any], dtypes: Mapping[str, Any
 
 def _complete_outputs(model: Any) -> None:
     """ONNX asks for each output's type and rank. It may know them past a type that we lack."""
-    outputs = {x.name: x for x in model.graph.output}
-    lacking = [x for x in outputs.values() if not is_declared(x)]
-    if lacking:
-        types = {x.name: x.type for x in model.graph.value_info}
-        if not is_too_large(model):
+    names, types = {x.name for x in model.graph.output}, [*model.graph.value_info]
+    lacking = {x.name: x for x in model.graph.output if not is_declared(x)}
+    if lacking and not is_too_large(model):
+        with suppress(onnx.shape_inference.InferenceError, onnx.checker.ValidationError):
             inferred = onnx.shape_inference.infer_shapes(model).graph
-            types = {
-                x.name: x.type for x in (*inferred.value_info, *inferred.output) if is_declared(x)
-            } | types
-        for info in (x for x in lacking if x.name in types):
-            info.type.CopyFrom(types[info.name])
-    inner = [x for x in model.graph.value_info if x.name not in outputs]
+            types += [*inferred.value_info, *inferred.output]
+    for info in types:
+        if info.name in lacking and is_declared(info):
+            lacking[info.name].type.CopyFrom(info.type)
+    inner = [x for x in model.graph.value_info if x.name not in names]
     del model.graph.value_info[:]
     model.graph.value_info.extend(inner)
 
