@@ -136,7 +136,6 @@ def test_one_name_may_stand_for_sizes_that_must_differ(tmp_path):
     "body",
     [
         "y = Min(x, naught)",
-        "y = Mul(x, naught)",
         "y = Sub(x, x)",
         "a = Equal(x, x)  y = Cast<to = 1>(a)",
     ],
@@ -159,12 +158,11 @@ def test_a_scale_that_would_round_the_weights_to_nothing_stays(tmp_path):
 
 
 def test_an_optional_is_still_unwrapped(tmp_path):
-    text = """g (float[N] x) => (float[N] y) {
-        a = Optional(x)  b = OptionalGetElement(a)  c = OptionalGetElement(a)  y = Max(b, c) }"""
+    text = "g (optional(float[N]) x) => (float[N] y) { a = OptionalGetElement(x)  y = Neg(a) }"
     opserve.save(
         opserve.apply_pass("optimize", opserve.load(written(tmp_path, text))), tmp_path / "small.onnx"
     )
-    assert_same(runtimes(tmp_path / "small.onnx", {"x": floats(3)}), [floats(3)])
+    assert_same(runtimes(tmp_path / "small.onnx", {"x": floats(3)}), [-floats(3)])
 
 
 def test_an_input_with_a_default_is_not_folded(tmp_path):

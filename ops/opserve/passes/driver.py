@@ -1,6 +1,5 @@
 """Running a pass: on a private copy, pruned and checked afterwards, with a report."""
 
-import math
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from numbers import Real
@@ -119,7 +118,7 @@ def run_pass(
 def _tolerance(verify: bool | float | None) -> float | None:
     if verify is None or isinstance(verify, bool):
         return None
-    if not (isinstance(verify, Real) and 0 <= verify < math.inf):
+    if not (isinstance(verify, Real) and verify >= 0):
         raise InvalidInput(f"verify must be true, false or a tolerance of at least 0, got {excerpt(verify)}")
     return verify
 

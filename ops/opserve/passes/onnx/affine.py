@@ -76,7 +76,7 @@ def _absorb(match: Match, layer: Node, weights: list[Any], scale: Array, shift: 
         factors = scale[None] if op_type == "Gemm" and not layer.kwargs["transB"] else scale
     factors = factors.reshape(*factors.shape, *[1] * (weight.ndim - factors.ndim))
     folded = [weight * factors, shift + scale * bias[0] if bias else shift]
-    if not are_held(*folded, weight.dtype):
+    if not are_held(folded[0], folded[1], weight.dtype):
         match.skip(f"the weights would leave the range of {weight.dtype}")
         return
     inputs = [layer.inputs[0], *(array.astype(weight.dtype) for array in folded)]
