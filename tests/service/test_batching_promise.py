@@ -58,6 +58,8 @@ MIXING = {
     "NaN for negatives": ROWS + "{ roots = Sqrt(x)  mean = ReduceMean(roots)  y = Sub(roots, mean) }",
     "pixels": "(uint8[N,4096] x) => (float[N,4096] y)"
     "{ f = Cast<to=1>(x)  top = ReduceMax(f)  y = Div(f, top) }",
+    "only a neighbour's NaN": ROWS
+    + "<float zero = {0}> { all = ReduceMean(x)  none = Mul(all, zero)  y = Add(x, none) }",
     "one row for all": "(float[N,16] x) => (float[1,16] y) { y = ReduceMean<axes=[0]>(x) }",
     "a column per row": "(float[N,16] x) => (float[N,N] y) { t = Transpose(x)  y = MatMul(x, t) }",
     "the second output": "(float[N,16] x) => (float[N,16] fine, int64[N,16] y)"
@@ -174,7 +176,7 @@ def test_an_operator_that_mixes_rows_runs_unbatched(server, client):
 
 
 def test_an_inner_output_that_mixes_rows_is_not_joined(client, read):
-    text = ROWS + "{ top = ReduceMax(x)  below = Sub(x, top)  y = Softmax(below) }"
+    text = ROWS + "{ top = ReduceMax(x)  below = Sub(x, top)  shape = Shape(below)  y = Expand(x, shape) }"
     model, rows = (
         client.put_graph("inner", read(text), batch_size=2, batch_wait=1),
         np.ones((1, 16), "float32"),

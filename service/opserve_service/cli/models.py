@@ -1,6 +1,5 @@
 """`opserve inspect`, `run`, `optimize`, `convert` and `push`."""
 
-from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -67,27 +66,19 @@ def run(
     """Run a model on arrays or images from files."""
     import opserve
     from opserve.formats.tensors import dtype_name, to_numbers
-    from opserve.graph.interface import input_dtypes, required_inputs
     from opserve.operators.progress import reporting
-    from opserve.operators.specs import Spec
     from opserve_client import Client
     from opserve_client.progress import Bar, is_terminal
     from opserve_service.cli.arrays import read_inputs, write_outputs
     from opserve_service.cli.images import Preparation
     from opserve_service.cli.reports import print_results
 
-    runner: Any
-    if url:
-        runner = Client(url).graph(model)
-        wanted = {x.name: Spec(x.shape, None if x.dtype_assumed else x.dtype) for x in runner.info().inputs}
-    else:
-        graph = load_graph(model, plugin)
-        runner, dtypes = opserve.compile(graph, device), input_dtypes(graph)
-        wanted = {name: x._replace(dtype=dtypes[name]) for name, x in required_inputs(graph).items()}
+    graph: Any = Client(url).graph(model) if url else load_graph(model, plugin)
+    runner = graph if url else opserve.compile(graph, device)
     images = Preparation(
         [*map(int, options.numbers(size))], options.numbers(mean), options.numbers(scale), bgr
     )
-    arrays = read_inputs(inputs, wanted, images)
+    arrays = read_inputs(inputs, _wanted(graph), images)
     for _ in range(1 + profile):  # the first run plans, and warms the caches
         with Bar(model) as bar, reporting(bar if is_terminal() else None):  # a client shows its own
             results = runner.run(arrays, outputs=output or None, profile=profile)
@@ -103,13 +94,25 @@ def run(
         print_results(results)
 
 
-def _samples(files: list[str] | None, wanted: Callable[[], Mapping[str, Any]]) -> list[dict[str, Any]] | None:
+def _wanted(graph: Any) -> dict[str, Any]:
+    """The shape and dtype of each input of a local or a stored graph, where it tells them."""
+    from opserve.graph.graph import Graph
+    from opserve.graph.interface import input_dtypes, required_inputs
+    from opserve.operators.specs import Spec
+
+    if not isinstance(graph, Graph):
+        return {x.name: Spec(x.shape, None if x.dtype_assumed else x.dtype) for x in graph.info().inputs}
+    dtypes = input_dtypes(graph)
+    return {name: Spec(x.shape, dtypes[name]) for name, x in required_inputs(graph).items()}
+
+
+def _samples(files: list[str] | None, graph: Any) -> list[dict[str, Any]] | None:
     from opserve_service.cli.arrays import read_inputs
     from opserve_service.cli.images import Preparation
 
     if not files:
         return None
-    specs = wanted()
+    specs = _wanted(graph)
     return [read_inputs([file], specs, Preparation()) for file in files]
 
 
@@ -149,7 +152,6 @@ def optimize(
 ) -> None:
     """Apply passes to a model, and save the result."""
     from opserve.formats.model import save
-    from opserve.graph.interface import required_inputs
     from opserve.passes.driver import run_passes
     from opserve_client import Client
     from opserve_service.cli.reports import print_pass_report
@@ -158,7 +160,7 @@ def optimize(
     check = verify if tolerance is None else tolerance
     if url:
         source = Client(url).graph(model)
-        calls = _samples(samples, lambda: {entry.name: entry for entry in source.info().inputs})
+        calls = _samples(samples, source)
         stored = source.apply_passes(
             *steps,
             save_as=out,
@@ -174,7 +176,7 @@ def optimize(
     else:
         require_prefix_free(out)
         original = load_graph(model, plugin)
-        calls = _samples(samples, lambda: required_inputs(original))
+        calls = _samples(samples, original)
         graph, reports = run_passes(original, steps, shapes, check, calls)
         if out.lower().endswith(".onnx"):
             save(graph, out, shapes=shapes if "model" not in graph.metadata else None)
@@ -231,13 +233,12 @@ def push(
     json: Json = False,
 ) -> None:
     """Store a model on a server. Batching that isn't given stays as the name has it."""
-    from opserve.graph.interface import required_inputs
     from opserve_client import Client
     from opserve_service.store.models import require_weights_kept
 
     client, graph = Client(url or ""), load_graph(model)
     require_weights_kept(name, graph, client.graph(name).download)
-    calls = _samples(samples, lambda: required_inputs(graph))
+    calls = _samples(samples, graph)
     stored = client.put_graph(
         name, graph, if_match=if_match, batch_size=batch_size, batch_wait=batch_wait, samples=calls
     )

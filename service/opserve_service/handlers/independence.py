@@ -26,7 +26,7 @@ TOLERANCE = 1e-3  # of an output's largest value
 _OWN_ROWS = (1, 1, 2)  # of the calls that are made up where there are no samples
 _MOST_JOINED = 8
 _TIMEOUTS_ALLOWED = 16  # a check is about so many runs
-_LOOPS = ("onnx::Loop", "_while_loop")
+_MAY_HANG_OR_CRASH = ("Custom", "onnx::Loop", "_while_loop")
 
 _looked_at: set[Record] = set()
 
@@ -132,14 +132,14 @@ def check_graph(
 def check_late(context: Context, name: str, loaded: Loaded) -> None:
     """Check a graph that was stored without it, once in each worker. If it fails, it runs unbatched.
 
-    Made-up inputs could hang a loop or crash a plugin, and with it every call of the graph. So a graph that
-    has those is left to the audits of its real batches.
+    A check that hung or crashed would take every call of the graph with it. So a graph where that could
+    happen is left to the audits of its real batches.
     """
     record, graph = loaded.record, loaded.graph
     if record in _looked_at:
         return
     _looked_at.add(record)
-    if record.custom_ops or any(node.op in _LOOPS for node in with_inner(graph.nodes)):
+    if not _survives_any_input(graph):
         return
     try:
         check_graph(context, graph, record.batch_size, (), {})
@@ -148,6 +148,10 @@ def check_late(context: Context, name: str, loaded: Loaded) -> None:
         log_unbatched(name, error)
     except Undecided as error:
         log_unchecked(name, error)
+
+
+def _survives_any_input(graph: Graph) -> bool:
+    return not any(node.op in _MAY_HANG_OR_CRASH for node in with_inner(graph.nodes))
 
 
 def log_unbatched(name: str, error: RowsMix) -> None:
@@ -229,6 +233,9 @@ class _Trials:
             # Rounding may grow without bound on large values, so only a small call's own results count.
             for other in self._measured(_changed(last, kind.letters, kind.smaller)), *others:
                 yield from ([first, other], [other, first])
+        # A weight of zero hides every neighbour but NaN.
+        if any(x.dtype.kind in "fc" for x in last.values()) and _survives_any_input(self._runner.graph):
+            yield [first, _Case(_changed(last, "fc", lambda x: x * np.nan))]
 
     def _measured(self, inputs: Inputs) -> _Case:
         try:
