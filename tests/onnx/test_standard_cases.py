@@ -21,7 +21,9 @@ pytestmark = pytest.mark.filterwarnings("ignore")  # the cases' own arithmetic o
 REFUSED = set(Path(__file__).with_name("refused_cases.txt").read_text().split())
 RANDOM = re.compile("bernoulli|random(uniform|normal)|training_dropout(?!_zero_ratio)")
 # ONNX Runtime doesn't give these cases' own answers, or they use a value that earlier sets don't define.
-RUNTIME_DIFFERS = re.compile("averagepool_.d_dilations_(same|large)|mvn_zero_variance|scatter.*_mean")
+RUNTIME_DIFFERS = re.compile(
+    "averagepool_.d_dilations_(same|large)|mvn_zero|scatter.*_mean|onehot_negative_ind"
+)
 
 
 @functools.cache

@@ -33,7 +33,7 @@ CONSTANTS = {
 RESPELLED = [
     (7, 4, "y = BatchNormalization<spatial = 1>(x, ones, ones, ones, ones)"),
     (7, 4, "y = Clip<min = -0.5>(x)"),
-    (7, 4, "h = Cast<to = 10>(x)  c = Clip<max = 0.5>(h)  y = Cast<to = 1>(c)"),
+    (7, 4, "r = Floor(x)  h = Cast<to = 10>(r)  c = Clip<max = 0.5>(h)  y = Cast<to = 1>(c)"),
     (7, 4, "z = Sub(x, x)  i = Div(x, z)  y = Clip<min = 0.0>(i)"),
     (17, 4, "y = DFT(x)"),
     (17, 4, "y = DFT<axis = 2>(x)"),

@@ -20,7 +20,7 @@ def infer_for_file(
 ) -> Inference:
     """`outputs` are the file's declarations by name, which outlast the nodes that a pass replaces."""
     inferred = infer(nodes, given, fixed=fixed)
-    declared = {}
+    declared: dict[Value, Spec] = {}
     for node in nodes:
         unknown = [value for value in node.outputs if inferred.specs[value].shape is None]
         own = (

@@ -181,7 +181,7 @@ class GraphWriter:
             return self.known.get(value, _UNKNOWN) if array is None else array
 
         inputs = [self.names.get(x, "") for x in node.inputs]
-        return node.call and self._draft(node.call, node.stated, inputs, known)
+        return self._draft(node.call, node.stated, inputs, known) if node.call else None
 
     def _draft(
         self, call: Call, stated: Sequence[str], inputs: Sequence[str], known: Callable[[int], Any]
