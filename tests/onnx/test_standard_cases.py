@@ -22,7 +22,7 @@ REFUSED = set(Path(__file__).with_name("refused_cases.txt").read_text().split())
 RANDOM = re.compile("bernoulli|random(uniform|normal)|training_dropout(?!_zero_ratio)")
 # ONNX Runtime doesn't give these cases' own answers, or they use a value that earlier sets don't define.
 RUNTIME_DIFFERS = re.compile(
-    "averagepool_.d_dilations_(same|large)|mvn_zero|scatter.*_mean|onehot_negative_ind"
+    "averagepool_.d_dilations_(same|large)|mvn_zero|scatter.*_mean|onehot_(negative|out_of_range)_ind"
 )
 
 

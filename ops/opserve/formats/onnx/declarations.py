@@ -6,13 +6,41 @@ from typing import Any
 import onnx
 
 from opserve.composites.onnx.operator import ELEMENT_TYPES
+from opserve.expr.algebra import substitute
+from opserve.expr.nodes import PrimExpr, Var, variables
 from opserve.formats.onnx.reading import OUTPUT_TYPES
 from opserve.formats.onnx.tensors import from_text
 from opserve.graph.inference import Inference, declared_spec, infer
 from opserve.graph.nodes import ONNX_INPUT, Node, Value
 from opserve.operators.shapes import Hole
+from opserve.operators.solver import plain
 from opserve.operators.specs import Spec, fits
 from opserve.tracing.trace import Symbol
+
+
+class Aliases:
+    """Nothing holds two axes with one name to one size, so each gets its own while the graph is written."""
+
+    def __init__(self) -> None:
+        self._seen: set[Var] = set()
+        self._meanings: dict[str, PrimExpr] = {}
+
+    def apart(self, spec: Spec) -> Spec:
+        return Spec(spec.shape and tuple(map(self._alias, spec.shape)), spec.dtype)
+
+    def as_named(self, spec: Spec) -> Spec:
+        sizes = (
+            plain(substitute(x, self._meanings)) if isinstance(x, PrimExpr) else x for x in spec.shape or ()
+        )
+        return Spec(spec.shape and tuple(sizes), spec.dtype)
+
+    def _alias(self, size: Any) -> Any:
+        names = set(variables(size)) if isinstance(size, PrimExpr) else set()
+        if self._seen.isdisjoint(names):
+            self._seen |= names
+            return size
+        self._meanings[alias := f"_alias{len(self._meanings)}"] = size
+        return Var(alias)
 
 
 def infer_for_file(

@@ -11,7 +11,7 @@ import onnx
 import opserve.formats.onnx.rules  # noqa: F401
 from opserve.composites.onnx.operator import NEWEST_OPSET, OnnxOperator
 from opserve.errors import InvalidGraph, OpserveError, ShapeMismatch, excerpt
-from opserve.formats.onnx.declarations import as_declared, infer_for_file, output_types, rank_only
+from opserve.formats.onnx.declarations import Aliases, as_declared, infer_for_file, output_types, rank_only
 from opserve.formats.onnx.lowering import LOWEST_OPSET, Target, is_complex, lowered, target
 from opserve.formats.onnx.messages import (
     attribute_message,
@@ -53,6 +53,7 @@ class File:
         self.is_small = is_small  # if not, Constant nodes become initializers, which can be external data
         self.initializers: dict[str, Any] = {}  # arrays, or tensors of a type that we lack
         self.constants: dict[bytes | None, str] = {}
+        self.aliases = Aliases()
         self.refusals: dict[str, str] = {}
         self._taken: dict[str, set[str]] = {"value": set(), "node": set()}
         self._serials: Counter[str] = Counter()
@@ -136,7 +137,9 @@ class GraphWriter:
                 name = self._add("Identity", [name], [self.file.unique(name)]).output[0]
             seen.add(name)
             declared = self.declared["outputs"].get(value.name)
-            result.output.append(value_info(name, specs.get(value, _UNKNOWN), declared))
+            result.output.append(
+                value_info(name, self.file.aliases.as_named(specs.get(value, _UNKNOWN)), declared)
+            )
         for message in all_nodes(self.written):
             message.input[:] = [self.originals.get(name, name) for name in message.input]
         result.node.extend(_without_unused(self.written, seen))
@@ -150,7 +153,7 @@ class GraphWriter:
         variables = {node.name: specs.get(node.outputs[0]) for node in self.nodes if node.is_variable}
         infos = []
         for name, written in inputs.items():
-            spec = variables.get(name) or _spec(self.given.get(name, _UNKNOWN))
+            spec = self.file.aliases.as_named(variables.get(name) or _spec(self.given.get(name, _UNKNOWN)))
             infos.append(value_info(written, spec, self.declared["inputs"].get(name)))
         for node in self.nodes if self.parent is None else ():
             if ONNX_INPUT in node.attrs and (value := node.outputs[0]).name not in inputs:

@@ -53,8 +53,13 @@ def write_onnx(graph: Graph, shapes: Mapping[str, Any], dtypes: Mapping[str, Any
     is_small = sum(array.nbytes for array in graph.parameters().values()) < LARGEST_FILE // 2
     imports = imports_of(model)
     file = File(imports, _versions(graph, imports), is_small)
+    apart = {name: file.aliases.apart(spec) for name, spec in inputs.items()}
     with Solver(is_cautious=True):
-        written = GraphWriter(file, graph, inputs, {}).write()
+        written = GraphWriter(file, graph, apart, {}).write()
+    if file.refusals and apart != inputs:  # a node may need sizes to be equal, which the file then declares
+        file = File(imports, file.versions, is_small)
+        with Solver(is_cautious=True):
+            written = GraphWriter(file, graph, inputs, {}).write()
     if file.refusals:
         reasons = [f"{place} ({reason})" for place, reason in list(file.refusals.items())[:_MOST_NAMED]]
         raise InvalidGraph(f"{len(file.refusals):,} node(s) can't be written as ONNX: {'; '.join(reasons)}")
