@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opserve.arrays import FLOAT32, Array
+from opserve.budget import Cache, Cost
 from opserve.errors import InvalidInput, PluginFailed, ShapeMismatch
 from opserve.mxnet import calls
 from opserve.mxnet.array import NDArray
@@ -21,11 +22,12 @@ from opserve.operators.base import DTypes, EnvArguments, Shapes
 from opserve.operators.kwargs import to_text
 from opserve.operators.own import OwnOperator
 from opserve.operators.resources import Random
-from opserve.operators.specs import is_fixed
+from opserve.operators.specs import Spec, byte_count, is_fixed
+from opserve.operators.versions import users_files
 
 _INSTANCES_KEPT = 64
 _CALLS_KEPT = 256
-_DRAWS = re.compile(r"random|\.(rnd|uniform|normal|shuffle|sample_multinomial|Dropout)\b")
+_DRAWS = re.compile(rb"random|\.(rnd|rvs|uniform|normal|shuffle|sample_multinomial|Dropout)\b")
 _REMOVED_ALIAS = re.compile(r"module 'numpy' has no attribute '(float|int|bool|object|str|complex)'")
 
 
@@ -40,6 +42,7 @@ class _CallKey(NamedTuple):
 @dataclass
 class _Instance:
     operator: Any
+    likely_bytes: int  # that it keeps from its last call
     last_call: bytes | None = None  # the fingerprint of forward's
     # By fingerprint, the states that recent calls began with. Nodes of one graph share an instance.
     earlier_states: dict[bytes, list[Array]] = field(default_factory=dict)
@@ -120,7 +123,7 @@ class LegacyOperator(OwnOperator):
         self.name, self._description = name, description
         self.__doc__ = description.__doc__ or f"The MXNet custom operator {description.__name__}."
         self._described = lru_cache(_INSTANCES_KEPT)(lambda kwargs: description(**dict(kwargs)))
-        self._instance = lru_cache(_INSTANCES_KEPT)(self._create)
+        self._instances = Cache[_Instance](lambda instance: Cost(instance.likely_bytes), _INSTANCES_KEPT)
 
     @cached_property
     def _keeps_state(self) -> bool:
@@ -134,12 +137,8 @@ class LegacyOperator(OwnOperator):
     @cached_property
     def _may_draw(self) -> bool:
         """Such code draws from Python's, NumPy's or MXNet's stream, so each call seeds them."""
-        try:
-            return bool(
-                _DRAWS.search(inspect.getsource(inspect.getmodule(self._description) or self._description))
-            )
-        except (OSError, TypeError):
-            return True
+        texts = users_files(self._description)
+        return not texts or any(map(_DRAWS.search, texts))
 
     def parse(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
         try:
@@ -208,7 +207,8 @@ class LegacyOperator(OwnOperator):
     def _create(self, kwargs: Any, shapes: Any, dtypes: Any) -> _Instance:
         prop = self._description(**dict(kwargs))  # its own, since the older kind computes on it
         prop.infer_shape([list(shape) for shape in shapes])  # some rely on what this leaves on it
-        return _Instance(prop.create_operator(Context(), [list(shape) for shape in shapes], list(dtypes)))
+        operator = prop.create_operator(Context(), [list(shape) for shape in shapes], list(dtypes))
+        return _Instance(operator, 2 * byte_count([*map(Spec, shapes, map(np.dtype, dtypes))]))
 
     def _prepare(
         self, env: EnvArguments, inputs: Sequence[Array], aux: Sequence[Array]
@@ -221,7 +221,8 @@ class LegacyOperator(OwnOperator):
         signature = tuple(x.shape for x in arrays), tuple(x.dtype.type for x in arrays)
         seed = int(env.resource[0].integers(2**32)) if env.resource else None
         contents = [x.tobytes() for x in arrays] if self._keeps_state else None
-        instance = self._instance(tuple(env.kwargs.items()), *signature)
+        key = (tuple(env.kwargs.items()), *signature)
+        instance = self._instances.get(key) or self._instances.put(key, self._create(*key))
         return instance, arrays, _CallKey(seed, env.is_train, contents)
 
     def _forward(

@@ -16,23 +16,29 @@ _INSTALLED = {"site-packages", "dist-packages"}
 
 
 def version_of(source: Any) -> str | None:
-    """Only the files' contents count, so it is the same in any folder. Nothing is imported to find them."""
+    """Only the files' contents count, so it is the same in any folder."""
+    if not (texts := users_files(source)):
+        return None
+    imported = b"".join(hashlib.sha256(text).digest() for text in texts[1:])
+    return hashlib.sha256(texts[0] + imported).hexdigest()[:12]
+
+
+def users_files(source: Any) -> list[bytes]:
+    """The contents of its file, and of those that it imports. Nothing is imported to find them."""
     source = inspect.unwrap(source)
     try:
         first = Path(inspect.getfile(source))
         texts = {first: first.read_bytes()}
     except (OSError, TypeError):  # as in a notebook
-        return None
-    digest, pending = hashlib.sha256(texts[first]), [first]
-    package = source.__module__.partition(".")[0]
+        return []
+    pending, package = [first], source.__module__.partition(".")[0]
     while pending:
         importer = pending.pop()
         for file in _imported_files(importer, texts[importer], package):
             if file not in texts and file.is_file():
                 texts[file] = file.read_bytes()
-                digest.update(hashlib.sha256(texts[file]).digest())
                 pending += [file] * (file.suffix == ".py")
-    return digest.hexdigest()[:12]
+    return [*texts.values()]
 
 
 def _imported_files(importer: Path, text: bytes, package: str) -> Iterator[Path]:
