@@ -151,3 +151,12 @@ def test_mxnets_quantized_layers_pass_the_gradient_through_too():
     model = opserve.compile(graph, threads=1)
     y, backward = model.vjp(x=np.float32([[1, -0.5, 0.2]]), w=weight, low=ends[0], high=ends[1], wrt=["x"])
     np.testing.assert_allclose(backward(np.ones_like(y))["x"][0], weight.sum(0) / 127, rtol=0.01)
+
+
+def test_codes_that_enter_a_branch_refuse_a_gradient(tmp_path):
+    branch = "b () => (float[2] z) { z = DequantizeLinear(q, s) }"
+    body = f"q = QuantizeLinear(x, s)  y = If<then_branch = {branch}, else_branch = {branch}>(c)"
+    path = written(tmp_path, f"g (float[2] x, bool c) => (y) {{ {body} }}", s=np.float32(0.5))
+    y, backward = opserve.compile(opserve.load(path)).vjp(x=[1, 2], c=True, wrt=["x"])
+    with pytest.raises(opserve.InvalidInput, match="dequantize them first"):
+        backward(y)

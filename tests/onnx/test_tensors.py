@@ -215,3 +215,9 @@ def test_dropout_drops_only_in_its_own_training_mode(tmp_path):
 def test_what_does_not_fit_is_refused(tmp_path, nodes, constants, message):
     with pytest.raises(opserve.OpserveError, match=message):
         run(model(tmp_path, nodes, 26, X, **constants), X)
+
+
+def test_dropout_has_a_gradient_for_its_ratio(tmp_path):
+    text = "g (float[40] x, float r) => (y) <bool t = {1}> { y = Dropout(x, r, t) }"
+    y, backward = opserve.compile(opserve.load(written(tmp_path, text))).vjp(x=np.ones(40, "f"), r=0.5)
+    assert y.any() and backward(np.ones_like(y))["r"] == pytest.approx(2 * y.sum())

@@ -8,6 +8,7 @@ from dataclasses import replace
 from typing import Any, cast
 
 from opserve.arrays import FLOAT32, FLOAT64, DType
+from opserve.errors import InvalidInput
 from opserve.graph.nodes import Value
 from opserve.graph.program import Program, needed
 from opserve.graph.steps import Forward, Step
@@ -44,6 +45,12 @@ class _Twins:
         self.steps.append(step)
         if _quantizes(step):
             self._twins[step.outputs[0]] = step.outputs[0]
+        elif step.op in ("np::branch", "np::loop") and any(
+            self._twins.get(x, x) is not x for x in step.reads
+        ):
+            raise InvalidInput(
+                "a gradient can't follow quantized integers into a branch or a loop; dequantize them first"
+            )
         elif step.op != "Custom" and any(step.inputs[at] in self._twins for at in _data_places(step)):
             (self._add_cast if step.op == "np::cast" else self._add_other)(step)
 

@@ -133,4 +133,5 @@ def dropout(
     share = 0.5 if ratio is None else values_of(ratio).item()
     require(0 <= share < 1, f"ratio must be at least 0 and below 1, got {share}")
     kept = rng.random(data.shape, "float32") >= share
-    return [wide(data) * kept / (1 - share), kept]
+    scaled = wide(data) * kept
+    return [scaled / (1 - (share if ratio is None else np.asarray(ratio, scaled.dtype).reshape(()))), kept]
