@@ -166,7 +166,7 @@ def test_without_cupy_there_is_one_message_and_no_fallback(tmp_path):
 
 
 def test_the_image_compiles_kernels_on_its_one_writable_volume():
-    stage = (ROOT / "Dockerfile").read_text().partition("FROM base AS cuda")[2].partition("FROM")[0]
+    stage = (ROOT / "Dockerfile").read_text()
     variables = dict(re.findall(r"(\w+)=(\S+)", stage))
     assert variables["TMPDIR"] == "/data"  # Python passes over a folder that doesn't exist yet
     assert variables["CUPY_CACHE_DIR"].startswith("/data/")

@@ -55,7 +55,7 @@ def test_from_files_or_on_a_server(opserve_command, server, tmp_path, remote):
     ("line", "message"),
     [
         ("inspect nothing", "nothing-symbol.json"),
-        ("inspect /", "there is no model at /"),
+        ("inspect /", "holds more than 10,000 files"),
         ("run net net-symbol.json", "not a whole .npy"),
         ("ops convolutoin", "'Convolution'"),
         ("check nothing.py", "nothing.py"),

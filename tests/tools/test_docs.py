@@ -5,6 +5,7 @@ import contextlib
 import doctest
 import importlib.util
 import inspect
+import os
 import re
 import shlex
 import shutil
@@ -216,4 +217,7 @@ def surface(server):
 
 def test_the_public_surface_is_the_pinned_one(server):
     """A line of surface.txt may gain optional parts, and new lines may come. Nothing in it may go."""
-    assert sorted(surface(server)) == Path(__file__).with_name("surface.txt").read_text().splitlines()
+    pinned, found = Path(__file__).with_name("surface.txt"), sorted(surface(server))
+    if os.environ.get("OPSERVE_PIN_SURFACE"):
+        pinned.write_text("".join(f"{line}\n" for line in found))
+    assert found == pinned.read_text().splitlines()

@@ -137,7 +137,7 @@ CASES = {
     ),
     "rank": (lambda a: (a, linalg.matrix_rank(a), linalg.matrix_rank(a, 0.5)), (5, 4, 3)),
     "lstsq": (lambda a, b: linalg.lstsq(a, b)[0], (7, 3), (7, 2)),
-    "polyfit": (lambda x, y: np.polyfit(x.real.astype(float), y, 2, w=abs(x.astype(complex))), (7,), (7, 2)),
+    "polyfit": (lambda x, y: np.polyfit(x.real.astype(float), y, 2, w=abs(x.real)), (7,), (7, 2)),
     "fft": (every(lambda a, norm: fft.fft(a, axis=0, norm=norm) + fft.ifft(a, norm=norm), NORMS), (5, 4)),
     "resized": (lambda a: (fft.fft(a, 3), fft.ifft(a, 7), fft.rfft(a.real, 7), fft.rfft(a.real, 2)), (5, 4)),
     "irfft": (every(lambda a, n: fft.irfft(a, n, norm="ortho"), [None, 3, 4, 7, 10]), (5, 4)),

@@ -27,7 +27,7 @@ def _uniform(rng: Random, shape: tuple[int, ...], dtype: DType, low: float, high
     values = (low + (high - low) * rng.random(shape, dtype=_drawn_as(dtype))).astype(dtype, copy=False)
     # Rounding can reach `high`, which the range leaves out.
     last = np.nextafter(dtype.type(high), dtype.type(low))
-    if high == 0:  # the next number below is subnormal, and a GPU would take it for 0
+    if high == 0:  # the next number below is subnormal, and a caller's GPU code may take it for 0
         last = dtype.type(max(low, -float(np.finfo(dtype).tiny)))
     return np.minimum(values, last)
 

@@ -44,14 +44,6 @@ _UFUNCS_WITH = {
 }
 
 
-def _flushed(value: Any) -> Any:
-    """CuPy compiles every kernel with `-ftz=true`, so a subnormal float32 counts as 0."""
-    if not isinstance(value, np.ndarray | np.generic) or value.dtype != "float32":
-        return value
-    is_subnormal = (np.abs(value) < np.finfo("float32").tiny) & (value != 0)
-    return value * ~is_subnormal if is_subnormal.any() else value
-
-
 def _fmod(x: Any, y: Any, **options: Any) -> Any:
     """Integers go through float64."""
     result = np.fmod(x, y, **options)
@@ -142,8 +134,7 @@ class _Ufunc:
         return _on_device(self._compute, self._name)(*arguments, **options)
 
     def _compute(self, *arguments: Any, **options: Any) -> Any:
-        inputs, outputs = map(_flushed, arguments[: self._ufunc.nin]), arguments[self._ufunc.nin :]
-        return _flushed(_INEXACT.get(self._ufunc.__name__, self._ufunc)(*inputs, *outputs, **options))
+        return _INEXACT.get(self._ufunc.__name__, self._ufunc)(*arguments, **options)
 
     def __getattr__(self, method: str) -> Callable[..., Any]:
         name = self._ufunc.__name__

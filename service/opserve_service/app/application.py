@@ -1,6 +1,5 @@
 """The FastAPI application: the table's routes, health, metrics, the web page and the API's documentation."""
 
-import importlib.metadata
 from collections.abc import Awaitable, Callable
 from http import HTTPStatus
 from pathlib import Path
@@ -16,6 +15,7 @@ from starlette.routing import Route
 from starlette.types import Lifespan
 
 from opserve.errors import MethodNotAllowed, NotFound, OpserveError, excerpt
+from opserve.version import VERSION
 from opserve_service.app.endpoint import Endpoint
 from opserve_service.app.media import negotiate
 from opserve_service.app.openapi import add_table_routes
@@ -43,7 +43,7 @@ def build_app(
     """`running` gives the service, once it has tried to start."""
     app = _Application(
         title="opserve",
-        version=importlib.metadata.version("opserve"),
+        version=VERSION,
         summary="Tensor operators, their gradients, and ONNX and MXNet models.",
         openapi_url=None,  # ours needs the key, and FastAPI's pages for it would load from a CDN
         redirect_slashes=False,

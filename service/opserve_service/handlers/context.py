@@ -7,7 +7,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
 from opserve.arrays import Array, is_text
-from opserve.bare import Bare, settle, settle_beside
+from opserve.bare import Bare, settle
 from opserve.errors import DigestMismatch, InvalidInput, OpserveError, TooLarge, excerpt
 from opserve.formats.messages import Env, Kwargs
 from opserve.formats.tensors import to_array
@@ -143,9 +143,6 @@ class Context:
 
     def arrays(self, tensors: Sequence[Any], what: str, needs_data: bool = True) -> list[Array | Bare]:
         return [self._array(tensor, what, index, needs_data) for index, tensor in enumerate(tensors)]
-
-    def inputs(self, tensors: Sequence[Any], needs_data: bool = True) -> list[Array]:
-        return settle_beside(self.arrays(tensors, "inputs", needs_data))
 
     def parameters(self, tensors: Mapping[str, Any] | None, what: str) -> dict[str, Array]:
         return {name: settle(array) for name, array in self.named_arrays(tensors, what).items()}

@@ -1,10 +1,10 @@
 """Describing the server and its models."""
 
-import importlib.metadata
 from typing import Any
 
 from opserve.errors import OpserveError
 from opserve.operators.registry import registry
+from opserve.version import VERSION
 from opserve_service.handlers.context import Context, Loaded
 from opserve_service.handlers.jobs import Job, is_batched
 from opserve_service.handlers.open_inference.messages import DATATYPES, datatype, dims
@@ -19,7 +19,7 @@ def server_metadata(context: Context, job: Job, body: None) -> dict[str, Any]:
     """Name the server and the extensions that it has."""
     return {
         "name": "opserve",
-        "version": importlib.metadata.version("opserve"),
+        "version": VERSION,
         "extensions": ["binary_tensor_data", "model_configuration", "parameters", "statistics"],
     }
 
