@@ -1,6 +1,6 @@
 """Print docs/operators.md."""
 
-from opserve.operators.registry import registry
+from opserve.operators.registry import RESERVED, registry
 from opserve_service.handlers.catalog import summary
 from scripts.left_out import LEFT_OUT
 
@@ -45,7 +45,7 @@ REPLACEABLE = "In a graph, a name marked † means the plugin or formula of that
 
 
 def marked(name):
-    return f"`{name}`" if name in registry.reserved else f"`{name}`†"
+    return f"`{name}`" if name in RESERVED else f"`{name}`†"
 
 
 def page():

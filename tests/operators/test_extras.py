@@ -8,7 +8,7 @@ import pytest
 import opserve
 from opserve import get_op
 from opserve.operators.call import Call
-from opserve.operators.registry import registry
+from opserve.operators.registry import RESERVED, registry
 
 RNG = np.random.default_rng(0)
 
@@ -62,7 +62,7 @@ def test_image_sizes_may_be_names():
 
 def test_no_new_builtin_reserves_its_name():
     """A new operator goes under composites/, or has a namespace. Otherwise it would displace a plugin."""
-    assert len({name for name in registry.reserved if "::" not in name}) == 327
+    assert len(RESERVED) == 327 and registry.builtins.keys() >= RESERVED
 
 
 @pytest.mark.parametrize("name", ["shuffle", "Correlation", "_npi_abs"])

@@ -3,9 +3,5 @@
 import importlib
 import pkgutil
 
-from opserve.operators.registry import registry
-
 for _module in pkgutil.walk_packages(__path__, f"{__name__}."):
     importlib.import_module(_module.name)
-
-registry.reserve_builtins()

@@ -5,6 +5,7 @@ import inspect
 import re
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
 from opserve.errors import InvalidInput, NotFound, excerpt, unknown_name
@@ -13,6 +14,8 @@ from opserve.operators.versions import version_of
 
 NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,127}")
 _PLUGIN_NAME = re.compile(f"((?!np::){NAME.pattern}::)?{NAME.pattern}")  # may start with an ONNX domain
+# These mean the built-in in any graph. No more are added: they would displace plugins.
+RESERVED = frozenset(Path(__file__).with_name("reserved.txt").read_text().split())
 
 OperatorClass = TypeVar("OperatorClass", bound=type[Operator])
 
@@ -46,8 +49,6 @@ class Registry:
     def __init__(self) -> None:
         self._builtins: dict[str, Operator] = {}
         self.has_all_builtins = False  # until then, other threads wait on the import's lock
-        # Names that mean the built-in in any graph. No more are added: they would displace plugins.
-        self.reserved: frozenset[str] = frozenset()
         self.plugins: dict[str, Operator] = {}
         self.formulas: Mapping[str, Operator] = {}  # a server puts its store's here
         self._origins = Origins("an operator", _PLUGIN_NAME)
@@ -64,18 +65,13 @@ class Registry:
             if self._builtins.setdefault(name, operator) is not operator:
                 raise ValueError(f"the built-in {name!r} is defined twice")
 
-    def reserve_builtins(self) -> None:
-        self.reserved = frozenset(self._builtins)
-
     def add_plugin(self, operator: Operator, source: Any) -> None:
         _check_options(operator)
         if "::" in str(operator.name) and operator.name.replace("ai.onnx::", "onnx::") in self.builtins:
             raise TypeError(f"{operator.name!r} can't name a plugin: opserve implements that operator itself")
         self._origins.claim(operator.name, source)
         if operator.name in self.builtins:
-            hint = f"; graphs reach it as Custom(op_type={operator.name!r})" * (
-                operator.name in self.reserved
-            )
+            hint = f"; graphs reach it as Custom(op_type={operator.name!r})" * (operator.name in RESERVED)
             warnings.warn(f"the plugin {operator.name!r} shadows a built-in operator{hint}", stacklevel=3)
         if not _states_version(operator):
             operator.version = version_of(source) or operator.version
@@ -95,7 +91,7 @@ class Registry:
 
     def is_taken_over(self, name: str) -> bool:
         """Whether a node that a user or a file gives this built-in's name means a plugin or formula."""
-        return name in self.builtins and name not in self.reserved and self.custom(name) is not None
+        return name in self.builtins and name not in RESERVED and self.custom(name) is not None
 
     def find(self, name: str) -> Operator:
         """The operator that a direct call reaches."""
