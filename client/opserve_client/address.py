@@ -6,8 +6,8 @@ from typing import Any
 
 import httpx
 
-from opserve.errors import InvalidInput
-from opserve.formats.wire import MSGPACK
+from opserve.base.errors import InvalidInput
+from opserve.wire.encoding import MSGPACK
 
 
 class Address:

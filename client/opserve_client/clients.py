@@ -8,7 +8,7 @@ from typing import Any, Self
 import httpx
 
 import opserve
-from opserve.formats import messages as m
+from opserve.wire import messages as m
 from opserve_client.address import Address
 from opserve_client.graphs import RemoteGraph, sent_samples
 from opserve_client.modes import Awaiting, Blocking, HasMode, Mode, remote

@@ -9,11 +9,11 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 
-from opserve.arrays import DTYPES, Array
-from opserve.errors import InvalidInput
-from opserve.graph.calling import one_or_tuple
-from opserve.operators.specs import Spec
-from opserve.text import as_text, first_item
+from opserve.base.arrays import DTYPES, Array
+from opserve.base.errors import InvalidInput
+from opserve.base.specs import Spec
+from opserve.base.text import as_text, first_item
+from opserve.wire.calling import one_or_tuple
 from opserve_client.graphs import RemoteGraph
 from opserve_client.modes import Blocking
 from opserve_client.operators import RemoteOp

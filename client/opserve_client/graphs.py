@@ -5,11 +5,12 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import opserve
-from opserve.arrays import TENSOR_DTYPES, Array, as_dtype
-from opserve.bare import Bare, exact, settle_named
-from opserve.formats import messages as m
-from opserve.formats.tensors import dtype_name
-from opserve.graph.calling import (
+from opserve.base.arrays import TENSOR_DTYPES, Array, as_dtype
+from opserve.base.bare import Bare, exact, settle_named
+from opserve.base.progress import Listener
+from opserve.base.specs import Spec
+from opserve.wire import messages as m
+from opserve.wire.calling import (
     BackwardFunction,
     GraphShapes,
     Outcome,
@@ -18,8 +19,7 @@ from opserve.graph.calling import (
     one_or_tuple,
     spread_grads,
 )
-from opserve.operators.progress import Listener
-from opserve.operators.specs import Spec
+from opserve.wire.tensors import dtype_name
 from opserve_client.modes import HasMode, Mode, remote
 from opserve_client.transport import Transport, path_of
 from opserve_client.values import natives, received, received_by_name, received_graph, received_shape

@@ -17,10 +17,10 @@ import numpy as np
 from jax.extend.core import Primitive
 from jax.interpreters import ad, batching, mlir
 
-from opserve.arrays import Array
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array
+from opserve.base.errors import InvalidInput
+from opserve.base.specs import Spec, is_fixed
 from opserve.operators.resources import MAX_SEED, choose_seed
-from opserve.operators.specs import Spec, is_fixed
 from opserve_client.differentiable import (
     FIRST_ORDER_ONLY,
     Call,

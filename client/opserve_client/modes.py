@@ -7,7 +7,7 @@ import functools
 from collections.abc import Awaitable, Callable, Coroutine
 from typing import Any, Concatenate, Generic, ParamSpec, TypeVar, overload
 
-from opserve.facade import Facade
+from opserve.base.facade import Facade
 
 P = ParamSpec("P")
 R = TypeVar("R")

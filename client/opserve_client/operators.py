@@ -4,17 +4,17 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from opserve.arrays import Array, as_dtype
-from opserve.bare import as_inputs, as_tensor, settle_like
-from opserve.errors import InvalidInput
-from opserve.formats import messages as m
-from opserve.formats.tensors import dtype_name
-from opserve.graph.calling import BackwardFunction, one_or_tuple, spread_grads
+from opserve.base.arrays import Array, as_dtype
+from opserve.base.bare import as_inputs, as_tensor, settle_like
+from opserve.base.errors import InvalidInput
+from opserve.base.progress import Listener
+from opserve.base.specs import Spec
 from opserve.operators.binding import Inferred
 from opserve.operators.call import Forward
 from opserve.operators.kwargs import to_native
-from opserve.operators.progress import Listener
-from opserve.operators.specs import Spec
+from opserve.wire import messages as m
+from opserve.wire.calling import BackwardFunction, one_or_tuple, spread_grads
+from opserve.wire.tensors import dtype_name
 from opserve_client.modes import HasMode, Mode, remote
 from opserve_client.transport import Transport, path_of
 from opserve_client.values import natives, received, received_by_name, received_shape

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from opserve.arrays import Array
-from opserve.errors import DigestMismatch, InvalidInput
+from opserve.base.arrays import Array
+from opserve.base.errors import DigestMismatch, InvalidInput
 from opserve.operators.resources import MAX_SEED, choose_seed
 from opserve_client.differentiable import FIRST_ORDER_ONLY, Call, Receipt, Remote, function_of
 

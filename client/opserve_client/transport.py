@@ -15,10 +15,10 @@ import httpx
 import msgspec
 import numpy as np
 
-from opserve.errors import OpserveError, Overloaded, Timeout, Unavailable, error_for
-from opserve.formats import wire
-from opserve.formats.messages import Error, Progressed
-from opserve.operators.progress import Listener
+from opserve.base.errors import OpserveError, Overloaded, Timeout, Unavailable, error_for
+from opserve.base.progress import Listener
+from opserve.wire import encoding as wire
+from opserve.wire.messages import Error, Progressed
 from opserve_client.address import without_secret
 from opserve_client.progress import Bar, is_terminal
 

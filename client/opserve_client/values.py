@@ -4,11 +4,11 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import opserve
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.expr.parser import parse_dimension
-from opserve.formats.tensors import to_array
 from opserve.operators.kwargs import to_native
 from opserve.operators.solver import PartialShape
+from opserve.wire.tensors import to_array
 
 
 def natives(named: Mapping[str, Any] | None) -> dict[str, Any]:

@@ -3,8 +3,9 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from opserve import expr, sources  # noqa: F401  (it notes which files we are imported from)
-from opserve.errors import (
+from opserve import expr  # noqa: F401  (it notes which files we are imported from)
+from opserve.base import sources  # noqa: F401  (it notes which files we are imported from)
+from opserve.base.errors import (
     BadBody,
     BadMediaType,
     Conflict,

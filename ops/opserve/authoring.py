@@ -4,8 +4,8 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, TypedDict, Unpack, overload
 
+from opserve.base.errors import unknown_name
 from opserve.composites.traced import TracedOperator
-from opserve.errors import unknown_name
 from opserve.operators.call import call_operator
 from opserve.operators.function import FunctionOperator
 from opserve.operators.own import OwnOperator

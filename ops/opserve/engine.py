@@ -6,15 +6,15 @@ They all load through this module, so threads that come at once wait on one lock
 from typing import TYPE_CHECKING
 
 from opserve.authoring import constant, get_op, op
+from opserve.base.optional import full_install
+from opserve.base.progress import Progress
 from opserve.formats.model import load, read_model, save
 from opserve.formats.symbol import write_symbol
 from opserve.graph.graph import Graph
 from opserve.operators.base import EnvArguments, Operator
-from opserve.operators.progress import Progress
 from opserve.operators.registry import register
 from opserve.operators.resources import Random, TempSpace
 from opserve.operators.schema import Aux, Text
-from opserve.optional import full_install
 from opserve.passes.custom import CustomPass, graph_pass
 from opserve.passes.driver import apply_pass
 from opserve.passes.pattern import Pattern

@@ -11,8 +11,8 @@ import msgspec
 import platformdirs
 from msgspec.structs import replace
 
-from opserve.errors import InvalidInput
-from opserve.system import available_cores, memory_limit
+from opserve.base.errors import InvalidInput
+from opserve.base.system import available_cores, memory_limit
 
 MIB = 1 << 20
 KEY_VARIABLES = ("OPSERVE_API_KEY", "OPSERVE_WRITE_KEY")

@@ -9,11 +9,11 @@ import onnxruntime
 import pytest
 
 import opserve
-from opserve.errors import InvalidGraph, InvalidInput, TooLarge
+from opserve.base.errors import InvalidGraph, InvalidInput, TooLarge
+from opserve.base.limits import limits
 from opserve.formats.model import params_file, read_model, symbol_file
 from opserve.formats.params import read_params
 from opserve.graph.inference import infer
-from opserve.limits import limits
 from opserve.operators.registry import registry
 
 RECORDED = dict(np.load(Path(__file__).with_name("compact_models.npz")))

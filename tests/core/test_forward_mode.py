@@ -8,15 +8,15 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve.bare import as_inputs
+from opserve.base.bare import as_inputs
+from opserve.base.limits import limits
+from opserve.base.specs import Spec
 from opserve.composites import jacobians
 from opserve.composites.derivatives import Linearized, graph_jvp
 from opserve.expr.functions import FUNCTIONS
 from opserve.graph.interpreter import interpreted
-from opserve.limits import limits
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
-from opserve.operators.specs import Spec
 from opserve_client import AsyncClient
 from opserve_client.modes import Blocking
 from tests.graphs import network

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opserve
-from opserve.arrays import DType
+from opserve.base.arrays import DType
 from opserve.operators.call import Call
 from opserve.operators.function import FunctionOperator
 from opserve.operators.kwargs import Kwarg, to_text

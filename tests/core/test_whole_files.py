@@ -14,7 +14,7 @@ import pytest
 
 import opserve
 import opserve.mxnet as mx
-from opserve.files import replacing
+from opserve.base.files import replacing
 from opserve.formats.onnx import writing
 from opserve_service.cli.projects import new
 

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import opserve
-from opserve.limits import limits
+from opserve.base.limits import limits
 from tests.onnx.models import check, runtimes, saved, written
 from tests.tracing.compare import assert_same, floats
 

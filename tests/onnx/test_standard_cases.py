@@ -12,7 +12,7 @@ from onnx.backend.test.case.node import collect_testcases
 from onnx.reference import ReferenceEvaluator
 
 import opserve
-from opserve.arrays import DTYPES
+from opserve.base.arrays import DTYPES
 from opserve.graph.interpreter import run_graph
 from tests.onnx.models import needing, runtimes, saved
 

@@ -12,7 +12,7 @@ import subprocess
 import sys
 from pathlib import Path
 
-from opserve.errors import OpserveError
+from opserve.base.errors import OpserveError
 from opserve.operators.registry import registry
 from scripts.left_out import LEFT_OUT
 from tests.operators import table

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from opserve.errors import OpserveError
+from opserve.base.errors import OpserveError
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
 from opserve.testing import check_op

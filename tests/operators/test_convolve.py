@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opserve.arrays import to_host
+from opserve.base.arrays import to_host
 from opserve.library.primitives import products
 from opserve.operators.call import Call
 from opserve.operators.registry import registry

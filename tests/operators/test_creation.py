@@ -1,10 +1,10 @@
 import numpy as np
 import pytest
 
-from opserve.errors import InvalidInput, TooLarge
+from opserve.base.errors import InvalidInput, TooLarge
+from opserve.base.specs import Spec
 from opserve.operators.call import HOST, Call
 from opserve.operators.registry import registry
-from opserve.operators.specs import Spec
 
 OPS = registry.builtins
 

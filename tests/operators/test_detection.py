@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opserve.errors import OpserveError
+from opserve.base.errors import OpserveError
 from opserve.library.detection.boxes import box_iou
 from opserve.library.detection.multibox import multibox_prior, multibox_target
 from opserve.library.detection.suppression import box_nms

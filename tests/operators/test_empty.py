@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve.operators.specs import fits
+from opserve.base.specs import fits
 from tests.operators import table
 
 ROWS = table.load_rows()

@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from opserve.errors import InvalidInput
+from opserve.base.errors import InvalidInput
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
 from opserve.testing import check_op

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 from numpy.testing import assert_allclose, assert_array_equal
 
-from opserve.errors import InvalidInput, ShapeMismatch, TooLarge
+from opserve.base.errors import InvalidInput, ShapeMismatch, TooLarge
+from opserve.base.limits import limits
 from opserve.library import patches
 from opserve.library.windows import Window
-from opserve.limits import limits
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
 from tests.operators import table

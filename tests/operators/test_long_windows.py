@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import opserve
+from opserve.base.limits import limits
 from opserve.library import pooling
-from opserve.limits import limits
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
 from opserve.testing import check_op

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve.arrays import to_host
+from opserve.base.arrays import to_host
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
 from opserve.testing import strict

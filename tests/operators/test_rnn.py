@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 
-from opserve.errors import OpserveError
+from opserve.base.errors import OpserveError
 from opserve.library.rnn.operator import rnn
 from opserve.testing import check_op
 from tests.operators.table import Draw

@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from opserve.errors import InvalidInput, TooLarge
+from opserve.base.errors import InvalidInput, TooLarge
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
 from opserve.testing import check_op

@@ -10,7 +10,7 @@ from mpmath import mp
 from scipy import special
 
 import opserve
-from opserve.arrays import to_host
+from opserve.base.arrays import to_host
 from opserve.expr.functions import FUNCTIONS
 from opserve.library.ufuncs import UFUNCS
 from opserve.operators.call import Call

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve.arrays import DTYPES
+from opserve.base.arrays import DTYPES
 from opserve.operators.function import FunctionOperator
 
 TIMES = [1700000000, 1700000030]

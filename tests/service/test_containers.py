@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import opserve
-from opserve import system
+from opserve.base import system
 from opserve_service.settings import MIB, settings_for
 from tests.graphs import floats, network
 from tests.servers import wait_for

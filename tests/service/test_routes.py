@@ -7,7 +7,7 @@ import msgpack
 import numpy as np
 import pytest
 
-from opserve.arrays import DTYPES
+from opserve.base.arrays import DTYPES
 from opserve.formats.symbol import write_symbol
 from tests.core.test_model_files import PARAMS, SYMBOL
 from tests.graphs import floats, scaled

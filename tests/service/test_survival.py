@@ -15,7 +15,7 @@ import psutil
 import pytest
 
 import opserve
-from opserve.formats.wire import MSGPACK
+from opserve.wire.encoding import MSGPACK
 from opserve_service.handlers.context import Context
 from opserve_service.handlers.jobs import Job
 from opserve_service.settings import Settings

@@ -9,7 +9,7 @@ import onnx
 import pytest
 
 import opserve
-from opserve.limits import limits
+from opserve.base.limits import limits
 from tests.tracing.compare import on_stand_in_gpu
 
 STRING = np.dtypes.StringDType()

@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 import opserve
-from opserve.operators.specs import Spec
+from opserve.base.specs import Spec
 from opserve_service.cli.arrays import read_inputs, write_outputs
 from opserve_service.cli.images import Preparation
 from opserve_service.cli.models import run

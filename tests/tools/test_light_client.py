@@ -75,4 +75,4 @@ def test_its_source_distribution_gives_the_same_wheel_as_a_clone(tmp_path):
         with zipfile.ZipFile(next((tmp_path / str(index)).iterdir())) as wheel:
             listings.append(sorted(name for name in wheel.namelist() if ".dist-info/" not in name))
     from_clone, from_source = listings
-    assert from_source == from_clone and "opserve_light/opserve/files.py" in from_clone
+    assert from_source == from_clone and "opserve_light/opserve/base/files.py" in from_clone

@@ -5,7 +5,7 @@ import pytest
 from numpy import fft, linalg
 
 import opserve
-from opserve.errors import InvalidInput, OpserveError
+from opserve.base.errors import InvalidInput, OpserveError
 from tests.tracing.compare import check, floats, named, on_stand_in_gpu, traced
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve.errors import PluginFailed, ShapeMismatch
+from opserve.base.errors import PluginFailed, ShapeMismatch
 from tests.onnx.models import runtimes, written
 from tests.tracing.compare import traced
 

@@ -8,10 +8,10 @@ import pytest
 import scipy.linalg
 
 import opserve
+from opserve.base.limits import limits
 from opserve.formats.model import read_model
 from opserve.formats.symbol import write_symbol
 from opserve.graph.interpreter import run_graph
-from opserve.limits import limits
 from opserve.testing import check_op
 from tests.graphs import network, scaled
 from tests.service.test_limits import together

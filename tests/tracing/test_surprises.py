@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve.errors import InvalidGraph, PluginFailed
+from opserve.base.errors import InvalidGraph, PluginFailed
 from opserve.operators.call import Call
 from tests.tracing.compare import traced
 

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Unpack
 
-from opserve.arrays import Array
-from opserve.budget import Cache, Cost
+from opserve.base.arrays import Array
+from opserve.base.budget import Cache, Cost
 from opserve.graph.graph import Graph
 from opserve.graph.interpreter import interpreted
 from opserve.graph.plan_cache import BYTES_PER_STEP

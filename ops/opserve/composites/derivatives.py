@@ -13,27 +13,27 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opserve.arrays import Array, shown
+from opserve.base.arrays import Array, shown
+from opserve.base.errors import InvalidInput, ShapeMismatch, excerpt, unknown_name
+from opserve.base.limits import limits
+from opserve.base.progress import reporting
+from opserve.base.specs import Spec, byte_count
 from opserve.composites.base import Composite, inner_seed
-from opserve.errors import InvalidInput, ShapeMismatch, excerpt, unknown_name
 from opserve.graph import steps
-from opserve.graph.calling import Outcome
 from opserve.graph.inference import blame
 from opserve.graph.interpreter import Interpreter
 from opserve.graph.program import Program, last_uses
 from opserve.graph.quantizing import straight_through
 from opserve.graph.runner import Runner
-from opserve.limits import limits
 from opserve.operators import resources
 from opserve.operators.base import EnvArguments
 from opserve.operators.call import Call, Context, Forward
 from opserve.operators.differences import Direction, inner, is_floating, parts_of, unit
-from opserve.operators.progress import reporting
-from opserve.operators.specs import Spec, byte_count
 from opserve.tracing.expansion import Expansion
 from opserve.tracing.stand_in import StandIn, as_stand_in
 from opserve.tracing.trace import Symbol, Trace
 from opserve.tracing.transposing import add, transposed
+from opserve.wire.calling import Outcome
 
 Tangents: TypeAlias = list[Array | None]  # one per output; None is zero
 

@@ -5,14 +5,14 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
+from opserve.base.errors import TooLarge
+from opserve.base.limits import limits
+from opserve.base.progress import Progress, reporting
+from opserve.base.specs import Spec, byte_count
 from opserve.composites.derivatives import Linearized
-from opserve.errors import TooLarge
-from opserve.limits import limits
 from opserve.operators.call import Call
 from opserve.operators.differences import is_floating, unit
-from opserve.operators.progress import Progress, reporting
-from opserve.operators.specs import Spec, byte_count
 
 Jacobian: TypeAlias = dict[str, dict[str, Array]]  # by output, then by argument
 

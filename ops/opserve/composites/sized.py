@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
+from opserve.base.errors import InvalidInput, excerpt
 from opserve.composites.base import composite
 from opserve.composites.subgraphs import numbered_outputs
-from opserve.errors import InvalidInput, excerpt
 from opserve.expr.algebra import substitute
 from opserve.expr.parser import parse
 from opserve.operators.kwargs import Positive

@@ -3,8 +3,8 @@
 from collections.abc import Mapping
 from typing import Any
 
+from opserve.base.errors import InvalidInput
 from opserve.composites.base import composite
-from opserve.errors import InvalidInput
 from opserve.graph.diagnosis import require_known
 from opserve.graph.graph import Graph
 from opserve.graph.inference import blame

@@ -3,14 +3,14 @@
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from opserve.arrays import Array, is_text
+from opserve.base.arrays import Array, is_text
+from opserve.base.errors import OpserveError
+from opserve.base.progress import Progress
+from opserve.base.text import refusal_of_text
 from opserve.composites.base import Composite, FunctionComposite
-from opserve.errors import OpserveError
 from opserve.operators.base import EnvArguments
 from opserve.operators.function import FunctionOperator
-from opserve.operators.progress import Progress
 from opserve.operators.resources import Random, TempSpace
-from opserve.text import refusal_of_text
 from opserve.tracing.expansion import Expansion
 from opserve.tracing.stand_in import StandIn
 from opserve.tracing.trace import Symbol, Untraceable

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.errors import InvalidInput
+from opserve.base.errors import InvalidInput
 from opserve.expr import integer
 from opserve.expr.functions import FUNCTIONS
 from opserve.expr.nodes import BOOL, FLOAT, Apply, FloatImm, IntImm, Operand, PrimExpr, Var, fold

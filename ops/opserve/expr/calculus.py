@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from functools import cache
 from typing import Any
 
-from opserve.arrays import Array, DType, Namespace
+from opserve.base.arrays import Array, DType, Namespace
 from opserve.expr.algebra import substitute
 from opserve.expr.functions import FUNCTIONS
 from opserve.expr.nodes import Apply, FloatImm, PrimExpr, Var, fold, variables

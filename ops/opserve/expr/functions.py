@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opserve.arrays import Array, special
+from opserve.base.arrays import Array, special
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from collections import Counter
 from functools import lru_cache, reduce
 from typing import TypeAlias
 
-from opserve.errors import InvalidInput, TooLarge
+from opserve.base.errors import InvalidInput, TooLarge
 from opserve.expr.nodes import INT, Apply, IntImm, PrimExpr
 
 MAX_TERMS = 100

@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from functools import cached_property
 from typing import Any, TypeAlias, TypeVar
 
-from opserve.errors import InvalidInput, TooLarge
+from opserve.base.errors import InvalidInput, TooLarge
 
 MAX_DEPTH = 150
 MAX_SIZE = 20_000

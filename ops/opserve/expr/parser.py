@@ -7,7 +7,7 @@ import warnings
 from collections.abc import Collection
 from functools import lru_cache, reduce
 
-from opserve.errors import InvalidInput, TooLarge, excerpt, unknown_name
+from opserve.base.errors import InvalidInput, TooLarge, excerpt, unknown_name
 from opserve.expr.algebra import apply, is_integer
 from opserve.expr.functions import FUNCTIONS, SYNONYMS
 from opserve.expr.nodes import FLOAT, MAX_DEPTH, FloatImm, IntImm, PrimExpr, Var

@@ -12,7 +12,7 @@ from functools import partial
 from pathlib import Path, PureWindowsPath
 from typing import IO, NamedTuple
 
-from opserve.errors import InvalidGraph, TooLarge, excerpt
+from opserve.base.errors import InvalidGraph, TooLarge, excerpt
 from opserve.formats.checkpoint import MAX_FILES, models_under, only
 
 MAX_BYTES = 8 << 30

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import NamedTuple
 
-from opserve.errors import InvalidGraph, TooLarge
+from opserve.base.errors import InvalidGraph, TooLarge
 
 _SYMBOL = re.compile(r"(.*?)(?:(?:^|-)symbol)?\.json", re.IGNORECASE)
 _PARAMS = re.compile(r"((.*?)(?:-([0-9]+))?)\.params", re.IGNORECASE)

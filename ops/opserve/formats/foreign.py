@@ -5,7 +5,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opserve.errors import InvalidGraph, excerpt
+from opserve.base.errors import InvalidGraph, excerpt
 from opserve.graph.nodes import Node
 
 # They are kept as JSON among the node's hidden attributes, under a key that no file can spell.

@@ -8,17 +8,17 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opserve.arrays import Array, read_only
-from opserve.errors import InvalidGraph
-from opserve.files import replacing
+from opserve.base.arrays import Array, read_only
+from opserve.base.errors import InvalidGraph
+from opserve.base.files import replacing
+from opserve.base.optional import full_install
 from opserve.formats.archives import is_archive, unpacked
 from opserve.formats.checkpoint import find_checkpoint, is_onnx
-from opserve.formats.footprint import check_json
 from opserve.formats.params import FILE_MAGIC, read_params, write_params
 from opserve.formats.symbol import read_symbol, write_symbol
 from opserve.graph.graph import Graph
 from opserve.graph.parameters import attach_parameters
-from opserve.optional import full_install
+from opserve.wire.footprint import check_json
 
 FilePath: TypeAlias = str | os.PathLike[str]
 

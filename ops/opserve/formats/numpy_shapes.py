@@ -8,7 +8,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
 
-from opserve.errors import InvalidInput
+from opserve.base.errors import InvalidInput
 from opserve.operators.kwargs import Kwarg
 
 ATTRIBUTE = "is_np_shape"

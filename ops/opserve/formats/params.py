@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import MXNET_DTYPES, Array, DType
-from opserve.errors import InvalidGraph
+from opserve.base.arrays import MXNET_DTYPES, Array, DType
+from opserve.base.errors import InvalidGraph
+from opserve.base.limits import limits
 from opserve.formats.sparse import INDEX_COUNTS, SparseArray
-from opserve.limits import limits
 
 FILE_MAGIC = 0x112
 _WIDE_DIMS, _WITH_STORAGE, _NUMPY_SHAPES = 0xF993FAC8, 0xF993FAC9, 0xF993FACA

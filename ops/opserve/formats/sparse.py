@@ -5,8 +5,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opserve.arrays import Array
-from opserve.errors import InvalidGraph, TooLarge
+from opserve.base.arrays import Array
+from opserve.base.errors import InvalidGraph, TooLarge
 
 ROW_SPARSE, CSR = 1, 2
 INDEX_COUNTS = {ROW_SPARSE: 1, CSR: 2}

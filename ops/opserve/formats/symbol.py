@@ -6,12 +6,12 @@ from typing import Annotated, Any, TypedDict
 
 import msgspec
 
-from opserve.errors import InvalidGraph, InvalidInput, excerpt
+from opserve.base.errors import InvalidGraph, InvalidInput, excerpt
+from opserve.base.limits import limits
 from opserve.formats import legacy, numpy_shapes
 from opserve.formats.foreign import FOREIGN_FIELDS, keep_fields, kept_fields
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import VARIABLE, Node, Value
-from opserve.limits import limits
 from opserve.operators.kwargs import to_text
 from opserve.operators.registry import registry
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from opserve.errors import MissingOp, excerpt
+from opserve.base.errors import MissingOp, excerpt
 from opserve.graph.nodes import Node, Value, upstream
 
 CONTAINER = "__container__"  # a hidden attribute: the kind of a variable that callers supply as a tensor

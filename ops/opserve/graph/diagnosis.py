@@ -5,14 +5,14 @@ from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from opserve.arrays import FLOAT32, shown
-from opserve.errors import InvalidInput, MissingOp, OpserveError, ShapeMismatch, excerpt
+from opserve.base.arrays import FLOAT32, shown
+from opserve.base.errors import InvalidInput, MissingOp, OpserveError, ShapeMismatch, excerpt
+from opserve.base.specs import Spec, fits
 from opserve.graph.graph import Graph
 from opserve.graph.inference import Inference, declared_spec, infer
 from opserve.graph.interface import input_dtypes, listed
 from opserve.graph.nodes import DTYPE, Node, with_inner
 from opserve.operators.shapes import show
-from opserve.operators.specs import Spec, fits
 
 _MOST_INPUTS_TRIED = 8
 

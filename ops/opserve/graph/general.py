@@ -8,7 +8,8 @@ from dataclasses import replace
 from functools import cache
 from typing import Any, TypeAlias, cast
 
-from opserve.errors import OpserveError
+from opserve.base.errors import OpserveError
+from opserve.base.specs import Spec, fits
 from opserve.expr.algebra import apply, is_integer, substitute
 from opserve.expr.nodes import FloatImm, IntImm, PrimExpr, Var, on_unequal
 from opserve.expr.parser import parse
@@ -16,7 +17,6 @@ from opserve.graph.stages import Stage
 from opserve.graph.steps import Forward, Step
 from opserve.operators.call import Call
 from opserve.operators.solver import has_holes
-from opserve.operators.specs import Spec, fits
 
 FEWEST_NODES = 64  # a smaller graph is traced about as quickly as its general stage is filled in
 _MOST_PATTERNS = 32

@@ -5,7 +5,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-from opserve.errors import InvalidInput, ShapeMismatch, excerpt, unknown_name
+from opserve.base.errors import InvalidInput, ShapeMismatch, excerpt, unknown_name
+from opserve.base.specs import Spec, is_fixed
 from opserve.graph.graph import Graph
 from opserve.graph.inference import blame
 from opserve.graph.nodes import Value
@@ -16,7 +17,6 @@ from opserve.graph.steps import Backward, Forward, Pause
 from opserve.graph.withheld import require_gradients
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
-from opserve.operators.specs import Spec, is_fixed
 
 
 def gradient_program(

@@ -7,11 +7,11 @@ from typing import Any
 
 from numpy.typing import DTypeLike
 
-from opserve.arrays import MXNET_DTYPES, Array, as_dtype, shown
-from opserve.bare import as_host_array
-from opserve.errors import InvalidGraph, InvalidInput, NotFound, excerpt, unknown_name
+from opserve.base.arrays import MXNET_DTYPES, Array, as_dtype, shown
+from opserve.base.bare import as_host_array
+from opserve.base.errors import InvalidGraph, InvalidInput, NotFound, excerpt, unknown_name
+from opserve.base.facade import Facade
 from opserve.expr.nodes import PrimExpr
-from opserve.facade import Facade
 from opserve.graph.inference import infer_node
 from opserve.graph.nodes import DIMS, DTYPE, VARIABLE, Node, Value, upstream, with_inner
 from opserve.operators.kwargs import GraphValued, to_text

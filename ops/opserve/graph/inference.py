@@ -8,8 +8,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opserve.arrays import FLOAT32, MXNET_DTYPES, TENSOR_DTYPES, Array, DType
-from opserve.errors import (
+from opserve.base.arrays import FLOAT32, MXNET_DTYPES, TENSOR_DTYPES, Array, DType
+from opserve.base.errors import (
     InvalidGraph,
     InvalidInput,
     MissingOp,
@@ -18,13 +18,13 @@ from opserve.errors import (
     TooLarge,
     excerpt,
 )
+from opserve.base.limits import limits
+from opserve.base.specs import Spec
 from opserve.graph.nodes import DIMS, DTYPE, Node, Value
-from opserve.limits import limits
 from opserve.operators.call import Call
 from opserve.operators.kwargs import Kwarg
 from opserve.operators.shapes import Hole, Shape, merge, show
 from opserve.operators.solver import Solver, has_holes
-from opserve.operators.specs import Spec
 from opserve.tracing.expansion import Expanding, Expansion
 from opserve.tracing.trace import Symbol
 

@@ -3,14 +3,14 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opserve.arrays import FLOAT32, STRING, DType
-from opserve.errors import InvalidInput, excerpt, unknown_name
-from opserve.graph.calling import GraphShapes
+from opserve.base.arrays import FLOAT32, STRING, DType
+from opserve.base.errors import InvalidInput, excerpt, unknown_name
+from opserve.base.specs import Spec
 from opserve.graph.graph import Graph
 from opserve.graph.inference import Inference, declared_spec, infer
 from opserve.graph.nodes import Node, Value, upstream
 from opserve.operators.solver import PartialShape
-from opserve.operators.specs import Spec
+from opserve.wire.calling import GraphShapes
 
 _MOST_STEPS_TO_WEIGHTS = 16
 

@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.graph.graph import Graph
 from opserve.graph.inference import blame
 from opserve.graph.program import Program, last_uses

@@ -7,9 +7,9 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from opserve.arrays import DType
-from opserve.errors import InvalidGraph, NotFound, OpserveError, excerpt
-from opserve.facade import Facade
+from opserve.base.arrays import DType
+from opserve.base.errors import InvalidGraph, NotFound, OpserveError, excerpt
+from opserve.base.facade import Facade
 from opserve.operators.call import Call
 from opserve.operators.kwargs import GraphValued
 from opserve.operators.own import NO_TRAITS, Traits

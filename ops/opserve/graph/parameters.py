@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from opserve.errors import InvalidGraph, OpserveError, ShapeMismatch, excerpt
+from opserve.base.errors import InvalidGraph, OpserveError, ShapeMismatch, excerpt
 from opserve.graph.graph import Graph
 from opserve.graph.inference import annotate, blame
 from opserve.graph.interface import aux_names, listed

@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
-from opserve.budget import Cache, Cost
+from opserve.base.budget import Cache, Cost
 from opserve.graph.stages import Stage
 
 MAX_PLANS = 256  # a text model sees every length

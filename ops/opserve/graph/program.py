@@ -4,11 +4,11 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from opserve.base.limits import limits
+from opserve.base.specs import Spec, byte_count
 from opserve.graph.inference import blame
 from opserve.graph.nodes import Value
 from opserve.graph.steps import Forward, Step
-from opserve.limits import limits
-from opserve.operators.specs import Spec, byte_count
 from opserve.tracing.trace import Symbol
 
 

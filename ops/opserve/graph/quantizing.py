@@ -7,14 +7,14 @@ converts the codes back reads that twin.
 from dataclasses import replace
 from typing import Any, cast
 
-from opserve.arrays import FLOAT32, FLOAT64, DType
-from opserve.errors import InvalidInput
+from opserve.base.arrays import FLOAT32, FLOAT64, DType
+from opserve.base.errors import InvalidInput
+from opserve.base.specs import Spec
 from opserve.graph.nodes import Value
 from opserve.graph.program import Program, needed
 from opserve.graph.steps import Forward, Step
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
-from opserve.operators.specs import Spec
 
 # These make codes of codes, as does whatever only moves elements.
 _CHOOSING = {"np::maximum", "np::minimum", "np::where", "np::max", "np::min", "relu", "clip", "Pooling"}

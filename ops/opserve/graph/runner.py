@@ -6,10 +6,10 @@ from functools import cached_property, partial
 from typing import Any, Protocol, TypeAlias, runtime_checkable
 from weakref import WeakKeyDictionary
 
-from opserve.arrays import Array, DType
-from opserve.bare import Bare, settle_like, settle_named
-from opserve.errors import OpserveError
-from opserve.graph.calling import Outcome
+from opserve.base.arrays import Array, DType
+from opserve.base.bare import Bare, settle_like, settle_named
+from opserve.base.errors import OpserveError
+from opserve.base.specs import Spec, differ
 from opserve.graph.containers import require_tensors
 from opserve.graph.general import GeneralStages
 from opserve.graph.gradient import gradient_program, paused_program, usual_out_grads
@@ -19,7 +19,7 @@ from opserve.graph.plan_cache import PlanCache, Planned
 from opserve.graph.program import Program
 from opserve.graph.stages import Stage
 from opserve.operators.resources import choose_seed
-from opserve.operators.specs import Spec, differ
+from opserve.wire.calling import Outcome
 
 Vet: TypeAlias = Callable[[list[Spec]], None]  # may refuse results by their specs, before any is computed
 Resume: TypeAlias = Callable[[Sequence[Array]], list[Array]]  # from the outputs' gradients to the results

@@ -5,7 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from opserve.errors import OpserveError
+from opserve.base.errors import OpserveError
 from opserve.expr.algebra import as_expr, substitute
 from opserve.expr.nodes import IntImm, PrimExpr, variables
 from opserve.expr.parser import parse

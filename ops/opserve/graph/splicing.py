@@ -5,10 +5,10 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
-from opserve.errors import InvalidGraph, InvalidInput, OpserveError, excerpt, unknown_name
+from opserve.base.errors import InvalidGraph, InvalidInput, OpserveError, excerpt, unknown_name
+from opserve.base.specs import Spec
 from opserve.expr.algebra import substitute
 from opserve.expr.nodes import PrimExpr, Var, variables
-from opserve.graph.calling import one_or_tuple
 from opserve.graph.graph import Graph
 from opserve.graph.inference import declared_spec, infer
 from opserve.graph.nodes import Value, upstream
@@ -17,11 +17,11 @@ from opserve.operators.kwargs import to_text
 from opserve.operators.registry import registry
 from opserve.operators.shapes import Hole, Shape
 from opserve.operators.solver import Solver
-from opserve.operators.specs import Spec
 from opserve.tracing.expansion import Expansion
 from opserve.tracing.stand_in import StandIn, as_stand_in
 from opserve.tracing.trace import Equation, Symbol, Trace, Untraceable
 from opserve.tracing.user_code import definition_of, trace_users_code
+from opserve.wire.calling import one_or_tuple
 
 
 def add_graph(graph: Graph, other: Graph, inputs: Mapping[str, Value]) -> dict[str, Value]:

@@ -10,8 +10,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any, cast
 
-from opserve.arrays import Array
-from opserve.errors import InvalidInput, unknown_name
+from opserve.base.arrays import Array
+from opserve.base.errors import InvalidInput, unknown_name
+from opserve.base.specs import Spec
 from opserve.graph.diagnosis import infer_for_inputs, require_known
 from opserve.graph.graph import Graph
 from opserve.graph.inference import Inference, infer
@@ -21,7 +22,6 @@ from opserve.graph.program import Program, needed
 from opserve.graph.steps import Forward
 from opserve.operators.call import Call
 from opserve.operators.solver import has_holes
-from opserve.operators.specs import Spec
 from opserve.tracing.expansion import Expanding, Expansion
 from opserve.tracing.trace import Symbol
 

@@ -4,12 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import cast
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
+from opserve.base.specs import Spec
 from opserve.graph.nodes import Node, Value
 from opserve.operators.binding import Dependency
 from opserve.operators.call import Call, Context
 from opserve.operators.registry import registry
-from opserve.operators.specs import Spec
 
 
 @dataclass(eq=False)

@@ -6,14 +6,14 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from opserve.arrays import shown as shown_dtype
+from opserve.base.arrays import shown as shown_dtype
+from opserve.base.specs import is_fixed
 from opserve.graph.graph import Graph
 from opserve.graph.inference import infer
 from opserve.graph.interface import known_specs, required_inputs
 from opserve.graph.nodes import Node, Value
 from opserve.operators.kwargs import to_text
 from opserve.operators.solver import PartialShape
-from opserve.operators.specs import is_fixed
 
 _size = math.prod
 _LONGEST_KWARG = 500

@@ -9,13 +9,13 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import DTYPES, Array
-from opserve.errors import InvalidInput, OpserveError
+from opserve.base.arrays import DTYPES, Array
+from opserve.base.errors import InvalidInput, OpserveError
+from opserve.base.specs import Spec, byte_count
 from opserve.help.notes import example
 from opserve.operators.base import Operator
 from opserve.operators.call import Call
 from opserve.operators.kwargs import REQUIRED, Kwarg
-from opserve.operators.specs import Spec, byte_count
 
 _SHAPES = ((2, 3), (3, 3), (3,), (2, 2, 3), (1, 2, 4, 4), (4,), (2,), (4, 4, 3), None)
 _KWARG_VALUES = (2, 0.5, True, (2, 2), (2, 2, 2), "float32")

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from functools import lru_cache
 
-from opserve.arrays import FLOAT32, Array
+from opserve.base.arrays import FLOAT32, Array
 from opserve.expr.nodes import FLOAT, Apply, FloatImm, PrimExpr, Var, fold, size
 from opserve.operators.call import Call
 from opserve.operators.formula import FormulaOperator, as_formula

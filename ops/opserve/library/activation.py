@@ -6,8 +6,8 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from opserve.arrays import Array, namespace, special, sum_to_shape, widened
-from opserve.errors import ShapeMismatch
+from opserve.base.arrays import Array, namespace, special, sum_to_shape, widened
+from opserve.base.errors import ShapeMismatch
 from opserve.library.slopes import bell, finite
 from opserve.library.ufuncs import UFUNCS
 from opserve.operators.builtin import builtin

@@ -4,7 +4,7 @@ A projection has shape (time, batch, heads × parts × size). Its parts are, in 
 queries, keys and values that it holds. Attention maps have shape (batch × heads, query time, key time).
 """
 
-from opserve.arrays import Array, namespace, widened
+from opserve.base.arrays import Array, namespace, widened
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Positive
 from opserve.operators.shapes import Dim, Shape, exact_quotient, require_rank

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import FLOAT32, Array, DType, namespace, widened
-from opserve.errors import InvalidInput
+from opserve.base.arrays import FLOAT32, Array, DType, namespace, widened
+from opserve.base.errors import InvalidInput
 from opserve.library.normalization import Standardized, along
 from opserve.library.sums import other_axes, sum_except
 from opserve.operators.builtin import Builtin, Options, builtin

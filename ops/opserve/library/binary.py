@@ -8,8 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array, DType, Namespace, namespace, sum_to_shape
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, DType, Namespace, namespace, sum_to_shape
+from opserve.base.errors import InvalidInput
 from opserve.library.slopes import finite
 from opserve.library.ufuncs import UFUNCS, Ufunc
 from opserve.operators.builtin import Builtin, builtin

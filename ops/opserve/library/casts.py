@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from opserve.arrays import Array, DType
+from opserve.base.arrays import Array, DType
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Positive
 from opserve.operators.shapes import Shape

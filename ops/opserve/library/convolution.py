@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.library.dense import layer_arguments
 from opserve.library.patches import convolve, convolve_transposed, correlate, patch_scratch
 from opserve.library.sums import sum_except

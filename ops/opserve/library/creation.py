@@ -2,8 +2,8 @@
 
 import math
 
-from opserve.arrays import FLOAT32, Array, DType, Namespace, is_text, placeholder
-from opserve.errors import InvalidInput, TooLarge
+from opserve.base.arrays import FLOAT32, Array, DType, Namespace, is_text, placeholder
+from opserve.base.errors import InvalidInput, TooLarge
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.own import Traits

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 import numpy as np
 
-from opserve.arrays import Array, namespace
+from opserve.base.arrays import Array, namespace
 from opserve.library.indexing.positions import checked
 from opserve.library.softmax import log_probabilities
 from opserve.operators.builtin import builtin

@@ -2,7 +2,7 @@
 
 import math
 
-from opserve.arrays import Array, widened
+from opserve.base.arrays import Array, widened
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Positive
 from opserve.operators.shapes import Shape, product, require_rank

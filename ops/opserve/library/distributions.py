@@ -5,8 +5,8 @@ from typing import Annotated, Literal, TypeAlias
 import msgspec
 import numpy as np
 
-from opserve.arrays import Array, DType
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, DType
+from opserve.base.errors import InvalidInput
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count
 from opserve.operators.resources import Random

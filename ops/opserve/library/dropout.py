@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 import msgspec
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.operators.builtin import builtin
 from opserve.operators.resources import Random
 from opserve.operators.shapes import Shape, normalize_axis

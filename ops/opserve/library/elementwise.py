@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opserve.arrays import Array, Namespace
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, Namespace
+from opserve.base.errors import InvalidInput
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Shape
 

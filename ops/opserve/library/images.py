@@ -1,7 +1,7 @@
 """Gluon's image transforms, which some models carry as their first layers."""
 
-from opserve.arrays import FLOAT32, Array, Namespace
-from opserve.errors import InvalidInput
+from opserve.base.arrays import FLOAT32, Array, Namespace
+from opserve.base.errors import InvalidInput
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Shape, same, show
 

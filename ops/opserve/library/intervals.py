@@ -9,7 +9,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from opserve.arrays import Array, namespace
+from opserve.base.arrays import Array, namespace
 
 _Parts: TypeAlias = Sequence[Array]  # arrays that describe the same runs, along their last axis
 

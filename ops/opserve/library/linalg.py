@@ -3,8 +3,8 @@
 import math
 from typing import Literal, TypeAlias
 
-from opserve.arrays import Array, namespace, widened
-from opserve.errors import InvalidInput, ShapeMismatch
+from opserve.base.arrays import Array, namespace, widened
+from opserve.base.errors import InvalidInput, ShapeMismatch
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Shape, merge, normalize_axis, require_rank, same, show
 

@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias, Unpack
 
 import numpy as np
 
-from opserve.arrays import Array, Namespace, namespace, special, widened
-from opserve.errors import ShapeMismatch
+from opserve.base.arrays import Array, Namespace, namespace, special, widened
+from opserve.base.errors import ShapeMismatch
 from opserve.library.indexing.positions import checked
 from opserve.library.softmax import log_probabilities, probabilities
 from opserve.operators.builtin import Options, builtin

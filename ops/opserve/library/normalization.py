@@ -6,8 +6,8 @@ from typing import Literal, NamedTuple, Self
 
 import numpy as np
 
-from opserve.arrays import Array, sum_to_shape, widened
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, sum_to_shape, widened
+from opserve.base.errors import InvalidInput
 from opserve.library.pooling import pool_along
 from opserve.library.sums import sum_except
 from opserve.library.windows import Slide

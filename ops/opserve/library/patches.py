@@ -8,7 +8,7 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from opserve.arrays import Array, namespace, widened
+from opserve.base.arrays import Array, namespace, widened
 from opserve.library.windows import Window
 
 _BLOCK = 1 << 22  # elements of patches at a time, unless one row of positions has more

@@ -6,8 +6,8 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opserve.arrays import Array, namespace, widened
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, namespace, widened
+from opserve.base.errors import InvalidInput
 from opserve.library.indexing.positions import scatter_add
 from opserve.library.intervals import first_maxima, reduce_intervals
 from opserve.library.windows import Layout, Margins, Slide, Window

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias, Unpack
 
 import numpy as np
 
-from opserve.arrays import Array, DType, Namespace, namespace, widened
+from opserve.base.arrays import Array, DType, Namespace, namespace, widened
 from opserve.library.slopes import product_of_others
 from opserve.operators.builtin import Builtin, Options, builtin
 from opserve.operators.shapes import Shape, maximum, normalize_axes, normalize_axis, product, require, show

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array, namespace, special
+from opserve.base.arrays import Array, namespace, special
 
 ROOT_PI = math.sqrt(math.pi)
 

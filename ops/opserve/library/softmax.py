@@ -5,8 +5,8 @@ from typing import Literal
 
 import numpy as np
 
-from opserve.arrays import Array, DType, Namespace, widened
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, DType, Namespace, widened
+from opserve.base.errors import InvalidInput
 from opserve.library.normalization import along
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Shape, normalize_axis, require_rank, with_dim

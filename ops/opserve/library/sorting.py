@@ -4,8 +4,8 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from opserve.arrays import Array, Namespace, namespace
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, Namespace, namespace
+from opserve.base.errors import InvalidInput
 from opserve.library.reductions import reduced_shape, require_elements
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Dim, Shape, normalize_axis, product, require, require_rank, with_dim

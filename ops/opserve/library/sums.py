@@ -1,6 +1,6 @@
 """The sums that give a gradient to a vector that was broadcast. They add up float16 in float32."""
 
-from opserve.arrays import Array, widened
+from opserve.base.arrays import Array, widened
 
 
 def other_axes(axis: int, rank: int) -> tuple[int, ...]:

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array, special
+from opserve.base.arrays import Array, special
 from opserve.library import slopes
 from opserve.library.slopes import ROOT_PI, bell, finite, gap, log_ratio, nonzero, ratio, where
 

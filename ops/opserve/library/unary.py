@@ -7,7 +7,7 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.library.ufuncs import UFUNCS, Ufunc
 from opserve.operators.builtin import Options, builtin
 from opserve.operators.own import Traits

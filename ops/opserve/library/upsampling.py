@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any, Literal
 
-from opserve.arrays import Array, namespace, widened
+from opserve.base.arrays import Array, namespace, widened
 from opserve.library.patches import convolve, convolve_transposed, correlate, patch_scratch
 from opserve.library.windows import Window
 from opserve.operators.builtin import builtin

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
-from opserve.arrays import Array, Namespace, namespace
-from opserve.errors import InvalidInput, TooLarge
+from opserve.base.arrays import Array, Namespace, namespace
+from opserve.base.errors import InvalidInput, TooLarge
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.shapes import Dim, Shape, require, require_rank, show
 

@@ -12,9 +12,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve.arrays import FLOAT32, Array
-from opserve.budget import Cache, Cost
-from opserve.errors import InvalidInput, PluginFailed, ShapeMismatch
+from opserve.base.arrays import FLOAT32, Array
+from opserve.base.budget import Cache, Cost
+from opserve.base.errors import InvalidInput, PluginFailed, ShapeMismatch
+from opserve.base.specs import Spec, byte_count, is_fixed
 from opserve.mxnet import calls
 from opserve.mxnet.array import NDArray
 from opserve.mxnet.context import Context
@@ -22,7 +23,6 @@ from opserve.operators.base import DTypes, EnvArguments, Shapes
 from opserve.operators.kwargs import to_text
 from opserve.operators.own import OwnOperator
 from opserve.operators.resources import Random
-from opserve.operators.specs import Spec, byte_count, is_fixed
 from opserve.operators.versions import users_files
 
 _INSTANCES_KEPT = 64

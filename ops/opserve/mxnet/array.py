@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.mxnet.base import MXNetError, numeric_types
 from opserve.mxnet.calls import call_builtin, positional_kwargs
 from opserve.mxnet.context import Context

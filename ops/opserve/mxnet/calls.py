@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array
-from opserve.errors import InvalidInput, OpserveError
+from opserve.base.arrays import Array
+from opserve.base.errors import InvalidInput, OpserveError
 from opserve.mxnet.base import MXNetError
 from opserve.operators.base import Operator
 from opserve.operators.call import Call

@@ -9,9 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array
-from opserve.errors import OpserveError
-from opserve.files import replacing
+from opserve.base.arrays import Array
+from opserve.base.errors import OpserveError
+from opserve.base.files import replacing
 from opserve.formats.params import read_params, write_params
 from opserve.mxnet import random
 from opserve.mxnet.array import NDArray, arithmetic, deliver, invoke

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.mxnet.array import NDArray, deliver, invoke
 from opserve.mxnet.calls import stream
 

@@ -7,8 +7,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opserve.arrays import Array, DType, Namespace
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, DType, Namespace
+from opserve.base.errors import InvalidInput
 from opserve.operators.kwargs import Kwarg
 from opserve.operators.shapes import Shape
 

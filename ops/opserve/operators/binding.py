@@ -6,17 +6,19 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from opserve.arrays import (
-    FLOAT32,
-    STRING,
-    DType,
-    Namespace,
-    as_dtype,
-    is_text,
+from opserve.base.arrays import FLOAT32, STRING, DType, Namespace, as_dtype, is_text
+from opserve.base.errors import (
+    InvalidInput,
+    OpserveError,
+    PluginFailed,
+    ShapeMismatch,
+    TooLarge,
+    unknown_name,
 )
-from opserve.errors import InvalidInput, OpserveError, PluginFailed, ShapeMismatch, TooLarge, unknown_name
+from opserve.base.limits import limits
+from opserve.base.specs import Spec, byte_count
+from opserve.base.text import refusal_of_text
 from opserve.expr.nodes import Undecidable
-from opserve.limits import limits
 from opserve.operators import resources
 from opserve.operators.base import DTypes, Operator, Shapes
 from opserve.operators.kwargs import Kwarg
@@ -24,8 +26,6 @@ from opserve.operators.own import Engine, Env, own_side
 from opserve.operators.registry import registry
 from opserve.operators.shapes import Shape, merge, show
 from opserve.operators.solver import PartialShape, Solver, current
-from opserve.operators.specs import Spec, byte_count
-from opserve.text import refusal_of_text
 
 T = TypeVar("T")
 

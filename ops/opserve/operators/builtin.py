@@ -5,8 +5,9 @@ from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
 
-from opserve.arrays import FLOAT32, Array
-from opserve.errors import InvalidInput
+from opserve.base.arrays import FLOAT32, Array
+from opserve.base.errors import InvalidInput
+from opserve.base.specs import is_fixed
 from opserve.operators.base import DTypes, EnvArguments, Shapes
 from opserve.operators.binding import Binding
 from opserve.operators.function import F, FunctionOperator, Gradient
@@ -14,7 +15,6 @@ from opserve.operators.hooks import Hook
 from opserve.operators.own import NO_TRAITS, Traits
 from opserve.operators.registry import registry
 from opserve.operators.schema import ENV_FIELDS
-from opserve.operators.specs import is_fixed
 
 TUNING_HINTS = frozenset({"workspace", "cudnn_off", "cudnn_tune", "ctx"})
 

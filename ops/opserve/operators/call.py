@@ -9,27 +9,19 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from opserve.arrays import (
-    BYTES,
-    Array,
-    Namespace,
-    is_text,
-    placeholder,
-    read_only,
-    to_host,
-)
-from opserve.bare import as_inputs
-from opserve.errors import InvalidInput, PluginFailed, ShapeMismatch
+from opserve.base.arrays import BYTES, Array, Namespace, is_text, placeholder, read_only, to_host
+from opserve.base.bare import as_inputs
+from opserve.base.errors import InvalidInput, PluginFailed, ShapeMismatch
+from opserve.base.progress import Listener, reporting
+from opserve.base.specs import Spec, differ, fits, is_fixed
+from opserve.base.text import as_strings, refusal_of_text
 from opserve.operators import resources
 from opserve.operators.base import EnvArguments, Operator
 from opserve.operators.binding import Binding, Dependency
 from opserve.operators.differences import Differences
 from opserve.operators.own import Engine, OwnOperator
-from opserve.operators.progress import Listener, reporting
 from opserve.operators.results import conformed
 from opserve.operators.shapes import show
-from opserve.operators.specs import Spec, differ, fits, is_fixed
-from opserve.text import as_strings, refusal_of_text
 
 _shape_of = attrgetter("shape")
 _quietly: Callable[..., Any] = np.errstate(all="ignore")(call)

@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opserve.arrays import Array
-from opserve.errors import InvalidInput
-from opserve.operators.progress import Progress, reporting
+from opserve.base.arrays import Array
+from opserve.base.errors import InvalidInput
+from opserve.base.progress import Progress, reporting
 
 Direction: TypeAlias = Sequence[Array | None]  # a tangent per input; None is zero
 

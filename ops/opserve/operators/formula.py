@@ -6,8 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
 
-from opserve.arrays import FLOAT32, Array, sum_to_shape
-from opserve.errors import InvalidInput, TooLarge, excerpt
+from opserve.base.arrays import FLOAT32, Array, sum_to_shape
+from opserve.base.errors import InvalidInput, TooLarge, excerpt
 from opserve.expr.algebra import substitute
 from opserve.expr.calculus import evaluate, gradients
 from opserve.expr.nodes import FLOAT, PrimExpr, Var, variables

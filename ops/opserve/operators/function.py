@@ -8,7 +8,8 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from opserve.arrays import Array, as_dtype
+from opserve.base.arrays import Array, as_dtype
+from opserve.base.text import first_item
 from opserve.expr.nodes import PrimExpr
 from opserve.operators.base import DTypes, EnvArguments, Shapes, first_floating
 from opserve.operators.gufunc import Signature
@@ -16,7 +17,6 @@ from opserve.operators.hooks import Hook
 from opserve.operators.kwargs import Kwarg
 from opserve.operators.own import Env, OwnOperator
 from opserve.operators.schema import ENV_FIELDS, Schema, annotations
-from opserve.text import first_item
 
 F = TypeVar("F", bound=Callable[..., Any])
 

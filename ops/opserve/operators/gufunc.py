@@ -5,7 +5,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from opserve.errors import OpserveError, ShapeMismatch
+from opserve.base.errors import OpserveError, ShapeMismatch
 from opserve.expr.algebra import substitute
 from opserve.expr.nodes import PrimExpr, Var, variables
 from opserve.expr.parser import parse_dimension

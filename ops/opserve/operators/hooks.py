@@ -5,7 +5,7 @@ import inspect
 from collections.abc import Callable, Collection, Mapping
 from typing import Any
 
-from opserve.errors import unknown_name
+from opserve.base.errors import unknown_name
 
 _Parameter = inspect.Parameter
 

@@ -16,8 +16,8 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 import numpy as np
 
-from opserve.arrays import DTYPES, DType
-from opserve.errors import InvalidInput, excerpt, unknown_name
+from opserve.base.arrays import DTYPES, DType
+from opserve.base.errors import InvalidInput, excerpt, unknown_name
 from opserve.expr.nodes import FloatImm, IntImm, PrimExpr
 
 REQUIRED: Any = inspect.Parameter.empty

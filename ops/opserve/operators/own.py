@@ -4,7 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.operators.base import DTypes, EnvArguments, Operator, Shapes
 from opserve.operators.kwargs import parse_kwargs
 

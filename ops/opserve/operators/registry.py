@@ -8,7 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
-from opserve.errors import InvalidInput, NotFound, excerpt, unknown_name
+from opserve.base.errors import InvalidInput, NotFound, excerpt, unknown_name
 from opserve.operators.base import Operator
 from opserve.operators.versions import version_of
 

@@ -9,10 +9,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import DTypeLike
 
-from opserve.arrays import Array, Namespace
-from opserve.errors import InvalidInput
-from opserve.limits import limits
-from opserve.operators.progress import Progress
+from opserve.base.arrays import Array, Namespace
+from opserve.base.errors import InvalidInput
+from opserve.base.limits import limits
+from opserve.base.progress import Progress
 
 MAX_SEED = 2**53  # JSON numbers are exact below this
 

@@ -4,12 +4,12 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import DTYPES, Array, DType, Namespace, is_text, shown
-from opserve.errors import InvalidInput, PluginFailed
-from opserve.limits import limits
+from opserve.base.arrays import DTYPES, Array, DType, Namespace, is_text, shown
+from opserve.base.errors import InvalidInput, PluginFailed
+from opserve.base.limits import limits
+from opserve.base.specs import Spec, byte_count, fits
+from opserve.base.text import as_text, first_item
 from opserve.operators.shapes import show
-from opserve.operators.specs import Spec, byte_count, fits
-from opserve.text import as_text, first_item
 
 
 def conformed(name: str, result: Any, spec: Spec, xp: Namespace, is_trusted: bool) -> Array:

@@ -5,7 +5,7 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import cast
 
-from opserve.errors import InvalidInput, ShapeMismatch
+from opserve.base.errors import InvalidInput, ShapeMismatch
 from opserve.expr.algebra import apply
 from opserve.expr.nodes import Apply, PrimExpr, on_unequal
 from opserve.operators.solver import Dim, Hole, Shape, Solver, current, has_holes, lower_bound, plain

@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from contextvars import ContextVar
 from typing import Any, Self, TypeAlias
 
-from opserve.errors import ShapeMismatch
+from opserve.base.errors import ShapeMismatch
+from opserve.base.limits import limits
 from opserve.expr.algebra import apply, as_expr, substitute
 from opserve.expr.integer import from_terms, terms
 from opserve.expr.nodes import Apply, IntImm, PrimExpr, Var, variables
 from opserve.expr.parser import parse_dimension
-from opserve.limits import limits
 
 Dim: TypeAlias = int | PrimExpr
 Shape: TypeAlias = tuple[Dim, ...]

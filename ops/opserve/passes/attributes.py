@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.errors import InvalidInput, unknown_name
+from opserve.base.errors import InvalidInput, unknown_name
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import Node
 from opserve.operators.base import Operator

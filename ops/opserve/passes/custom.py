@@ -5,8 +5,8 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, Self, TypeAlias
 
-from opserve.errors import InvalidInput, NotFound, unknown_name
-from opserve.facade import Facade
+from opserve.base.errors import InvalidInput, NotFound, unknown_name
+from opserve.base.facade import Facade
 from opserve.graph.graph import Graph
 from opserve.graph.interface import listed
 from opserve.operators.kwargs import REQUIRED, Kwarg, parse_kwargs

@@ -5,10 +5,9 @@ from collections.abc import Mapping, Sequence
 from numbers import Real
 from typing import Any
 
-from opserve.arrays import Array, read_only
-from opserve.bare import as_host_array
-from opserve.composites.subgraphs import variable_names
-from opserve.errors import (
+from opserve.base.arrays import Array, read_only
+from opserve.base.bare import as_host_array
+from opserve.base.errors import (
     InvalidGraph,
     InvalidInput,
     NotFound,
@@ -18,7 +17,8 @@ from opserve.errors import (
     excerpt,
     unknown_name,
 )
-from opserve.graph.calling import named_tensors
+from opserve.base.limits import limits
+from opserve.composites.subgraphs import variable_names
 from opserve.graph.graph import Graph
 from opserve.graph.inference import annotate
 from opserve.graph.interface import known_specs, listed
@@ -26,11 +26,11 @@ from opserve.graph.interpreter import Interpreter
 from opserve.graph.nodes import Value, with_inner
 from opserve.graph.parameters import attach_parameters
 from opserve.graph.runner import Runner
-from opserve.limits import limits
 from opserve.passes.custom import CustomPass, Samples, find_pass
 from opserve.passes.known import enforced_specs
 from opserve.passes.output_names import restore_output_names
 from opserve.passes.verify import verify_pass
+from opserve.wire.calling import named_tensors
 
 _MOST_SKIPS_REPORTED = 200
 

@@ -1,9 +1,9 @@
 """Two nodes that apply one function to the same values are one."""
 
+from opserve.base.specs import is_fixed
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import WAS_CONSTANT, Node, Value
 from opserve.operators.shapes import product
-from opserve.operators.specs import is_fixed
 from opserve.passes.custom import builtin_pass
 from opserve.passes.fold_constants import is_pure
 from opserve.passes.known import Known

@@ -1,6 +1,6 @@
 """Cutting a graph short, as for a feature extractor."""
 
-from opserve.errors import InvalidInput
+from opserve.base.errors import InvalidInput
 from opserve.graph.graph import Graph
 from opserve.passes.custom import builtin_pass
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import Node
 from opserve.library.batch_norm import batchnorm_affine

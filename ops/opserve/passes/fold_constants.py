@@ -5,14 +5,14 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
+from opserve.base.limits import limits
+from opserve.base.specs import Spec, byte_count, is_fixed
 from opserve.graph.containers import containers
 from opserve.graph.graph import Graph
 from opserve.graph.inference import blame
 from opserve.graph.nodes import Node
-from opserve.limits import limits
 from opserve.operators.kwargs import Count
-from opserve.operators.specs import Spec, byte_count, is_fixed
 from opserve.passes.custom import builtin_pass
 from opserve.passes.known import Known
 from opserve.passes.pattern import replace_node

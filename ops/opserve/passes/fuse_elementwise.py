@@ -4,7 +4,7 @@ from contextlib import suppress
 from functools import cache, lru_cache
 from typing import NamedTuple
 
-from opserve.errors import TooLarge
+from opserve.base.errors import TooLarge
 from opserve.expr.nodes import FLOAT, PrimExpr, Var, depth, size, spliced
 from opserve.graph.graph import Graph
 from opserve.graph.inference import annotate

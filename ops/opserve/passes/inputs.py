@@ -6,14 +6,14 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from opserve.arrays import BYTES, Array, DType, is_text
-from opserve.errors import InvalidInput, ShapeMismatch
+from opserve.base.arrays import BYTES, Array, DType, is_text
+from opserve.base.errors import InvalidInput, ShapeMismatch
+from opserve.base.limits import limits
+from opserve.base.specs import Spec, byte_count
 from opserve.graph.graph import Graph
 from opserve.graph.inference import infer
 from opserve.graph.interface import infer_shapes, listed, required_inputs
 from opserve.graph.sizing import sized, suitable_sizes, uneven_sizes, with_names
-from opserve.limits import limits
-from opserve.operators.specs import Spec, byte_count
 from opserve.passes.known import enforced_specs
 from opserve.passes.uses import Use, uses
 

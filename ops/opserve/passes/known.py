@@ -1,6 +1,7 @@
 """What holds of a graph's values for every input that it accepts, whatever `shapes` a pass was given."""
 
-from opserve.arrays import Array, DType
+from opserve.base.arrays import Array, DType
+from opserve.base.specs import Spec
 from opserve.expr.nodes import Var
 from opserve.graph.containers import containers
 from opserve.graph.graph import Graph
@@ -8,7 +9,6 @@ from opserve.graph.inference import declared_spec, infer
 from opserve.graph.nodes import DTYPE, ONNX_INPUT, Node, Value
 from opserve.operators.shapes import Shape
 from opserve.operators.solver import Solver
-from opserve.operators.specs import Spec
 from opserve.tracing.contents import contents_of
 from opserve.tracing.expansion import Expansion
 

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-from opserve.errors import InvalidInput, unknown_name
+from opserve.base.errors import InvalidInput, unknown_name
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import VARIABLE, Node, Value, name_key
 from opserve.operators.base import Operator

@@ -1,6 +1,6 @@
 """Local rewrites that keep values and gradients."""
 
-from opserve.arrays import DTYPES, FLOAT32, DType
+from opserve.base.arrays import DTYPES, FLOAT32, DType
 from opserve.graph.graph import Graph
 from opserve.graph.inference import declared_spec
 from opserve.graph.nodes import Value

@@ -7,12 +7,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve.arrays import Array
-from opserve.errors import InvalidInput, OpserveError
+from opserve.base.arrays import Array
+from opserve.base.errors import InvalidInput, OpserveError
+from opserve.base.specs import Spec
 from opserve.graph.graph import Graph
 from opserve.graph.interface import required_inputs
 from opserve.graph.nodes import with_inner
-from opserve.operators.specs import Spec
 from opserve.passes.inputs import Layout, Sizing, Style, drawn, layout_of
 from opserve.passes.known import defaults
 

@@ -4,10 +4,10 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
+from opserve.base.specs import Spec, is_fixed
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import Node, Value
-from opserve.operators.specs import Spec, is_fixed
 
 # Besides the operators that only move elements, these leave an index about what it was.
 _CARRIERS = {

@@ -7,9 +7,9 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array, is_text
+from opserve.base.arrays import Array, is_text
+from opserve.base.errors import InvalidGraph, InvalidInput, MissingOp, OpserveError, excerpt
 from opserve.composites.subgraphs import draws
-from opserve.errors import InvalidGraph, InvalidInput, MissingOp, OpserveError, excerpt
 from opserve.graph.graph import Graph
 from opserve.graph.interface import listed
 from opserve.graph.interpreter import Interpreter

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Mapping
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.kernels.cpu.views import CACHE_LINE, Buffer, View, aligned_empty, round_up
 
 _GAPS_TRIED = 200

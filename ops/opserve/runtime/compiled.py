@@ -5,8 +5,13 @@ from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
 from typing import Any
 
-from opserve.arrays import Array
-from opserve.graph.calling import (
+from opserve.base.arrays import Array
+from opserve.base.progress import Listener, reporting
+from opserve.graph.graph import Graph
+from opserve.graph.interface import infer_shapes
+from opserve.graph.runner import Runner
+from opserve.runtime.device import open_device
+from opserve.wire.calling import (
     BackwardFunction,
     GraphShapes,
     Results,
@@ -14,11 +19,6 @@ from opserve.graph.calling import (
     one_or_tuple,
     spread_grads,
 )
-from opserve.graph.graph import Graph
-from opserve.graph.interface import infer_shapes
-from opserve.graph.runner import Runner
-from opserve.operators.progress import Listener, reporting
-from opserve.runtime.device import open_device
 
 
 class CompiledGraph:

@@ -10,14 +10,14 @@ from weakref import WeakValueDictionary, finalize
 
 import numpy as np
 
-from opserve.arrays import Array, Namespace, placeholder
+from opserve.base.arrays import Array, Namespace, placeholder
+from opserve.base.limits import limits
+from opserve.base.specs import byte_count
 from opserve.graph.inference import blame
 from opserve.graph.nodes import Value
 from opserve.graph.program import Program, last_uses, needed
 from opserve.graph.steps import Forward, Step
-from opserve.limits import limits
 from opserve.operators.call import Context
-from opserve.operators.specs import byte_count
 from opserve.tracing.trace import digest_of
 
 T = TypeVar("T")

@@ -9,8 +9,9 @@ from typing import Any, Protocol
 
 import numpy as np
 
-from opserve.arrays import Array
-from opserve.errors import InvalidInput, excerpt
+from opserve.base.arrays import Array
+from opserve.base.errors import InvalidInput, excerpt
+from opserve.base.system import available_cores
 from opserve.graph.program import Program
 from opserve.graph.runner import Backend, Engine, Resume
 from opserve.kernels.cpu.elementwise import apply_formula
@@ -24,7 +25,6 @@ from opserve.runtime.cuda import driver
 from opserve.runtime.cuda.device import Gpu
 from opserve.runtime.plan import Plan
 from opserve.runtime.widening import widened
-from opserve.system import available_cores
 
 _WORTH_A_KERNEL = 4096  # elements; below this, NumPy is done before a launch is set up
 _MOST_IDLE_AFTER_PAUSES = 4  # threads bound how many runs go on at once, but not how many wait

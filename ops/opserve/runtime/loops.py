@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve.arrays import FLOAT32, FLOAT64, DType
+from opserve.base.arrays import FLOAT32, FLOAT64, DType
 from opserve.expr.nodes import FLOAT, Apply, FloatImm, PrimExpr, Var, spliced
 from opserve.graph.nodes import Value
 from opserve.graph.program import Program

@@ -6,7 +6,8 @@ from typing import TypeAlias, TypeVar
 
 import numpy as np
 
-from opserve.arrays import Array, DType
+from opserve.base.arrays import Array, DType
+from opserve.base.specs import Spec
 from opserve.expr.nodes import FLOAT, PrimExpr, Var
 from opserve.graph.nodes import Node, Value
 from opserve.graph.program import Program
@@ -15,7 +16,6 @@ from opserve.kernels.cpu import elementwise
 from opserve.kernels.cpu.launch import Launch
 from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import Buffer, View
-from opserve.operators.specs import Spec
 from opserve.passes.fuse_elementwise import Chain
 from opserve.runtime.constants import Constants
 from opserve.runtime.instructions import Import, InSlices, Instruction, Reference, Views

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple, TypeGuard
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
+from opserve.base.limits import limits
 from opserve.graph.nodes import Node, Value
 from opserve.graph.program import Program, last_uses
 from opserve.graph.steps import Pause
 from opserve.kernels.cpu.launch import Batch, Launch
 from opserve.kernels.cpu.threads import side_by_side
 from opserve.kernels.cpu.views import aligned_empty
-from opserve.limits import limits
 from opserve.operators.call import Context
 from opserve.runtime.arena import Arena, place
 from opserve.runtime.constants import Constants

@@ -7,7 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve.arrays import FLOAT32, Array, DType
+from opserve.base.arrays import FLOAT32, Array, DType
+from opserve.base.specs import Spec
 from opserve.expr.nodes import PrimExpr, size
 from opserve.expr.parser import parse_formula
 from opserve.graph.nodes import Node, Value
@@ -19,7 +20,6 @@ from opserve.library.normalization import along
 from opserve.library.pooling import is_quick_to_walk
 from opserve.library.windows import Slide, Window
 from opserve.operators.formula import MAX_NAMES, as_formula
-from opserve.operators.specs import Spec
 from opserve.passes.fuse_elementwise import Chain
 from opserve.runtime.constants import Constants
 

@@ -6,8 +6,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from opserve.arrays import Array
-from opserve.errors import OpserveError
+from opserve.base.arrays import Array
+from opserve.base.errors import OpserveError
 from opserve.graph.nodes import Node, Value
 from opserve.kernels.cpu.launch import Batch
 from opserve.kernels.cpu.views import Buffer

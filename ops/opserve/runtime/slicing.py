@@ -6,12 +6,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any, cast
 
-from opserve.arrays import FLOAT32
+from opserve.base.arrays import FLOAT32
+from opserve.base.specs import Spec
 from opserve.graph.nodes import Value
 from opserve.graph.program import Program
 from opserve.graph.steps import Forward, Step
 from opserve.operators.own import WEIGHT_ROLES
-from opserve.operators.specs import Spec
 from opserve.runtime.constants import Constants
 from opserve.runtime.planner import formula_of
 

@@ -4,14 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
-from opserve.arrays import FLOAT32, DType
-from opserve.errors import OpserveError
+from opserve.base.arrays import FLOAT32, DType
+from opserve.base.errors import OpserveError
+from opserve.base.specs import Spec
 from opserve.graph.nodes import Value
 from opserve.graph.program import Program, needed
 from opserve.graph.steps import Forward, Step
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
-from opserve.operators.specs import Spec
 from opserve.tracing.expansion import Expanding
 
 FLOAT16 = np.dtype("float16")

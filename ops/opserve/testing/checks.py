@@ -5,17 +5,17 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array, is_text, to_host
-from opserve.bare import as_inputs
+from opserve.base.arrays import Array, is_text, to_host
+from opserve.base.bare import as_inputs
+from opserve.base.errors import NotFound, OpserveError
+from opserve.base.specs import Spec
 from opserve.composites.traced import TracedOperator
-from opserve.errors import NotFound, OpserveError
 from opserve.expr.algebra import as_expr, substitute
 from opserve.expr.parser import parse
 from opserve.operators.base import Operator
 from opserve.operators.call import Call
 from opserve.operators.function import FunctionOperator
 from opserve.operators.registry import registry
-from opserve.operators.specs import Spec
 from opserve.testing import strict
 
 _SEED = 7

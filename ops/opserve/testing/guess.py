@@ -6,12 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import BYTES, STRING, Array
-from opserve.errors import InvalidInput, OpserveError
+from opserve.base.arrays import BYTES, STRING, Array
+from opserve.base.errors import InvalidInput, OpserveError
+from opserve.base.specs import is_fixed
 from opserve.help.samples import sample_inputs, usual_kwargs
 from opserve.operators.base import Operator
 from opserve.operators.call import Call
-from opserve.operators.specs import is_fixed
 from opserve.testing.checks import check_op, could_be_traced
 
 _SHAPES = ((4, 3), (3,), (2, 4, 3), (2, 3, 6, 6), (3, 3))

@@ -10,13 +10,13 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array
-from opserve.errors import OpserveError
+from opserve.base.arrays import Array
+from opserve.base.errors import OpserveError
+from opserve.base.specs import is_fixed
 from opserve.expr.nodes import FloatImm, IntImm, PrimExpr
 from opserve.library.primitives.elementwise import Elementwise
 from opserve.operators.own import Env
 from opserve.operators.shapes import Hole
-from opserve.operators.specs import is_fixed
 from opserve.tracing.size_arithmetic import ON_SIZES, cast_size
 from opserve.tracing.trace import Equation, Symbol
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array
-from opserve.errors import PluginFailed
+from opserve.base.arrays import Array
+from opserve.base.errors import PluginFailed
 from opserve.expr.nodes import PrimExpr, Undecidable
 from opserve.operators.base import EnvArguments
 from opserve.operators.own import OwnOperator

@@ -10,7 +10,7 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from opserve.arrays import DType
+from opserve.base.arrays import DType
 from opserve.expr.algebra import is_integer
 from opserve.expr.nodes import FloatImm, PrimExpr, fold
 from opserve.operators.shapes import Hole, least, maximum, minimum

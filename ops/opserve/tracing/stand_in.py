@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from opserve.arrays import DType
+from opserve.base.arrays import DType
 from opserve.expr.nodes import PrimExpr, Undecidable
 from opserve.operators.base import Operator
 from opserve.operators.registry import registry

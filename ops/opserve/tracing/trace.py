@@ -11,16 +11,16 @@ from weakref import WeakValueDictionary, finalize
 
 import numpy as np
 
-from opserve.arrays import DTYPES, Array, DType
-from opserve.budget import Cache, Cost
-from opserve.errors import PluginFailed, TooLarge
+from opserve.base.arrays import DTYPES, Array, DType
+from opserve.base.budget import Cache, Cost
+from opserve.base.errors import PluginFailed, TooLarge
+from opserve.base.limits import limits
+from opserve.base.specs import is_fixed
 from opserve.expr.nodes import PrimExpr
-from opserve.limits import limits
 from opserve.operators.base import Operator
 from opserve.operators.call import Call
 from opserve.operators.kwargs import GraphValued
 from opserve.operators.shapes import Hole, Shape
-from opserve.operators.specs import is_fixed
 
 _CALLS_KEPT, _BYTES_PER_CALL = 4096, 2048
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.operators.differences import Direction, is_floating
 from opserve.tracing.expansion import Expansion
 

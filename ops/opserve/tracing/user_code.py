@@ -12,8 +12,7 @@ from typing import Any
 
 import numpy as np
 
-import opserve.errors
-from opserve.errors import InvalidInput, OpserveError, PluginFailed, TooLarge
+from opserve.base.errors import InvalidInput, OpserveError, PluginFailed, TooLarge
 from opserve.expr.integer import terms
 from opserve.expr.nodes import PrimExpr, Undecidable, Var, on_unequal, variables
 from opserve.operators.shapes import require
@@ -24,7 +23,7 @@ from opserve.tracing.symbolic import for_named_sizes, is_undispatched
 from opserve.tracing.trace import Symbol, Untraceable
 
 _LIBRARIES = (
-    Path(opserve.errors.__file__).parent,
+    Path(__file__).parents[1],
     *(Path(np.__file__).parents[1] / name for name in ("numpy", "scipy")),
     Path(sysconfig.get_path("stdlib")) / "copy.py",
 )

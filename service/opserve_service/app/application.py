@@ -14,8 +14,8 @@ from starlette.exceptions import HTTPException
 from starlette.routing import Route
 from starlette.types import Lifespan
 
-from opserve.errors import MethodNotAllowed, NotFound, OpserveError, excerpt
-from opserve.version import VERSION
+from opserve.base.errors import MethodNotAllowed, NotFound, OpserveError, excerpt
+from opserve.base.version import VERSION
 from opserve_service.app.endpoint import Endpoint
 from opserve_service.app.media import negotiate
 from opserve_service.app.openapi import add_table_routes

@@ -8,8 +8,8 @@ from typing import Any
 from starlette.requests import ClientDisconnect
 from starlette.types import Receive, Scope, Send
 
-from opserve.errors import OpserveError, Stalled
-from opserve.formats.wire import chunks
+from opserve.base.errors import OpserveError, Stalled
+from opserve.wire.encoding import chunks
 from opserve_service.app.requests import Headers, read_request, stream_headers
 from opserve_service.calls.call import Call
 from opserve_service.calls.service import ABANDONED, Service

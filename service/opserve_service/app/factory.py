@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from fastapi import FastAPI
 
 import opserve
-from opserve.errors import Unavailable
+from opserve.base.errors import Unavailable
 from opserve_service.app.application import build_app
 from opserve_service.calls.access import Access
 from opserve_service.calls.metrics import Metrics

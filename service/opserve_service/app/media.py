@@ -2,7 +2,7 @@
 
 from functools import lru_cache
 
-from opserve.formats.wire import JSON, MSGPACK
+from opserve.wire.encoding import JSON, MSGPACK
 
 _KNOWN = {JSON: JSON, MSGPACK: MSGPACK, "application/x-msgpack": MSGPACK, "application/vnd.msgpack": MSGPACK}
 

@@ -4,8 +4,8 @@ import inspect
 import re
 from typing import Any
 
-from opserve.formats import wire
-from opserve.formats.messages import Error
+from opserve.wire import encoding as wire
+from opserve.wire.messages import Error
 from opserve_service.app.schemas import message_schemas
 from opserve_service.handlers.forms import MULTIPART
 from opserve_service.handlers.routes import ROUTES, Route

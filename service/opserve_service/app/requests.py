@@ -4,8 +4,8 @@ import re
 from collections.abc import Iterable
 from urllib.parse import parse_qsl
 
-from opserve.errors import BadBody, BadMediaType, InvalidInput, OpserveError, excerpt
-from opserve.formats.wire import JSON, MSGPACK
+from opserve.base.errors import BadBody, BadMediaType, InvalidInput, OpserveError, excerpt
+from opserve.wire.encoding import JSON, MSGPACK
 from opserve_service.app.media import negotiate
 from opserve_service.calls.call import Request
 from opserve_service.handlers.forms import MULTIPART

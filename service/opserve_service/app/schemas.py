@@ -7,9 +7,9 @@ from typing import Any
 
 import msgspec
 
-from opserve.formats import wire
-from opserve.formats.messages import Reply
-from opserve.formats.tensors import Tensor
+from opserve.wire import encoding as wire
+from opserve.wire.messages import Reply
+from opserve.wire.tensors import Tensor
 
 _FORMATS = {"integer": "int64", "number": "double"}  # without one, generators choose 32 bits
 # Generators name a union after the first field that has it, unless it has a title.

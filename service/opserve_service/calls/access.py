@@ -5,7 +5,7 @@ import os
 from dataclasses import dataclass
 from typing import Self
 
-from opserve.errors import Forbidden, Unauthorized
+from opserve.base.errors import Forbidden, Unauthorized
 from opserve_service.settings import KEY_VARIABLES
 
 

@@ -7,7 +7,7 @@ from typing import Any, cast
 
 import numpy as np
 
-from opserve.errors import OpserveError, Overloaded, TooLarge
+from opserve.base.errors import OpserveError, Overloaded, TooLarge
 from opserve_service.handlers.jobs import Answer, Job
 from opserve_service.workers.shared import THRESHOLD, Slot, Slots
 

@@ -6,9 +6,9 @@ import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from opserve.errors import OpserveError
-from opserve.formats import wire
-from opserve.formats.messages import Progressed, Steps
+from opserve.base.errors import OpserveError
+from opserve.wire import encoding as wire
+from opserve.wire.messages import Progressed, Steps
 from opserve_service.calls.bodies import Body
 from opserve_service.handlers.jobs import Answer, Job, failure
 from opserve_service.handlers.routes import Route

@@ -8,8 +8,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import filterfalse
 
-from opserve.errors import OpserveError, Overloaded, Timeout, Unavailable, WorkerDied
-from opserve.formats.messages import Steps
+from opserve.base.errors import OpserveError, Overloaded, Timeout, Unavailable, WorkerDied
+from opserve.wire.messages import Steps
 from opserve_service.calls.call import Call
 from opserve_service.calls.metrics import Metrics
 from opserve_service.log import log

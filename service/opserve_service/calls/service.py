@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from opserve.errors import OpserveError, Unavailable
+from opserve.base.errors import OpserveError, Unavailable
 from opserve_service.calls.access import Access
 from opserve_service.calls.bodies import Body, Budget
 from opserve_service.calls.call import Call

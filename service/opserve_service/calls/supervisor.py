@@ -9,8 +9,8 @@ from typing import Any
 
 import watchfiles
 
-from opserve.errors import Unavailable
-from opserve.system import groups_killed_whole, memory_left, memory_limit
+from opserve.base.errors import Unavailable
+from opserve.base.system import groups_killed_whole, memory_left, memory_limit
 from opserve_service.calls.queue import Queue
 from opserve_service.handlers.catalog import Catalog
 from opserve_service.log import log

@@ -32,7 +32,7 @@ def main() -> None:
     try:
         app(prog_name="opserve")
     except Exception as error:
-        from opserve.errors import OpserveError
+        from opserve.base.errors import OpserveError
 
         if not isinstance(error, OpserveError | OSError):
             raise

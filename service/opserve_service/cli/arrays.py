@@ -8,11 +8,11 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import FLOAT32, STRING, Array, DType, as_dtype, is_text
-from opserve.bare import fitted
-from opserve.errors import InvalidInput, excerpt
-from opserve.files import replacing
-from opserve.operators.specs import Spec
+from opserve.base.arrays import FLOAT32, STRING, Array, DType, as_dtype, is_text
+from opserve.base.bare import fitted
+from opserve.base.errors import InvalidInput, excerpt
+from opserve.base.files import replacing
+from opserve.base.specs import Spec
 from opserve_service.cli.images import ENDINGS, Preparation
 
 

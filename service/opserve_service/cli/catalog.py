@@ -30,8 +30,8 @@ def ops(
     json: Json = False,
 ) -> None:
     """List the operators, or show one."""
-    from opserve.errors import NotFound, unknown_name
-    from opserve.formats.messages import OpSummary
+    from opserve.base.errors import NotFound, unknown_name
+    from opserve.wire.messages import OpSummary
     from opserve_client import Client
     from opserve_service.handlers.catalog import summary
 

@@ -26,7 +26,7 @@ def check(
     Calls are made up from each operator's signature, unless --shape and --kwarg give one. It also says
     which functions could be traced.
     """
-    from opserve.errors import NotFound, OpserveError, unknown_name
+    from opserve.base.errors import NotFound, OpserveError, unknown_name
     from opserve.operators.registry import registry
     from opserve.testing.guess import check_with_guesses
 

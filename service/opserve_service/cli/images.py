@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 from PIL import Image, ImageOps, UnidentifiedImageError
 
-from opserve.arrays import Array, DType, is_text, shown
-from opserve.bare import fitted
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, DType, is_text, shown
+from opserve.base.bare import fitted
+from opserve.base.errors import InvalidInput
 
 ENDINGS = (".jpg", ".jpeg", ".png")
 _MODES = {3: "RGB", 1: "L", 4: "RGBA"}  # the likeliest count of channels first

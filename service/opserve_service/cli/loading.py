@@ -13,7 +13,7 @@ _SAME_COPY_SECONDS = 60  # files that were copied together have their times in a
 
 
 def load_plugins(sources: list[str] | None) -> None:
-    from opserve.errors import PluginFailed
+    from opserve.base.errors import PluginFailed
     from opserve.operators import plugins
 
     try:
@@ -53,7 +53,7 @@ def read_files(model: str) -> "Graph":
 
 def require_prefix_free(prefix: str) -> None:
     """What is saved as epoch 0 must be what its prefix then stands for."""
-    from opserve.errors import Conflict
+    from opserve.base.errors import Conflict
     from opserve.formats.checkpoint import epochs_of
 
     if others := [

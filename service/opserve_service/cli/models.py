@@ -65,8 +65,8 @@ def run(
 ) -> None:
     """Run a model on arrays or images from files."""
     import opserve
-    from opserve.formats.tensors import dtype_name, to_numbers
-    from opserve.operators.progress import reporting
+    from opserve.base.progress import reporting
+    from opserve.wire.tensors import dtype_name, to_numbers
     from opserve_client import Client
     from opserve_client.progress import Bar, is_terminal
     from opserve_service.cli.arrays import read_inputs, write_outputs
@@ -96,9 +96,9 @@ def run(
 
 def _wanted(graph: Any) -> dict[str, Any]:
     """The shape and dtype of each input of a local or a stored graph, where it tells them."""
+    from opserve.base.specs import Spec
     from opserve.graph.graph import Graph
     from opserve.graph.interface import input_dtypes, required_inputs
-    from opserve.operators.specs import Spec
 
     if not isinstance(graph, Graph):
         return {x.name: Spec(x.shape, None if x.dtype_assumed else x.dtype) for x in graph.info().inputs}
@@ -199,8 +199,8 @@ def convert(
     json: Json = False,
 ) -> None:
     """Write a model as ONNX, and compare the two on sample inputs."""
-    from opserve.arrays import DTYPES
-    from opserve.errors import OpserveError
+    from opserve.base.arrays import DTYPES
+    from opserve.base.errors import OpserveError
     from opserve.formats.model import load, save
     from opserve.passes.verify import compare_with_file
     from opserve_service.cli.reports import print_comparison

@@ -23,8 +23,8 @@ def new(
     ],
 ) -> None:
     """Write a project to start from: a traced operator, its test, its requirements and its Dockerfile."""
-    from opserve.errors import Conflict, InvalidInput, excerpt
-    from opserve.files import replacing
+    from opserve.base.errors import Conflict, InvalidInput, excerpt
+    from opserve.base.files import replacing
 
     name, operator = folder.name, folder.name.replace("-", "_")
     if folder.exists():

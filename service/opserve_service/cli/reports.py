@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from opserve.graph.calling import Results
 from opserve.graph.summary import Summary
 from opserve.operators.shapes import show
+from opserve.wire.calling import Results
 from opserve_service.cli.output import print_table, printable
 
 _VALUES_SHOWN = 5

@@ -62,8 +62,8 @@ def serve(
     max_rank: Annotated[int, _flag("max-rank", "Dimensions of a tensor.", min=1, max=32)] = 32,
 ) -> None:
     """Start the server."""
-    from opserve.errors import InvalidInput
-    from opserve.limits import limits
+    from opserve.base.errors import InvalidInput
+    from opserve.base.limits import limits
     from opserve_service.calls.access import Access
     from opserve_service.handlers.context import Context
     from opserve_service.http import server

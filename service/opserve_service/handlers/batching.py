@@ -8,11 +8,11 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opserve.arrays import Array, is_text
-from opserve.errors import OpserveError
-from opserve.graph.calling import Outcome
+from opserve.base.arrays import Array, is_text
+from opserve.base.errors import OpserveError
+from opserve.base.specs import is_fixed
 from opserve.operators.call import Forward
-from opserve.operators.specs import is_fixed
+from opserve.wire.calling import Outcome
 from opserve_service.handlers import graphs, operators
 from opserve_service.handlers.context import Context
 from opserve_service.handlers.execute import decode, execute

@@ -5,12 +5,12 @@ from functools import partial
 
 import msgspec
 
-from opserve.formats.messages import KwargInfo, OpInfo, PassInfo
 from opserve.help.notes import documented, meaning
 from opserve.operators.base import Operator
 from opserve.operators.kwargs import REQUIRED, Kwarg, to_native
 from opserve.operators.registry import registry
 from opserve.passes.custom import passes
+from opserve.wire.messages import KwargInfo, OpInfo, PassInfo
 
 
 class Catalog(msgspec.Struct):

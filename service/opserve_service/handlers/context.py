@@ -6,19 +6,19 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from opserve.arrays import Array, is_text
-from opserve.bare import Bare, settle
-from opserve.errors import DigestMismatch, InvalidInput, OpserveError, TooLarge, excerpt
-from opserve.formats.messages import Env, Kwargs
-from opserve.formats.tensors import to_array
-from opserve.formats.wire import JSON
+from opserve.base.arrays import Array, is_text
+from opserve.base.bare import Bare, settle
+from opserve.base.errors import DigestMismatch, InvalidInput, OpserveError, TooLarge, excerpt
+from opserve.base.limits import limits
+from opserve.base.specs import Spec, byte_count
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import with_inner
 from opserve.graph.runner import Runner
-from opserve.limits import limits
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
-from opserve.operators.specs import Spec, byte_count
+from opserve.wire.encoding import JSON
+from opserve.wire.messages import Env, Kwargs
+from opserve.wire.tensors import to_array
 from opserve_service.handlers.catalog import Catalog
 from opserve_service.handlers.jobs import Job
 from opserve_service.handlers.usage import Model, Usage

@@ -3,11 +3,11 @@
 from functools import partial
 from typing import Any
 
-from opserve.bare import settle_like
+from opserve.base.bare import settle_like
+from opserve.base.progress import reporting
 from opserve.composites.derivatives import Linearized, graph_jvp
 from opserve.composites.jacobians import jacobian, jacobian_specs
-from opserve.formats import messages as m
-from opserve.operators.progress import reporting
+from opserve.wire import messages as m
 from opserve_service.handlers import graphs
 from opserve_service.handlers.context import Context
 from opserve_service.handlers.jobs import Job

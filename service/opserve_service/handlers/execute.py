@@ -3,9 +3,9 @@
 import logging
 from typing import Any
 
-from opserve.errors import BadBody, OpserveError
-from opserve.formats import wire
-from opserve.formats.messages import Describe
+from opserve.base.errors import BadBody, OpserveError
+from opserve.wire import encoding as wire
+from opserve.wire.messages import Describe
 from opserve_service.handlers.context import Context
 from opserve_service.handlers.forms import MULTIPART, read_upload
 from opserve_service.handlers.jobs import Answer, Job, answer_with, failure, reported

@@ -3,15 +3,15 @@
 from typing import Any, Generic
 
 from opserve.expr.nodes import PrimExpr
-from opserve.formats import messages as m
-from opserve.formats.messages import T
-from opserve.formats.tensors import Size
 from opserve.graph.sizing import guessed_shapes, sized, suitable_sizes
 from opserve.graph.summary import summarize
 from opserve.help.notes import meaning
 from opserve.help.samples import sample_inputs, usual_kwargs
 from opserve.operators.kwargs import to_text
 from opserve.operators.registry import registry
+from opserve.wire import messages as m
+from opserve.wire.messages import T
+from opserve.wire.tensors import Size
 from opserve_service.handlers.context import Context, as_map
 from opserve_service.handlers.jobs import Job
 from opserve_service.handlers.routes import route

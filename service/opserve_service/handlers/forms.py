@@ -8,9 +8,9 @@ from typing import Any, cast
 import python_multipart
 from python_multipart.exceptions import FormParserError
 
-from opserve.errors import BadBody, InvalidInput, excerpt
-from opserve.formats import wire
-from opserve.formats.messages import GraphUpload
+from opserve.base.errors import BadBody, InvalidInput, excerpt
+from opserve.wire import encoding as wire
+from opserve.wire.messages import GraphUpload
 
 MULTIPART = "multipart/form-data"
 _CHUNK = 1 << 20

@@ -5,14 +5,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
-from opserve.arrays import TENSOR_DTYPES
-from opserve.errors import InvalidInput, TooLarge, excerpt
-from opserve.formats import messages as m
-from opserve.formats import wire
+from opserve.base.arrays import TENSOR_DTYPES
+from opserve.base.errors import InvalidInput, TooLarge, excerpt
 from opserve.formats.model import params_file, read_model, symbol_file
 from opserve.formats.symbol import write_symbol
-from opserve.formats.tensors import dtype_name
-from opserve.graph.calling import Outcome
 from opserve.graph.graph import Graph
 from opserve.graph.interface import (
     infer_node_shapes,
@@ -21,6 +17,10 @@ from opserve.graph.interface import (
     input_dtypes,
     required_inputs,
 )
+from opserve.wire import encoding as wire
+from opserve.wire import messages as m
+from opserve.wire.calling import Outcome
+from opserve.wire.tensors import dtype_name
 from opserve_service.handlers.context import Context, Loaded
 from opserve_service.handlers.forms import Form
 from opserve_service.handlers.independence import check_late

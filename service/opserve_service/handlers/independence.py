@@ -7,9 +7,9 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opserve.arrays import BYTES, Array, is_text
+from opserve.base.arrays import BYTES, Array, is_text
+from opserve.base.errors import InvalidGraph, InvalidInput, OpserveError, excerpt
 from opserve.composites.subgraphs import draws
-from opserve.errors import InvalidGraph, InvalidInput, OpserveError, excerpt
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import with_inner
 from opserve.graph.runner import Runner

@@ -5,9 +5,9 @@ from typing import Any
 
 import msgspec
 
-from opserve.errors import OpserveError, TooLarge
-from opserve.formats import wire
-from opserve.formats.messages import Error, Failure
+from opserve.base.errors import OpserveError, TooLarge
+from opserve.wire import encoding as wire
+from opserve.wire.messages import Error, Failure
 from opserve_service.log import log
 
 

@@ -4,15 +4,15 @@ import math
 from contextlib import suppress
 from typing import Any
 
-from opserve.arrays import TENSOR_DTYPES, Array
-from opserve.bare import settle_beside, settle_like
-from opserve.errors import Conflict, InvalidInput, NotFound, StoreFailed, unknown_name
-from opserve.formats import messages as m
-from opserve.formats.tensors import dtype_name
+from opserve.base.arrays import TENSOR_DTYPES, Array
+from opserve.base.bare import settle_beside, settle_like
+from opserve.base.errors import Conflict, InvalidInput, NotFound, StoreFailed, unknown_name
 from opserve.operators.builtin import refuse_withheld
 from opserve.operators.call import Call, Forward
 from opserve.operators.registry import registry
 from opserve.operators.resources import RESOURCE_NAMES
+from opserve.wire import messages as m
+from opserve.wire.tensors import dtype_name
 from opserve_service.handlers.catalog import op_info, summary
 from opserve_service.handlers.context import Context
 from opserve_service.handlers.jobs import Answer, Job, answer_with

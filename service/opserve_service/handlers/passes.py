@@ -2,11 +2,11 @@
 
 from typing import Any
 
-from opserve.errors import TooLarge
-from opserve.formats import messages as m
+from opserve.base.errors import TooLarge
 from opserve.formats.symbol import write_symbol
 from opserve.passes.custom import find_pass
 from opserve.passes.driver import run_pass, run_passes
+from opserve.wire import messages as m
 from opserve_service.handlers.context import Context, as_map
 from opserve_service.handlers.graphs import info, read_graph
 from opserve_service.handlers.jobs import Answer, Job

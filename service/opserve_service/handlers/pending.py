@@ -4,12 +4,12 @@ from collections.abc import Hashable, Mapping
 from functools import partial
 from typing import Any, Protocol
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
+from opserve.base.specs import Spec
 from opserve.graph.inference import infer
 from opserve.graph.nodes import upstream, with_inner
 from opserve.graph.plan_cache import MAX_PLANS
 from opserve.operators.call import Call
-from opserve.operators.specs import Spec
 from opserve_service.handlers import graphs, operators
 from opserve_service.handlers.context import Context, Loaded
 from opserve_service.handlers.jobs import Job

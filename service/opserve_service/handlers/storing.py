@@ -3,9 +3,9 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opserve.arrays import Array
-from opserve.bare import settle
-from opserve.errors import Conflict, InvalidGraph
+from opserve.base.arrays import Array
+from opserve.base.bare import settle
+from opserve.base.errors import Conflict, InvalidGraph
 from opserve.graph.graph import Graph
 from opserve.graph.interface import input_dtypes
 from opserve_service.handlers.context import Context

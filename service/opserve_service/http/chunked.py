@@ -5,7 +5,7 @@ from itertools import pairwise
 
 import httptools
 
-from opserve.errors import BadBody
+from opserve.base.errors import BadBody
 from opserve_service.http.heads import MAX_HEAD, HeadersTooLarge
 
 

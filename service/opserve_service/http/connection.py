@@ -11,7 +11,7 @@ from typing import Any
 
 from uvicorn.server import ServerState
 
-from opserve.errors import BadBody, OpserveError, Stalled
+from opserve.base.errors import BadBody, OpserveError, Stalled
 from opserve_service.calls.call import Call
 from opserve_service.http.chunked import ChunkedBody
 from opserve_service.http.door import Door

@@ -7,7 +7,7 @@ from urllib.parse import unquote
 
 import httptools
 
-from opserve.errors import BadBody, Forbidden, TooLarge, excerpt
+from opserve.base.errors import BadBody, Forbidden, TooLarge, excerpt
 from opserve_service.app.application import HEALTH_PATHS
 from opserve_service.app.requests import Headers, read_request
 from opserve_service.handlers.routes import match

@@ -9,7 +9,7 @@ from typing import Any
 
 import uvicorn
 
-from opserve.errors import Unavailable
+from opserve.base.errors import Unavailable
 from opserve_service.calls.access import Access
 from opserve_service.calls.metrics import Metrics
 from opserve_service.calls.service import Service

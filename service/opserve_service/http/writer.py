@@ -8,7 +8,7 @@ from http import HTTPStatus
 
 from uvicorn.server import ServerState
 
-from opserve.formats.wire import chunks
+from opserve.wire.encoding import chunks
 from opserve_service.app.requests import stream_headers
 from opserve_service.calls.call import Call
 from opserve_service.handlers.jobs import Answer

@@ -15,8 +15,8 @@ from typing import IO, Any, TypeVar
 
 import msgspec
 
-from opserve.errors import Conflict, InvalidInput, StoreFailed, Unavailable, excerpt
-from opserve.files import sync
+from opserve.base.errors import Conflict, InvalidInput, StoreFailed, Unavailable, excerpt
+from opserve.base.files import sync
 from opserve.operators.registry import NAME
 
 FORMAT = 1

@@ -7,7 +7,7 @@ from typing import Any
 
 import msgspec
 
-from opserve.errors import Conflict, InvalidInput, NotFound, StoreFailed, unknown_name
+from opserve.base.errors import Conflict, InvalidInput, NotFound, StoreFailed, unknown_name
 from opserve.graph.interface import listed
 from opserve.operators.formula import DefinedOperator
 from opserve.operators.registry import registry

@@ -7,17 +7,17 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from opserve.arrays import TENSOR_DTYPES, Array, is_text
-from opserve.errors import Conflict, DigestMismatch, NotFound, StoreFailed, excerpt, unknown_name
-from opserve.formats.messages import GraphEntry
+from opserve.base.arrays import TENSOR_DTYPES, Array, is_text
+from opserve.base.errors import Conflict, DigestMismatch, NotFound, StoreFailed, excerpt, unknown_name
+from opserve.base.text import from_items
 from opserve.formats.model import read_model
 from opserve.formats.symbol import write_symbol
-from opserve.formats.tensors import dtype_name, to_bytes
 from opserve.graph.graph import Graph
 from opserve.graph.interface import listed
 from opserve.graph.nodes import with_inner
 from opserve.operators.registry import registry
-from opserve.text import from_items
+from opserve.wire.messages import GraphEntry
+from opserve.wire.tensors import dtype_name, to_bytes
 from opserve_service.store.folder import Folder, check_name
 
 _KIND = "graphs"

@@ -8,7 +8,7 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
-from opserve.errors import Conflict, NotFound, StoreFailed
+from opserve.base.errors import Conflict, NotFound, StoreFailed
 from opserve.formats.archives import is_archive, unpacked
 from opserve.formats.checkpoint import find_checkpoint
 from opserve.graph.graph import Graph

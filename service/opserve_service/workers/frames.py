@@ -4,7 +4,7 @@ from typing import Any, Literal, TypeAlias
 
 import msgspec
 
-from opserve.formats.messages import Steps
+from opserve.wire.messages import Steps
 from opserve_service.handlers.catalog import Catalog
 from opserve_service.handlers.jobs import Answer, Job
 

@@ -13,12 +13,12 @@ from contextlib import contextmanager, nullcontext
 
 import msgspec
 
-from opserve.errors import Unavailable
+from opserve.base.errors import Unavailable
+from opserve.base.limits import limits
+from opserve.base.progress import reporting
 from opserve.graph.plan_cache import plan_cache_counts
 from opserve.kernels.cpu import compiler
-from opserve.limits import limits
 from opserve.operators.plugins import load_plugins
-from opserve.operators.progress import reporting
 from opserve.operators.registry import Origins, registry
 from opserve.runtime.warm import warm_up
 from opserve_service.handlers.batching import execute_together

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 import msgspec
 
-from opserve.errors import Unavailable
+from opserve.base.errors import Unavailable
 from opserve_service.handlers.catalog import Catalog
 from opserve_service.handlers.jobs import Job
 from opserve_service.settings import KEY_VARIABLES, Settings

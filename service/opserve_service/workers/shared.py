@@ -7,7 +7,7 @@ from collections import OrderedDict
 
 import numpy as np
 
-from opserve.formats.wire import Pieces
+from opserve.wire.encoding import Pieces
 from opserve_service.handlers.jobs import Job, SharedBody
 from opserve_service.workers import host
 

@@ -3,7 +3,7 @@
 import time
 from numbers import Integral
 
-from opserve.formats.messages import Steps
+from opserve.wire.messages import Steps
 
 _BURST, _PER_SECOND = 100, 10
 

@@ -4,9 +4,9 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
 
+from opserve.base.errors import InvalidGraph
 from opserve.composites.control.probing import are_alike, either, probe, truth, unknown
 from opserve.composites.subgraphs import inline
-from opserve.errors import InvalidGraph
 from opserve.expr.nodes import Undecidable
 from opserve.graph.graph import Graph
 from opserve.operators.function import as_list

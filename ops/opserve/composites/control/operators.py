@@ -6,19 +6,19 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
+from opserve.base.errors import InvalidInput, ShapeMismatch
+from opserve.base.limits import limits
+from opserve.base.specs import byte_count
 from opserve.composites.base import inner_seed, runner_for
 from opserve.composites.control.probing import probe, unknown
 from opserve.composites.subgraphs import draws, numbered_outputs
-from opserve.errors import InvalidInput, ShapeMismatch
 from opserve.graph.graph import Graph
-from opserve.limits import limits
 from opserve.operators.base import DTypes, EnvArguments, Shapes
 from opserve.operators.kwargs import Kwarg
 from opserve.operators.own import OwnOperator
 from opserve.operators.registry import registry
 from opserve.operators.resources import MAX_SEED, Random
-from opserve.operators.specs import byte_count
 from opserve.tracing.trace import Symbol
 
 NAMES = tuple[str, ...]

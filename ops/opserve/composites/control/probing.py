@@ -2,8 +2,8 @@
 
 from collections.abc import Mapping, Sequence
 
+from opserve.base.errors import InvalidGraph, InvalidInput, OpserveError
 from opserve.composites.subgraphs import inline
-from opserve.errors import InvalidGraph, InvalidInput, OpserveError
 from opserve.expr.nodes import Undecidable
 from opserve.graph.graph import Graph
 from opserve.operators.shapes import Hole, Shape

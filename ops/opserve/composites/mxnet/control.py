@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeVar
 
+from opserve.base.errors import InvalidGraph
 from opserve.composites.base import BuiltinComposite
 from opserve.composites.control.flow import Loop, branch
 from opserve.composites.subgraphs import draws, inline, numbered_outputs, variable_names
-from opserve.errors import InvalidGraph
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import Value
 from opserve.graph.splicing import spliced

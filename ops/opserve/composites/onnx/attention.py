@@ -3,12 +3,12 @@
 import math
 from typing import Literal
 
+from opserve.base.errors import InvalidGraph
 from opserve.composites.control.flow import scan
 from opserve.composites.onnx.activations import swish
 from opserve.composites.onnx.arithmetic import wide
 from opserve.composites.onnx.convolution import conv
 from opserve.composites.onnx.operator import element_type, onnx_op
-from opserve.errors import InvalidGraph
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.shapes import Dim, exact_quotient, require, require_rank, same
 from opserve.tracing.dispatch import Tensor

@@ -4,14 +4,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
-from opserve.arrays import DType
+from opserve.base.arrays import DType
+from opserve.base.errors import InvalidGraph, InvalidInput
+from opserve.base.limits import limits
 from opserve.composites.onnx.control import Scope, formal_inputs
 from opserve.composites.onnx.operator import element_type, onnx_op
 from opserve.composites.subgraphs import inline
-from opserve.errors import InvalidGraph, InvalidInput
 from opserve.graph.graph import Graph
 from opserve.library.primitives.sequences import HEADER_BITS, Record, laid_out, place_of, records_in
-from opserve.limits import limits
 from opserve.operators.shapes import Dim, normalize_axis, require, same
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.expansion import known_number, known_values, sizes_of, values_of

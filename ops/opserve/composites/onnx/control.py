@@ -4,10 +4,10 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from opserve.base.errors import InvalidGraph
 from opserve.composites.control.flow import ENDLESS, Loop, branch
 from opserve.composites.onnx.operator import onnx_op
 from opserve.composites.onnx.shapes import INTS
-from opserve.errors import InvalidGraph
 from opserve.graph.containers import containers
 from opserve.graph.graph import Graph
 from opserve.operators.kwargs import Positive

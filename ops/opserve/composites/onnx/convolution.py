@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+from opserve.base.errors import ShapeMismatch
 from opserve.composites.onnx.operator import onnx_op
 from opserve.composites.onnx.windows import (
     LAYER_RANKS,
@@ -18,7 +19,6 @@ from opserve.composites.onnx.windows import (
     slides_over,
     unfold,
 )
-from opserve.errors import ShapeMismatch
 from opserve.library.windows import Margins, Slide, Steps
 from opserve.operators.kwargs import Positive
 from opserve.operators.shapes import Dim, exact_quotient, product, require, same

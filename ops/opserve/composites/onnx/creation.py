@@ -6,7 +6,7 @@ Draws follow the run's seed, as those of all operators do. A node's own `seed` h
 from collections.abc import Mapping
 from typing import Any
 
-from opserve.arrays import DType
+from opserve.base.arrays import DType
 from opserve.composites.onnx.arithmetic import wide
 from opserve.composites.onnx.operator import ELEMENT_NUMBERS, element_type, onnx_op
 from opserve.composites.onnx.shapes import INTS, size_of

@@ -4,9 +4,9 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any, Literal, TypeAlias
 
+from opserve.base.limits import limits
 from opserve.composites.onnx.operator import onnx_op
 from opserve.composites.onnx.shapes import INTS, axes_of
-from opserve.limits import limits
 from opserve.operators.kwargs import Positive
 from opserve.operators.shapes import (
     Dim,

@@ -3,9 +3,9 @@
 from itertools import pairwise
 from typing import Literal
 
+from opserve.base.limits import limits
 from opserve.composites.onnx.operator import onnx_op, unsupported
 from opserve.composites.onnx.shapes import INTS
-from opserve.limits import limits
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.shapes import maximum, require, require_rank
 from opserve.tracing.dispatch import Tensor

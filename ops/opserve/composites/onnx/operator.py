@@ -6,12 +6,12 @@ from typing import Any, NoReturn, TypedDict, TypeVar, Unpack
 
 import numpy as np
 
-from opserve.arrays import DType
+from opserve.base.arrays import DType
+from opserve.base.errors import InvalidGraph, InvalidInput, MissingOp, OpserveError
+from opserve.base.limits import limits
 from opserve.composites.base import Composite
 from opserve.composites.subgraphs import draws, numbered_outputs
-from opserve.errors import InvalidGraph, InvalidInput, MissingOp, OpserveError
 from opserve.graph.graph import Graph
-from opserve.limits import limits
 from opserve.operators.base import EnvArguments
 from opserve.operators.function import as_list
 from opserve.operators.kwargs import Count, Kwarg, Positive

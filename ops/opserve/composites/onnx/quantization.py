@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from opserve.arrays import FLOAT32, FLOAT64, DType
+from opserve.base.arrays import FLOAT32, FLOAT64, DType
+from opserve.base.errors import InvalidGraph
 from opserve.composites.onnx.arithmetic import wide
 from opserve.composites.onnx.convolution import conv
 from opserve.composites.onnx.operator import element_type, onnx_op
 from opserve.composites.onnx.windows import AutoPad, per_channel
-from opserve.errors import InvalidGraph
 from opserve.library.windows import Margins, Steps
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.shapes import normalize_axis, product, same

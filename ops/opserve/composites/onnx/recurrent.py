@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, TypeAlias
 
+from opserve.base.errors import InvalidGraph, ShapeMismatch
 from opserve.composites.control.flow import scan
 from opserve.composites.onnx import activations as functions
 from opserve.composites.onnx.arithmetic import wide
 from opserve.composites.onnx.operator import onnx_op, unsupported
-from opserve.errors import InvalidGraph, ShapeMismatch
 from opserve.library.rnn.weights import Mode
 from opserve.operators.kwargs import Positive
 from opserve.operators.shapes import Shape, merge, require_rank, show

@@ -3,10 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from opserve.base.errors import InvalidInput
 from opserve.composites.onnx.normalization import widened
 from opserve.composites.onnx.operator import onnx_op
 from opserve.composites.onnx.sampling import cubic_weight
-from opserve.errors import InvalidInput
 from opserve.operators.shapes import Dim, maximum, may_be_zero, normalize_axes
 from opserve.operators.solver import plain
 from opserve.tracing.dispatch import Tensor

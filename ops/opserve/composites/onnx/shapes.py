@@ -3,7 +3,7 @@
 from numbers import Number
 from typing import Any
 
-from opserve.arrays import FLOAT32, DType
+from opserve.base.arrays import FLOAT32, DType
 from opserve.composites.onnx.operator import onnx_op
 from opserve.operators.shapes import Dim, broadcast, is_negative, maximum, normalize_axis, product
 from opserve.tracing.dispatch import Tensor

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-from opserve.errors import InvalidInput
+from opserve.base.errors import InvalidInput
 from opserve.library.windows import Axis, Margins, Slide, Steps, span
 from opserve.operators.shapes import Dim, Shape, maximum, product, require
 from opserve.tracing.dispatch import Tensor

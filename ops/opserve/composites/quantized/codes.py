@@ -2,8 +2,8 @@
 
 from typing import Any, NamedTuple
 
-from opserve.arrays import DTYPES, FLOAT32, DType
-from opserve.errors import InvalidInput
+from opserve.base.arrays import DTYPES, FLOAT32, DType
+from opserve.base.errors import InvalidInput
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.functions.rounding import nearest_code
 from opserve.tracing.symbolic import numpy as np

@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-from opserve.arrays import FLOAT32, DType
+from opserve.base.arrays import FLOAT32, DType
 from opserve.composites.base import composite
 from opserve.composites.quantized.codes import (
     INT8,

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from functools import partial
 
+from opserve.base.errors import InvalidInput
 from opserve.composites.base import composite
 from opserve.composites.quantized.codes import (
     INT8,
@@ -16,7 +17,6 @@ from opserve.composites.quantized.codes import (
     symmetric,
 )
 from opserve.composites.subgraphs import inline, variable_names
-from opserve.errors import InvalidInput
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import Node
 from opserve.operators.kwargs import Positive

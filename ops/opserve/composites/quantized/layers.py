@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any, Literal
 
-from opserve.arrays import FLOAT32, DType
+from opserve.base.arrays import FLOAT32, DType
 from opserve.composites.base import composite
 from opserve.composites.quantized.codes import (
     INT8,

@@ -5,6 +5,7 @@ from typing import Any
 
 import onnx
 
+from opserve.base.specs import Spec, fits
 from opserve.composites.onnx.operator import ELEMENT_TYPES
 from opserve.expr.algebra import substitute
 from opserve.expr.nodes import PrimExpr, Var, variables
@@ -14,7 +15,6 @@ from opserve.graph.inference import Inference, declared_spec, infer
 from opserve.graph.nodes import ONNX_INPUT, Node, Value
 from opserve.operators.shapes import Hole
 from opserve.operators.solver import plain
-from opserve.operators.specs import Spec, fits
 from opserve.tracing.trace import Symbol
 
 

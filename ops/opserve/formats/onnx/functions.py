@@ -7,9 +7,9 @@ from typing import Any
 
 import onnx
 
-from opserve.errors import InvalidGraph, excerpt
+from opserve.base.errors import InvalidGraph, excerpt
+from opserve.base.limits import MAX_NESTING, limits
 from opserve.formats.onnx.scopes import all_nodes, defined_names, renamed, subgraphs_of
-from opserve.limits import MAX_NESTING, limits
 
 _OWN_VERSION = "opserve.opset"  # in an inlined node's metadata: its function's version of its domain
 

@@ -9,8 +9,9 @@ from typing import Any
 import onnx
 
 import opserve.formats.onnx.rules  # noqa: F401
+from opserve.base.errors import InvalidGraph, OpserveError, ShapeMismatch, excerpt
+from opserve.base.specs import Spec
 from opserve.composites.onnx.operator import NEWEST_OPSET, OnnxOperator
-from opserve.errors import InvalidGraph, OpserveError, ShapeMismatch, excerpt
 from opserve.formats.onnx.declarations import Aliases, as_declared, infer_for_file, output_types, rank_only
 from opserve.formats.onnx.lowering import LOWEST_OPSET, Target, is_complex, lowered, target
 from opserve.formats.onnx.messages import (
@@ -38,7 +39,6 @@ from opserve.graph.inference import Inference, declared_spec
 from opserve.graph.interface import listed
 from opserve.graph.nodes import ONNX_INPUT, WAS_CONSTANT, Node, Value, name_key, upstream
 from opserve.operators.call import Call
-from opserve.operators.specs import Spec
 from opserve.tracing.trace import Equation, Symbol, Trace
 
 _UNKNOWN = Spec(None, None)

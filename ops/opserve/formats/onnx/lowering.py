@@ -8,8 +8,8 @@ from typing import Any, NamedTuple, NoReturn, TypeVar
 
 import numpy as np
 
+from opserve.base.errors import InvalidGraph
 from opserve.composites.onnx.operator import PREFIX, OnnxOperator
-from opserve.errors import InvalidGraph
 from opserve.expr.nodes import Undecidable
 from opserve.operators.function import as_list
 from opserve.operators.registry import registry

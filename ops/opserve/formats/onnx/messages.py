@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import onnx
 
-from opserve.arrays import BYTES, is_text
+from opserve.base.arrays import BYTES, is_text
+from opserve.base.errors import InvalidGraph
+from opserve.base.specs import Spec
 from opserve.composites.onnx.operator import ELEMENT_NUMBERS, STRUCTURE, OnnxOperator
-from opserve.errors import InvalidGraph
 from opserve.formats.onnx.tensors import BYTES_DENOTATION, from_text
 from opserve.formats.onnx.versions import Draft
 from opserve.operators.call import Call
 from opserve.operators.kwargs import to_native, to_text
-from opserve.operators.specs import Spec
 
 _NOT_ATTRIBUTES = {kwarg.name for kwarg in STRUCTURE}
 

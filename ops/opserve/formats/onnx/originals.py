@@ -6,8 +6,8 @@ from typing import Any
 import msgspec
 import onnx
 
-from opserve.arrays import Array
-from opserve.errors import InvalidGraph, excerpt
+from opserve.base.arrays import Array
+from opserve.base.errors import InvalidGraph, excerpt
 from opserve.formats.onnx.functions import domain_of
 from opserve.formats.onnx.messages import attribute_message, attributes_of
 from opserve.formats.onnx.reading import OPSETS, ORIGINAL, attribute_value

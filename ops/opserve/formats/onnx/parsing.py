@@ -6,7 +6,7 @@ from typing import Any
 import onnx
 from google.protobuf.message import DecodeError
 
-from opserve.errors import InvalidGraph
+from opserve.base.errors import InvalidGraph
 from opserve.formats.onnx.tensors import LFS_POINTER
 
 _OTHER_FORMATS = {

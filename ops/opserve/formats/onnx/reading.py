@@ -10,9 +10,9 @@ from typing import Any
 import numpy as np
 import onnx
 
-from opserve.arrays import BYTES, STRING, Array, shown
+from opserve.base.arrays import BYTES, STRING, Array, shown
+from opserve.base.errors import InvalidGraph, InvalidInput, excerpt
 from opserve.composites.onnx.operator import ELEMENT_TYPES, NEWEST_OPSET, OLDEST_OPSET, PREFIX
-from opserve.errors import InvalidGraph, InvalidInput, excerpt
 from opserve.formats.onnx.functions import domain_of, imports_of, inline_functions, take_version
 from opserve.formats.onnx.parsing import parsed, require_utf8
 from opserve.formats.onnx.scopes import all_nodes, reads

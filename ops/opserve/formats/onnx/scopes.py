@@ -5,7 +5,7 @@ from collections import ChainMap
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
-from opserve.limits import limits
+from opserve.base.limits import limits
 
 
 def subgraphs_of(node: Any) -> list[Any]:

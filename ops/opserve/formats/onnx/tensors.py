@@ -13,12 +13,12 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from opserve.arrays import Array, read_only
-from opserve.bare import checked_shape
+from opserve.base.arrays import Array, read_only
+from opserve.base.bare import checked_shape
+from opserve.base.errors import InvalidGraph, excerpt
+from opserve.base.limits import limits
 from opserve.composites.onnx.operator import ELEMENT_TYPES
-from opserve.errors import InvalidGraph, excerpt
 from opserve.formats.onnx.scopes import all_nodes, subgraphs_of
-from opserve.limits import limits
 
 ExternalData: TypeAlias = Callable[[str], Any]  # from a location to that file's bytes
 LFS_POINTER = b"version https://git-lfs"

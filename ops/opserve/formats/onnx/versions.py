@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import onnx
 
+from opserve.base.specs import Spec
 from opserve.composites.onnx.arithmetic import LARGEST_FLOAT
 from opserve.composites.onnx.operator import OLDEST_OPSET
-from opserve.operators.specs import Spec
 
 
 class NoLaterForm(Exception):

@@ -7,9 +7,11 @@ from typing import Any
 
 import onnx
 
-from opserve.arrays import as_dtype
+from opserve.base.arrays import as_dtype
+from opserve.base.errors import InvalidGraph, InvalidInput, unknown_name
+from opserve.base.specs import Spec
+from opserve.base.version import VERSION
 from opserve.composites.onnx.operator import OnnxOperator
-from opserve.errors import InvalidGraph, InvalidInput, unknown_name
 from opserve.formats.onnx.functions import domain_of, imports_of
 from opserve.formats.onnx.graph_writer import File, GraphWriter
 from opserve.formats.onnx.lowering import LOWEST_OPSET
@@ -23,8 +25,6 @@ from opserve.graph.inference import declared_spec
 from opserve.graph.interface import required_inputs
 from opserve.graph.nodes import with_inner
 from opserve.operators.solver import Solver
-from opserve.operators.specs import Spec
-from opserve.version import VERSION
 
 LARGEST_FILE = 2**31 - (16 << 20)  # protobuf's limit, less room for the nodes
 _MOST_NAMED = 200

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from typing import NamedTuple
 
-from opserve.arrays import FLOAT32
+from opserve.base.arrays import FLOAT32
 from opserve.expr.nodes import PrimExpr
 from opserve.kernels.cpu.control import cases, interleaved, loop, share, vector_loop
 from opserve.kernels.cpu.elementary import weight_of

@@ -15,10 +15,10 @@ import llvmlite.binding as llvm
 import platformdirs
 from llvmlite import ir
 
-from opserve.files import replacing
+from opserve.base.files import replacing
+from opserve.base.sources import source_digest
 from opserve.kernels.cpu.staging import I64, VOID, building
 from opserve.kernels.cpu.target import TARGET
-from opserve.sources import source_digest
 
 # Every compiled function takes the address of its arguments and one integer.
 SIGNATURE = ir.FunctionType(VOID, [I64.as_pointer(), I64])

@@ -8,7 +8,7 @@ import math
 import numpy as np
 from llvmlite import ir
 
-from opserve.arrays import DType
+from opserve.base.arrays import DType
 from opserve.kernels.cpu.staging import (
     F32,
     F64,

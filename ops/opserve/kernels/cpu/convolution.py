@@ -11,7 +11,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.kernels.cpu.control import cases, either, loop, share, when
 from opserve.kernels.cpu.epilogue import Epilogue, Finish
 from opserve.kernels.cpu.launch import Launch, Static, task_count

@@ -9,7 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opserve.arrays import FLOAT32, DType
+from opserve.base.arrays import FLOAT32, DType
 from opserve.expr.nodes import FLOAT, PrimExpr, Var, fold, size
 from opserve.kernels.cpu.control import cases, either, interleaved, loop, share, vector_loop
 from opserve.kernels.cpu.conversion import as_stored, in_precision

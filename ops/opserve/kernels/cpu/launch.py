@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.kernels.cpu.compiler import SIGNATURE, Code
 from opserve.kernels.cpu.control import loop, repeat_while, share, when
 from opserve.kernels.cpu.conversion import element_type

@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.kernels.cpu.control import loop, vector_loop, when
 from opserve.kernels.cpu.staging import Cell, Int, PointerTable, Staged, Vector, at_most, fma, where
 from opserve.kernels.cpu.views import Address, Image

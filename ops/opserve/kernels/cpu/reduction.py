@@ -11,7 +11,7 @@ from typing import Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opserve.arrays import FLOAT32, FLOAT64, DType
+from opserve.base.arrays import FLOAT32, FLOAT64, DType
 from opserve.expr.nodes import FLOAT, PrimExpr, Var, size
 from opserve.kernels.cpu.control import either, loop, share, vector_loop
 from opserve.kernels.cpu.conversion import PRECISIONS, as_stored

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.kernels.cpu.control import loop, share, vector_loop, when
 from opserve.kernels.cpu.convolution import Taps
 from opserve.kernels.cpu.elementary import maximum

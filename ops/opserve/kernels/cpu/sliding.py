@@ -7,7 +7,7 @@ from typing import Literal, NamedTuple
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.kernels.cpu.control import loop, share, vector_loop
 from opserve.kernels.cpu.convolution import Taps
 from opserve.kernels.cpu.elementary import maximum

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import llvmlite.binding as llvm
 
-from opserve.errors import InvalidInput
+from opserve.base.errors import InvalidInput
 
 
 class Target(NamedTuple):

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from opserve.arrays import FLOAT32, Array, DType
+from opserve.base.arrays import FLOAT32, Array, DType
 from opserve.kernels.cpu.staging import Staged
 
 CACHE_LINE = 64  # bytes

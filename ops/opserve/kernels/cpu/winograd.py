@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.kernels.cpu.control import either, loop, share, vector_loop, when
 from opserve.kernels.cpu.convolution import PANEL, ROWS, Filters, Taps, convolve
 from opserve.kernels.cpu.epilogue import Epilogue, Finish, write_row

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Literal, TypeAlias
 
-from opserve.arrays import Array, namespace, widened
+from opserve.base.arrays import Array, namespace, widened
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Shape, require_rank
 

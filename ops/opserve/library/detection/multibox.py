@@ -6,8 +6,8 @@ from typing import Annotated, TypeAlias
 import msgspec
 import numpy as np
 
-from opserve.arrays import Array, Namespace, namespace, widened
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, Namespace, namespace, widened
+from opserve.base.errors import InvalidInput
 from opserve.library.detection.boxes import convert, decode, encode, overlaps
 from opserve.library.detection.suppression import best_first, survivors
 from opserve.operators.builtin import builtin

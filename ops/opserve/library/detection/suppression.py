@@ -5,8 +5,8 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from opserve.arrays import Array, Namespace, namespace, widened
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, Namespace, namespace, widened
+from opserve.base.errors import InvalidInput
 from opserve.library.detection.boxes import Format, convert, overlaps
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count

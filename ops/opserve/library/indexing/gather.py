@@ -3,8 +3,8 @@
 import math
 from typing import Literal
 
-from opserve.arrays import FLOAT32, Array, DType, Namespace, namespace
-from opserve.errors import ShapeMismatch
+from opserve.base.arrays import FLOAT32, Array, DType, Namespace, namespace
+from opserve.base.errors import ShapeMismatch
 from opserve.library.indexing.positions import Mode, checked, positions, scatter_add, whole_numbers
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count, Positive

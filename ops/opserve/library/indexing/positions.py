@@ -2,8 +2,8 @@
 
 from typing import Literal, TypeAlias
 
-from opserve.arrays import Array, namespace, widened
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, namespace, widened
+from opserve.base.errors import InvalidInput
 
 Mode: TypeAlias = Literal["clip", "wrap", "raise"]
 

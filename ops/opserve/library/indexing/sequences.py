@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from opserve.arrays import Array, Namespace, namespace
+from opserve.base.arrays import Array, Namespace, namespace
 from opserve.library.indexing.positions import checked, whole_numbers
 from opserve.operators.builtin import Options, builtin
 from opserve.operators.shapes import Shape, require, require_rank, with_dim

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opserve.arrays import Array, Namespace, widened
+from opserve.base.arrays import Array, Namespace, widened
 from opserve.library.detection.suppression import best_first, survivors
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Shape, require_rank, same

@@ -2,9 +2,9 @@
 
 from typing import Any, Literal
 
-from opserve.arrays import FLOAT64, Array, DType, Namespace
-from opserve.errors import InvalidInput
-from opserve.limits import limits
+from opserve.base.arrays import FLOAT64, Array, DType, Namespace
+from opserve.base.errors import InvalidInput
+from opserve.base.limits import limits
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Extent
 from opserve.operators.resources import Random

@@ -1,6 +1,6 @@
 """Primitives that draw from distributions which no formula of uniform numbers gives."""
 
-from opserve.arrays import Array, Namespace
+from opserve.base.arrays import Array, Namespace
 from opserve.operators.builtin import builtin
 from opserve.operators.resources import Random
 

@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import FLOAT32, Array, DType, sum_to_shape
-from opserve.errors import InvalidInput
+from opserve.base.arrays import FLOAT32, Array, DType, sum_to_shape
+from opserve.base.errors import InvalidInput
 from opserve.expr.algebra import is_integer
 from opserve.expr.nodes import PrimExpr
 from opserve.library.ufuncs import SPECIAL, UFUNCS, Ufunc

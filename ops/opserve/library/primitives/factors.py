@@ -4,8 +4,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opserve.arrays import Array, Namespace, namespace
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, Namespace, namespace
+from opserve.base.errors import InvalidInput
 from opserve.library.primitives.matrices import own_dtype, real_dtype, side_of, solved
 from opserve.library.primitives.products import adjoint
 from opserve.operators.builtin import builtin

@@ -5,8 +5,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from opserve.arrays import Array, DType, Namespace, widened
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, DType, Namespace, widened
+from opserve.base.errors import InvalidInput
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Extent
 from opserve.operators.shapes import Shape, normalize_axis, require, with_dim

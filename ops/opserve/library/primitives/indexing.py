@@ -6,8 +6,8 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from opserve.arrays import Array, Namespace, namespace, sum_to_shape, to_host
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, Namespace, namespace, sum_to_shape, to_host
+from opserve.base.errors import InvalidInput
 from opserve.library.indexing.positions import checked, scatter_add
 from opserve.library.shaping.growing import stretched
 from opserve.operators.builtin import builtin

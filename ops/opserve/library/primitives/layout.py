@@ -2,8 +2,8 @@
 
 from typing import Any, TypeAlias
 
-from opserve.arrays import Array, Namespace, sum_to_shape
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, Namespace, sum_to_shape
+from opserve.base.errors import InvalidInput
 from opserve.library.shaping.growing import stretched
 from opserve.library.shaping.slices import embed, window_of, window_shape
 from opserve.operators.builtin import builtin

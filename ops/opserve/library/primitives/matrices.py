@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array, DType, Namespace, namespace, sum_to_shape
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, DType, Namespace, namespace, sum_to_shape
+from opserve.base.errors import InvalidInput
 from opserve.library.primitives.products import adjoint
 from opserve.library.slopes import product_of_others
 from opserve.operators.builtin import builtin

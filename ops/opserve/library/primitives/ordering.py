@@ -2,7 +2,7 @@
 
 from typing import Literal
 
-from opserve.arrays import Array, Namespace
+from opserve.base.arrays import Array, Namespace
 from opserve.library.primitives.reductions import reduced_shape
 from opserve.library.reductions import require_elements
 from opserve.operators.builtin import builtin

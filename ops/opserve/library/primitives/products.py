@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opserve.arrays import Array, DType, Namespace, sum_to_shape, widened
+from opserve.base.arrays import Array, DType, Namespace, sum_to_shape, widened
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Shape, broadcast, maximum, minimum, require, require_rank, same, show
 

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array, DType, widened
+from opserve.base.arrays import Array, DType, widened
 from opserve.library.reductions import (
     Axes,
     remaining_shape,

@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opserve.arrays import Array, DType, Namespace, namespace, widened
+from opserve.base.arrays import Array, DType, Namespace, namespace, widened
 from opserve.library.primitives.ordering import shape_along_axis
 from opserve.library.reductions import summed_backwards
 from opserve.library.slopes import gap, precise

@@ -9,9 +9,9 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opserve.arrays import Array, DType, Namespace, to_host
-from opserve.errors import InvalidInput
-from opserve.limits import limits
+from opserve.base.arrays import Array, DType, Namespace, to_host
+from opserve.base.errors import InvalidInput
+from opserve.base.limits import limits
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Dim, Shape, product, require_rank
 

@@ -5,7 +5,7 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from opserve.arrays import Array, namespace
+from opserve.base.arrays import Array, namespace
 
 State: TypeAlias = Sequence[Array]  # the hidden state and, in an LSTM, the cell state
 # From the new state's gradient to those of the cell's three arguments.

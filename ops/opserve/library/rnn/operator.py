@@ -7,8 +7,8 @@ from typing import Annotated, Any, NamedTuple
 
 import msgspec
 
-from opserve.arrays import Array, namespace, widened
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, namespace, widened
+from opserve.base.errors import InvalidInput
 from opserve.library.indexing.positions import checked
 from opserve.library.rnn.cells import CELLS, Cell, Clip, State, lstm_cell
 from opserve.library.rnn.scan import Scan

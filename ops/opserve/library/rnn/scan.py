@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from opserve.arrays import Array, namespace
+from opserve.base.arrays import Array, namespace
 from opserve.library.rnn.cells import Cell, Pullback, State
 from opserve.library.rnn.weights import Weights
 

@@ -7,7 +7,7 @@ stacks its gates: input, forget, candidate, output for an LSTM; reset, update, c
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, Self, TypeAlias
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.operators.shapes import Dim
 
 Mode: TypeAlias = Literal["rnn_relu", "rnn_tanh", "lstm", "gru"]

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from opserve.arrays import Array, namespace, widened
+from opserve.base.arrays import Array, namespace, widened
 from opserve.library.sampling.points import channels_first, channels_last
 
 

@@ -7,7 +7,7 @@ import math
 from collections.abc import Mapping
 from typing import Any, Literal, TypeAlias
 
-from opserve.arrays import Array, Namespace, namespace, widened
+from opserve.base.arrays import Array, Namespace, namespace, widened
 from opserve.library.sampling.points import Between, Points, channels_first, channels_last
 from opserve.library.sums import sum_except
 from opserve.library.windows import Margins, Slide, Steps, Window

@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple, Self
 
-from opserve.arrays import Array, namespace
-from opserve.limits import limits
+from opserve.base.arrays import Array, namespace
+from opserve.base.limits import limits
 
 
 class _Corner(NamedTuple):

@@ -9,11 +9,11 @@ from typing import Annotated, Any, TypeAlias
 import msgspec
 import numpy as np
 
-from opserve.arrays import Array, DType, namespace, widened
-from opserve.errors import InvalidInput, TooLarge
+from opserve.base.arrays import Array, DType, namespace, widened
+from opserve.base.errors import InvalidInput, TooLarge
+from opserve.base.limits import limits
 from opserve.library.sampling.bins import Bins
 from opserve.library.sampling.points import Between, channels_first, channels_last
-from opserve.limits import limits
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.shapes import Dim, Shape, exact_quotient, require_rank

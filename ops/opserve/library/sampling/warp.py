@@ -3,8 +3,8 @@
 import math
 from typing import Literal
 
-from opserve.arrays import Array, namespace, widened
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, namespace, widened
+from opserve.base.errors import InvalidInput
 from opserve.library.sampling.points import Between, Points, channels_first, channels_last
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count

@@ -4,8 +4,8 @@ from collections.abc import Sequence
 from itertools import chain
 from typing import Literal
 
-from opserve.arrays import Array, Namespace, sum_to_shape, widened
-from opserve.errors import InvalidInput, ShapeMismatch
+from opserve.base.arrays import Array, Namespace, sum_to_shape, widened
+from opserve.base.errors import InvalidInput, ShapeMismatch
 from opserve.library.shaping.slices import on_axis
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count

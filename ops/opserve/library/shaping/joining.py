@@ -4,10 +4,10 @@ from collections.abc import Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
-from opserve.arrays import Array, Namespace
-from opserve.errors import InvalidInput, ShapeMismatch
+from opserve.base.arrays import Array, Namespace
+from opserve.base.errors import InvalidInput, ShapeMismatch
+from opserve.base.limits import limits
 from opserve.library.shaping.slices import embed, on_axis
-from opserve.limits import limits
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.own import Traits

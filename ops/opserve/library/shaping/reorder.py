@@ -1,7 +1,7 @@
 """The same elements in another order."""
 
-from opserve.arrays import Array, Namespace
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, Namespace
+from opserve.base.errors import InvalidInput
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Positive
 from opserve.operators.own import Traits

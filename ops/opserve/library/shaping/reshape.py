@@ -3,8 +3,8 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from opserve.arrays import Array
-from opserve.errors import InvalidInput, ShapeMismatch
+from opserve.base.arrays import Array
+from opserve.base.errors import InvalidInput, ShapeMismatch
 from opserve.operators.builtin import builtin
 from opserve.operators.own import Traits
 from opserve.operators.shapes import (

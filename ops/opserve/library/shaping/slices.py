@@ -7,8 +7,8 @@ from typing import Annotated, Any, TypeAlias
 
 import msgspec
 
-from opserve.arrays import Array, Namespace, namespace
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array, Namespace, namespace
+from opserve.base.errors import InvalidInput
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count
 from opserve.operators.own import Traits

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array, DType
+from opserve.base.arrays import Array, DType
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import Node
 from opserve.passes.onnx.editing import add_beside, attributes, onnx_pattern

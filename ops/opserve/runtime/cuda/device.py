@@ -11,8 +11,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array, is_text
-from opserve.errors import TooLarge
+from opserve.base.arrays import Array, is_text
+from opserve.base.errors import TooLarge
 from opserve.graph.inference import blame
 from opserve.graph.nodes import Value
 from opserve.graph.program import Program, last_uses

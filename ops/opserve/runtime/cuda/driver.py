@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve.arrays import Array
-from opserve.errors import Unavailable
+from opserve.base.arrays import Array
+from opserve.base.errors import Unavailable
 
 _BLOCK, _MOST_BLOCKS = 256, 1 << 16
 _WORKSPACE_BYTES = 32 << 20

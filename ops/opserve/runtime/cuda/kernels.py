@@ -3,7 +3,7 @@
 import math
 from collections.abc import Sequence
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.expr.nodes import PrimExpr
 from opserve.kernels.cuda.sources import LAYERS, broadcast_layout, formula_source
 from opserve.kernels.formulas import generalized

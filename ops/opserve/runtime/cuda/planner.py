@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
-from opserve.arrays import FLOAT32, Array
+from opserve.base.arrays import FLOAT32, Array
 from opserve.graph.nodes import Node, Value
 from opserve.graph.program import Program
 from opserve.graph.steps import Forward, Step

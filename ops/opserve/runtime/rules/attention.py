@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import NamedTuple
 
-from opserve.arrays import FLOAT32
+from opserve.base.arrays import FLOAT32
 from opserve.expr.nodes import FLOAT, Var
 from opserve.graph.nodes import Value
 from opserve.graph.steps import Forward, Step

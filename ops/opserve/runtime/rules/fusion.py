@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.expr.nodes import Apply, FloatImm, PrimExpr, Var
 from opserve.graph.nodes import Value
 from opserve.graph.steps import Forward

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from opserve.arrays import Array
-from opserve.errors import InvalidInput
+from opserve.base.arrays import Array
+from opserve.base.errors import InvalidInput
 from opserve.graph.steps import Forward, Step
 from opserve.kernels.cpu.gather import gather as gather_rows
 from opserve.library.indexing.positions import checked

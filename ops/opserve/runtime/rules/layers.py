@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.graph.steps import Forward
 from opserve.kernels.cpu import sliding, winograd
 from opserve.kernels.cpu.convolution import MAX_TAPS, Filters, Taps, convolve

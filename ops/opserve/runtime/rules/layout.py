@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import placeholder
+from opserve.base.arrays import placeholder
 from opserve.graph.steps import Forward
 from opserve.kernels.cpu.views import View
 from opserve.library.shaping.slices import window_of

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from opserve.arrays import FLOAT32
+from opserve.base.arrays import FLOAT32
 from opserve.graph.nodes import Value
 from opserve.graph.steps import Forward
 from opserve.kernels.cpu.convolution import PANEL, convolve

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from opserve.arrays import FLOAT32, FLOAT64
+from opserve.base.arrays import FLOAT32, FLOAT64
 from opserve.expr.nodes import FLOAT, Apply, FloatImm
 from opserve.graph.steps import Forward
 from opserve.kernels.cpu.reduction import reduce

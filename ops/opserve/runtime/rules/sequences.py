@@ -6,7 +6,7 @@ from functools import partial
 
 import numpy as np
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.graph.steps import Forward
 from opserve.kernels.cpu import rows
 from opserve.kernels.cpu.convolution import Filters, convolve

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from opserve.errors import ShapeMismatch
+from opserve.base.errors import ShapeMismatch
 from opserve.operators.shapes import product, same, show
 from opserve.tracing.dispatch import Tensor, implements
 from opserve.tracing.functions.creation import arange

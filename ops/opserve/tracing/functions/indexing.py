@@ -4,7 +4,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve.errors import ShapeMismatch
+from opserve.base.errors import ShapeMismatch
 from opserve.operators.shapes import is_negative, merge, require, show
 from opserve.tracing.dispatch import UFUNC_METHODS, Tensor, implements
 from opserve.tracing.functions.views import as_size, broadcast_to, expand_dims, squeeze, transpose

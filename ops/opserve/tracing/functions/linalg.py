@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.errors import ShapeMismatch
+from opserve.base.errors import ShapeMismatch
 from opserve.library.primitives.matrices import side_of
 from opserve.operators.shapes import maximum, normalize_axes, product, require_rank, show
 from opserve.tracing.dispatch import Tensor, implements

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.errors import ShapeMismatch
+from opserve.base.errors import ShapeMismatch
 from opserve.operators.shapes import maximum, minimum, normalize_axes, same, show
 from opserve.tracing.dispatch import Tensor, implements
 from opserve.tracing.functions.einsum import Term, contracted, contracted_all

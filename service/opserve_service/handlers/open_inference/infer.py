@@ -6,13 +6,13 @@ from typing import Any
 from msgspec import ValidationError, convert
 from msgspec.structs import replace
 
-from opserve.arrays import BYTES, STRING, Array
-from opserve.errors import InvalidInput, excerpt, unknown_name
-from opserve.formats import wire
-from opserve.formats.messages import Env
+from opserve.base.arrays import BYTES, STRING, Array
+from opserve.base.errors import InvalidInput, excerpt, unknown_name
+from opserve.base.text import as_strings
 from opserve.graph.interface import listed
 from opserve.operators.base import Operator
-from opserve.text import as_strings
+from opserve.wire import encoding as wire
+from opserve.wire.messages import Env
 from opserve_service.handlers.context import Context, Loaded
 from opserve_service.handlers.jobs import Answer, Job, answer_with
 from opserve_service.handlers.open_inference.messages import (

@@ -7,14 +7,14 @@ from typing import Any
 import numpy as np
 from msgspec import Struct
 
-from opserve.arrays import BYTES, DTYPES, STRING, Array, DType, is_text
-from opserve.bare import check_nesting, checked_shape, from_numbers
-from opserve.errors import BadBody, BadMediaType, InvalidInput, OpserveError, TooLarge, excerpt
-from opserve.formats import wire
-from opserve.formats.tensors import Size, from_bytes, to_bytes, to_numbers
-from opserve.limits import limits
-from opserve.operators.specs import Spec
-from opserve.text import as_strings, from_items
+from opserve.base.arrays import BYTES, DTYPES, STRING, Array, DType, is_text
+from opserve.base.bare import check_nesting, checked_shape, from_numbers
+from opserve.base.errors import BadBody, BadMediaType, InvalidInput, OpserveError, TooLarge, excerpt
+from opserve.base.limits import limits
+from opserve.base.specs import Spec
+from opserve.base.text import as_strings, from_items
+from opserve.wire import encoding as wire
+from opserve.wire.tensors import Size, from_bytes, to_bytes, to_numbers
 from opserve_service.handlers.jobs import Job
 
 HEADER_LENGTH = "inference-header-content-length"

@@ -2,9 +2,9 @@
 
 from typing import Any
 
-from opserve.errors import OpserveError
+from opserve.base.errors import OpserveError
+from opserve.base.version import VERSION
 from opserve.operators.registry import registry
-from opserve.version import VERSION
 from opserve_service.handlers.context import Context, Loaded
 from opserve_service.handlers.jobs import Job, is_batched
 from opserve_service.handlers.open_inference.messages import DATATYPES, datatype, dims

@@ -5,8 +5,9 @@ from contextlib import suppress
 from functools import lru_cache
 from typing import Any, NamedTuple
 
-from opserve.arrays import FLOAT32, FLOAT64, STRING, DType, is_text
-from opserve.errors import InvalidGraph, InvalidInput, MissingOp, NotFound, OpserveError, unknown_name
+from opserve.base.arrays import FLOAT32, FLOAT64, STRING, DType, is_text
+from opserve.base.errors import InvalidGraph, InvalidInput, MissingOp, NotFound, OpserveError, unknown_name
+from opserve.base.specs import Spec
 from opserve.graph.graph import Graph
 from opserve.graph.inference import infer
 from opserve.graph.interface import listed, required_inputs
@@ -17,7 +18,6 @@ from opserve.operators.kwargs import REQUIRED
 from opserve.operators.own import own_side
 from opserve.operators.registry import registry
 from opserve.operators.solver import Solver
-from opserve.operators.specs import Spec
 from opserve_service.handlers.context import Context, Loaded
 from opserve_service.handlers.jobs import Job
 

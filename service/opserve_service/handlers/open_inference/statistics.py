@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opserve.errors import NotFound, unknown_name
+from opserve.base.errors import NotFound, unknown_name
 from opserve_service.handlers.context import Context
 from opserve_service.handlers.jobs import Job
 from opserve_service.handlers.routes import route

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
-from opserve.arrays import DType
+from opserve.base.arrays import DType
+from opserve.base.errors import InvalidInput, ShapeMismatch
 from opserve.composites.base import BuiltinComposite
-from opserve.errors import InvalidInput, ShapeMismatch
 from opserve.operators.shapes import Dim, Shape, merge, show
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.stand_in import apply, as_stand_in

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opserve.arrays import Array
+from opserve.base.arrays import Array
 from opserve.composites.base import composite
 from opserve.composites.mxnet.classic.common import require_floats, require_shape
 from opserve.operators.builtin import builtin

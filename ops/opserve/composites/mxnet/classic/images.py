@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 
+from opserve.base.errors import InvalidInput
 from opserve.composites.base import composite
 from opserve.composites.mxnet.classic.common import Decorator
-from opserve.errors import InvalidInput
 from opserve.library.distributions import OTHER_NUMBERS, Deviation
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.resources import Random

@@ -2,6 +2,7 @@
 
 from typing import Any, TypeAlias
 
+from opserve.base.errors import InvalidInput
 from opserve.composites.base import composite
 from opserve.composites.mxnet.classic.common import (
     TWO_OUTPUTS,
@@ -11,7 +12,6 @@ from opserve.composites.mxnet.classic.common import (
     whole,
     zeros,
 )
-from opserve.errors import InvalidInput
 from opserve.library.shaping.slices import window_of, window_shape
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.shapes import normalize_axis, product, require, require_rank

@@ -3,9 +3,9 @@
 import math
 from typing import Any
 
+from opserve.base.errors import ShapeMismatch
 from opserve.composites.base import composite
 from opserve.composites.mxnet.classic.common import TWO_OUTPUTS, Decorator, require_floats, zeros
-from opserve.errors import ShapeMismatch
 from opserve.library.primitives.matrices import side_of
 from opserve.operators.shapes import Dim, merge, require, require_rank, same, show
 from opserve.tracing.dispatch import Tensor

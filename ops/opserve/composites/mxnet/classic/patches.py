@@ -5,9 +5,9 @@ from typing import Annotated, TypeAlias
 
 import msgspec
 
+from opserve.base.errors import InvalidInput, TooLarge
 from opserve.composites.base import composite
 from opserve.composites.mxnet.classic.common import arange, require_floats, require_shape, zeros
-from opserve.errors import InvalidInput, TooLarge
 from opserve.library.windows import Margins, Steps, Window
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.shapes import exact_quotient, product, require, require_rank

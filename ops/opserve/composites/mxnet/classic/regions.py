@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opserve.arrays import Array, Namespace
+from opserve.base.arrays import Array, Namespace
 from opserve.composites.base import composite
 from opserve.composites.mxnet.classic.common import TWO_OUTPUTS, arange, require_floats, require_shape, whole
 from opserve.operators.builtin import builtin

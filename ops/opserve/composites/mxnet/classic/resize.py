@@ -4,9 +4,9 @@ import math
 from collections.abc import Callable
 from typing import Literal, NamedTuple
 
+from opserve.base.errors import InvalidInput
 from opserve.composites.base import composite
 from opserve.composites.mxnet.classic.common import arange
-from opserve.errors import InvalidInput
 from opserve.operators.kwargs import Positive
 from opserve.operators.shapes import Dim, minimum, require, require_rank
 from opserve.tracing.dispatch import Tensor

@@ -5,12 +5,12 @@ from collections.abc import Callable
 from inspect import Parameter, Signature
 from typing import Any, Literal, TypeAlias
 
-from opserve.arrays import Namespace
+from opserve.base.arrays import Namespace
+from opserve.base.errors import InvalidInput
+from opserve.base.limits import limits
 from opserve.composites.base import composite
 from opserve.composites.mxnet.classic.common import TWO_OUTPUTS, require_floats, require_shape
-from opserve.errors import InvalidInput
 from opserve.library.distributions import OTHER_NUMBERS, Deviation, FloatType
-from opserve.limits import limits
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.resources import Random

@@ -5,9 +5,9 @@ from typing import Any, TypeAlias, Unpack
 
 import numpy as np
 
-from opserve.arrays import FLOAT32, DType
+from opserve.base.arrays import FLOAT32, DType
+from opserve.base.errors import InvalidInput
 from opserve.composites.base import composite
-from opserve.errors import InvalidInput
 from opserve.operators.builtin import Options
 from opserve.tracing.dispatch import Tensor
 

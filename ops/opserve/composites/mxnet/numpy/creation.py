@@ -4,7 +4,7 @@ from typing import Literal
 
 import numpy as np
 
-from opserve.arrays import DTYPES, FLOAT32, DType
+from opserve.base.arrays import DTYPES, FLOAT32, DType
 from opserve.composites.base import composite
 from opserve.composites.mxnet.numpy.common import as_dtype, define
 from opserve.operators.kwargs import Count

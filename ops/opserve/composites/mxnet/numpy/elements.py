@@ -4,7 +4,8 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from opserve.arrays import FLOAT64
+from opserve.base.arrays import FLOAT64
+from opserve.base.errors import InvalidInput
 from opserve.composites.base import composite
 from opserve.composites.mxnet.numpy.common import (
     RIGHT_GRADIENT,
@@ -14,7 +15,6 @@ from opserve.composites.mxnet.numpy.common import (
     integral,
     promoted,
 )
-from opserve.errors import InvalidInput
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.expansion import values_of
 from opserve.tracing.stand_in import apply

@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from opserve.arrays import FLOAT64
+from opserve.base.arrays import FLOAT64
 from opserve.composites.base import composite
 from opserve.composites.mxnet.numpy.common import RIGHT_GRADIENT, Ints, floating, numbered, promoted
 from opserve.operators.kwargs import Count, Positive

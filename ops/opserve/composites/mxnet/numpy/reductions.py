@@ -2,7 +2,7 @@
 
 from typing import Any, Literal
 
-from opserve.arrays import FLOAT32, FLOAT64, DType
+from opserve.base.arrays import FLOAT32, FLOAT64, DType
 from opserve.composites.base import composite
 from opserve.composites.mxnet.numpy.common import Ints, define, floating, integral, numbered
 from opserve.operators.kwargs import Count

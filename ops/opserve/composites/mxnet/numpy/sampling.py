@@ -4,10 +4,10 @@ from collections.abc import Callable
 from inspect import Parameter, Signature
 from typing import Any
 
-from opserve.arrays import FLOAT32, FLOAT64, DType
+from opserve.base.arrays import FLOAT32, FLOAT64, DType
+from opserve.base.errors import InvalidInput
 from opserve.composites.base import composite
 from opserve.composites.mxnet.numpy.common import define, floating, numbered
-from opserve.errors import InvalidInput
 from opserve.library.distributions import OTHER_NUMBERS
 from opserve.operators.kwargs import Count
 from opserve.operators.resources import Random

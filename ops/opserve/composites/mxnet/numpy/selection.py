@@ -2,10 +2,10 @@
 
 from typing import Any
 
+from opserve.base.errors import InvalidInput
 from opserve.composites.base import composite
 from opserve.composites.mxnet.numpy.common import define
 from opserve.composites.subgraphs import numbered_outputs
-from opserve.errors import InvalidInput
 from opserve.operators.shapes import normalize_axis, require
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.expansion import values_of

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+from opserve.base.errors import InvalidInput
+from opserve.base.limits import limits
 from opserve.composites.base import composite
 from opserve.composites.mxnet.numpy.common import RIGHT_GRADIENT, Ints, as_dtype, define, promoted
 from opserve.composites.subgraphs import numbered_outputs
-from opserve.errors import InvalidInput
-from opserve.limits import limits
 from opserve.operators.kwargs import Count
 from opserve.operators.shapes import Dim, Shape, exact_quotient, product, same
 from opserve.tracing.dispatch import Tensor

@@ -4,12 +4,12 @@ import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from opserve.base.specs import Spec
 from opserve.formats.onnx.lowering import COMPLEX, RULES, emit, is_complex, no_form
 from opserve.formats.onnx.rules.core import shaped_like
 from opserve.formats.onnx.rules.elements import as_dtype
 from opserve.library.primitives.elementwise import Elementwise
 from opserve.operators.shapes import maximum
-from opserve.operators.specs import Spec
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.stand_in import apply
 from opserve.tracing.symbolic import numpy as np

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from opserve.base.specs import Spec
 from opserve.formats.onnx.lowering import emit, exports, no_form
 from opserve.formats.onnx.messages import value_info
 from opserve.formats.onnx.rules.core import shaped_like, sizes
@@ -12,7 +13,6 @@ from opserve.graph.nodes import Value
 from opserve.graph.splicing import spliced
 from opserve.operators.function import as_list
 from opserve.operators.solver import Solver, has_holes
-from opserve.operators.specs import Spec
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.symbolic import numpy as np
 

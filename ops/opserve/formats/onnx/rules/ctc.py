@@ -2,7 +2,7 @@
 
 import math
 
-from opserve.arrays import widened
+from opserve.base.arrays import widened
 from opserve.composites.control.flow import scan
 from opserve.formats.onnx.lowering import emit, exports
 from opserve.formats.onnx.rules.reductions import along

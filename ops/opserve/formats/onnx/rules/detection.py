@@ -3,7 +3,8 @@
 import math
 from typing import Any
 
-from opserve.arrays import widened
+from opserve.base.arrays import widened
+from opserve.base.specs import Spec
 from opserve.formats.onnx.lowering import emit, exports, no_form
 from opserve.formats.onnx.rules.core import shaped_like
 from opserve.formats.onnx.rules.own_code import own_code
@@ -12,7 +13,6 @@ from opserve.library.detection.boxes import Format, convert, decode
 from opserve.library.detection.proposal import cell_anchors
 from opserve.operators.call import Call
 from opserve.operators.shapes import Dim, Hole, minimum, product
-from opserve.operators.specs import Spec
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.stand_in import as_stand_in
 from opserve.tracing.symbolic import numpy as np

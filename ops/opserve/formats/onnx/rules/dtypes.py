@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import DType
+from opserve.base.arrays import DType
 from opserve.formats.onnx.lowering import emit, no_form
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.stand_in import as_stand_in

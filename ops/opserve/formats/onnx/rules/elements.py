@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
-from opserve.arrays import widened
+from opserve.base.arrays import widened
 from opserve.composites.onnx.arithmetic import SAME_AS_UFUNC
 from opserve.expr.nodes import PrimExpr
 from opserve.formats.onnx.lowering import emit, exports, no_form

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
-from opserve.arrays import widened
+from opserve.base.arrays import widened
 from opserve.formats.onnx.lowering import emit, exports, no_form
 from opserve.formats.onnx.rules.core import shaped_like
 from opserve.formats.onnx.rules.dtypes import held

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opserve.errors import OpserveError
+from opserve.base.errors import OpserveError
 from opserve.expr.functions import FUNCTIONS
 from opserve.expr.nodes import PrimExpr, Undecidable, Var, fold
 from opserve.formats.onnx.lowering import OTHERS, RULES, no_form

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from opserve.arrays import widened
+from opserve.base.arrays import widened
 from opserve.composites.onnx.windows import unfold
 from opserve.formats.onnx.lowering import emit, exports
 from opserve.formats.onnx.rules.layers import has_kernels, window_sums

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
-from opserve.arrays import widened
+from opserve.base.arrays import widened
 from opserve.composites.control.flow import scan
 from opserve.formats.onnx.lowering import emit, exports
 from opserve.formats.onnx.rules.layers import settled

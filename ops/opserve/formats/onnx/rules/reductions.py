@@ -3,13 +3,13 @@
 import math
 from typing import Any
 
-from opserve.arrays import widened
+from opserve.base.arrays import widened
+from opserve.base.specs import Spec
 from opserve.formats.onnx.lowering import emit, exports
 from opserve.formats.onnx.rules.core import shaped_like
 from opserve.formats.onnx.rules.dtypes import held
 from opserve.operators.call import Call
 from opserve.operators.shapes import normalize_axes, product, with_dim
-from opserve.operators.specs import Spec
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.stand_in import as_stand_in
 from opserve.tracing.symbolic import numpy as np

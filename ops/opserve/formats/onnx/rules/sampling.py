@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from opserve.arrays import widened
+from opserve.base.arrays import widened
+from opserve.base.specs import Spec
 from opserve.composites.onnx.sampling import deform_conv, grid_sample, taps_around
 from opserve.composites.onnx.windows import tap_places
 from opserve.formats.onnx.lowering import emit, exports, no_form
@@ -12,7 +13,6 @@ from opserve.library.windows import Window
 from opserve.operators.call import Call
 from opserve.operators.shapes import Dim, Shape, exact_quotient
 from opserve.operators.solver import has_holes
-from opserve.operators.specs import Spec
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.stand_in import apply, as_stand_in
 from opserve.tracing.symbolic import numpy as np

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from opserve.arrays import widened
+from opserve.base.arrays import widened
 from opserve.formats.onnx.lowering import emit, exports
 from opserve.formats.onnx.rules.dtypes import held
 from opserve.formats.onnx.rules.own_code import own_code

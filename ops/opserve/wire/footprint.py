@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from opserve.limits import limits
+from opserve.base.limits import limits
 
 _WORST_PER_BYTE = 80
 # What each mark of JSON stands for: an item with its place in a list and in arrays, a list, a map, an entry.

@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from opserve.arrays import Array
-from opserve.bare import as_tensor, settle_like
+from opserve.base.arrays import Array
+from opserve.base.bare import as_tensor, settle_like
 from opserve.operators.solver import PartialShape
 
 

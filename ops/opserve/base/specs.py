@@ -6,9 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve.arrays import Array, is_text
-from opserve.operators.solver import PartialShape
-from opserve.text import text_length
+from opserve.base.arrays import Array, is_text
+from opserve.base.text import text_length
 
 
 class Spec(NamedTuple):
@@ -36,7 +35,7 @@ def byte_count(specs: Sequence[Any]) -> int:
     return count
 
 
-def fits(shape: tuple[int, ...], promised: PartialShape | None) -> bool:
+def fits(shape: tuple[int, ...], promised: Sequence[Any] | None) -> bool:
     if promised is None:
         return True
     return len(shape) == len(promised) and all(b in (a, None) for a, b in zip(shape, promised, strict=True))

@@ -6,10 +6,10 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import FLOAT32, FLOAT64, STRING, Array, DType, is_text
-from opserve.errors import InvalidInput, OpserveError, ShapeMismatch, TooLarge, excerpt
-from opserve.limits import limits
-from opserve.text import as_text, first_item
+from opserve.base.arrays import FLOAT32, FLOAT64, STRING, Array, DType, is_text
+from opserve.base.errors import InvalidInput, OpserveError, ShapeMismatch, TooLarge, excerpt
+from opserve.base.limits import limits
+from opserve.base.text import as_text, first_item
 
 NOT_FINITE = ("NaN", "Infinity", "-Infinity")
 _FLOAT32_EXACT, _FLOAT64_EXACT = 2.0**24, 2.0**53  # from these sizes on, they round whole numbers

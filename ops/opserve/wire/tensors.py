@@ -8,12 +8,12 @@ from typing import Annotated, Any, Literal, TypeAlias
 import msgspec
 import numpy as np
 
-from opserve.arrays import BYTES, DTYPE_NAMES, TENSOR_DTYPES, Array, DType, is_text
-from opserve.bare import NOT_FINITE, Bare, checked_shape, from_numbers
-from opserve.errors import InvalidInput
-from opserve.limits import limits
-from opserve.operators.specs import Spec
-from opserve.text import from_items
+from opserve.base.arrays import BYTES, DTYPE_NAMES, TENSOR_DTYPES, Array, DType, is_text
+from opserve.base.bare import NOT_FINITE, Bare, checked_shape, from_numbers
+from opserve.base.errors import InvalidInput
+from opserve.base.limits import limits
+from opserve.base.specs import Spec
+from opserve.base.text import from_items
 
 DTypeName: TypeAlias = Literal[
     "bool", "uint8", "uint16", "uint32", "uint64", "int8", "int16", "int32", "int64",

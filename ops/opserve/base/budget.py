@@ -10,8 +10,8 @@ from dataclasses import dataclass
 from typing import Generic, NamedTuple, TypeVar
 from weakref import WeakSet, WeakValueDictionary
 
-from opserve.arrays import Array
-from opserve.limits import limits
+from opserve.base.arrays import Array
+from opserve.base.limits import limits
 
 T = TypeVar("T")
 

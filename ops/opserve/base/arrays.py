@@ -7,7 +7,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from opserve.optional import full_install
+from opserve.base.optional import full_install
 
 Array: TypeAlias = Any  # a NumPy or CuPy array; the two have no common static type
 Namespace: TypeAlias = Any  # the module `numpy` or `cupy`

@@ -12,12 +12,12 @@ from typing import Any, TypeAlias
 import msgspec
 import numpy as np
 
-from opserve.bare import Bare, exact
-from opserve.errors import BadBody, InvalidInput, TooLarge
+from opserve.base.bare import Bare, exact
+from opserve.base.errors import BadBody, InvalidInput, TooLarge
 from opserve.expr.nodes import Expr
-from opserve.formats.footprint import check_json, check_msgpack
-from opserve.formats.tensors import JsonTensor, MsgpackTensor, dtype_name, to_bytes, to_numbers
 from opserve.operators.kwargs import to_native
+from opserve.wire.footprint import check_json, check_msgpack
+from opserve.wire.tensors import JsonTensor, MsgpackTensor, dtype_name, to_bytes, to_numbers
 
 MSGPACK, JSON = "application/msgpack", "application/json"
 

@@ -3,7 +3,7 @@
 import sys
 from dataclasses import dataclass
 
-from opserve.errors import InvalidGraph, TooLarge
+from opserve.base.errors import InvalidGraph, TooLarge
 
 MAX_NESTING = 16
 

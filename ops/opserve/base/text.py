@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve.arrays import BYTES, STRING, Array, DType, is_text, shown
-from opserve.errors import InvalidInput, excerpt
+from opserve.base.arrays import BYTES, STRING, Array, DType, is_text, shown
+from opserve.base.errors import InvalidInput, excerpt
 
 
 def from_items(items: Sequence[Any], dtype: DType, shape: tuple[int, ...]) -> Array:

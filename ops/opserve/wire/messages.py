@@ -4,7 +4,7 @@ from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 
 from msgspec import Meta, Struct
 
-from opserve.formats.tensors import DTypeName, Size
+from opserve.wire.tensors import DTypeName, Size
 
 T = TypeVar("T")
 

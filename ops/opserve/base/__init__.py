@@ -1,0 +1,1 @@
+"""What every other folder builds on: arrays, errors, limits, text and files."""
