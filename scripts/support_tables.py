@@ -5,9 +5,9 @@ from pathlib import Path
 import numpy as np
 import onnx.defs
 
-from opserve.composites.onnx.operator import PREFIX
-from opserve.library.ufuncs import SPECIAL, UFUNCS
+from opserve.dialects.onnx.operators.operator import PREFIX
 from opserve.operators.registry import registry
+from opserve.primitives.ufuncs import SPECIAL, UFUNCS
 from opserve.tracing.dispatch import UFUNC_METHODS
 from opserve.tracing.stand_in import FUNCTIONS, METHODS
 from opserve.tracing.symbolic import UNDISPATCHED

@@ -31,12 +31,12 @@ def received_shape(shape: Sequence[int | str | None] | None) -> PartialShape | N
 
 
 def sent_graph(graph: "opserve.Graph") -> dict[str, Any]:
-    from opserve.engine import write_symbol
+    from opserve.api.engine import write_symbol
 
     return {"symbol": write_symbol(graph), "args": graph.args, "aux": graph.aux}
 
 
 def received_graph(reply: Any) -> "opserve.Graph":
-    from opserve.engine import read_model
+    from opserve.api.engine import read_model
 
     return read_model(reply.symbol, args=received_by_name(reply.args), aux=received_by_name(reply.aux))

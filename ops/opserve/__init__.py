@@ -3,7 +3,7 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from opserve import expr  # noqa: F401  (it notes which files we are imported from)
+from opserve import expr
 from opserve.base import sources  # noqa: F401  (it notes which files we are imported from)
 from opserve.base.errors import (
     BadBody,
@@ -27,7 +27,7 @@ from opserve.base.errors import (
 )
 
 if TYPE_CHECKING:
-    from opserve.engine import (
+    from opserve.api.engine import (
         Aux,
         CustomPass,
         EnvArguments,
@@ -54,7 +54,7 @@ else:
         """The engine loads when one of its names is first used, so a program that only calls never waits."""
         if name not in __all__:
             raise AttributeError(f"module 'opserve' has no attribute {name!r}")
-        return getattr(importlib.import_module("opserve.engine"), name)
+        return getattr(importlib.import_module("opserve.api.engine"), name)
 
     def __dir__() -> list[str]:
         return __all__

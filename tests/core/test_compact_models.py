@@ -9,10 +9,10 @@ import onnxruntime
 import pytest
 
 import opserve
+from opserve.api.models import params_file, read_model, symbol_file
 from opserve.base.errors import InvalidGraph, InvalidInput, TooLarge
 from opserve.base.limits import limits
-from opserve.formats.model import params_file, read_model, symbol_file
-from opserve.formats.params import read_params
+from opserve.dialects.mxnet.files.params import read_params
 from opserve.graph.inference import infer
 from opserve.operators.registry import registry
 

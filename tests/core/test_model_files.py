@@ -8,9 +8,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import opserve
-from opserve.formats.model import read_model
-from opserve.formats.params import read_params, write_params
-from opserve.formats.symbol import write_symbol
+from opserve.api.models import read_model
+from opserve.dialects.mxnet.files.params import read_params, write_params
+from opserve.dialects.mxnet.files.symbol import write_symbol
 from opserve.graph.interface import required_inputs
 from opserve.graph.interpreter import run_graph
 from tests.graphs import assert_close, floats, network, scaled

@@ -7,7 +7,7 @@ import pytest
 
 import opserve
 import opserve.mxnet as mx
-from opserve.formats.model import read_model
+from opserve.api.models import read_model
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
 from opserve.testing import check_op

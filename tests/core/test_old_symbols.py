@@ -6,9 +6,9 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve.formats.model import read_model
-from opserve.formats.params import read_params, write_params
-from opserve.formats.symbol import write_symbol
+from opserve.api.models import read_model
+from opserve.dialects.mxnet.files.params import read_params, write_params
+from opserve.dialects.mxnet.files.symbol import write_symbol
 
 
 def node(op, name, *inputs, **fields):

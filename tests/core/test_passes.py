@@ -4,8 +4,8 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve.formats.model import read_model
-from opserve.formats.symbol import write_symbol
+from opserve.api.models import read_model
+from opserve.dialects.mxnet.files.symbol import write_symbol
 from opserve.graph.interpreter import run_graph
 from tests.graphs import RandomGraph, assert_close, floats, network
 from tests.operators.table import Draw

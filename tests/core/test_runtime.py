@@ -12,17 +12,17 @@ import psutil
 import pytest
 
 import opserve
+from opserve.api.warm import warm_up
 from opserve.graph.interpreter import Interpreter, run_graph
 from opserve.graph.plan_cache import MAX_PLANS
 from opserve.graph.runner import Runner
 from opserve.graph.steps import Backward, Forward
 from opserve.kernels.cpu import compiler, launch, outliers, winograd
 from opserve.kernels.cpu.threads import side_by_side
-from opserve.library.windows import Window
+from opserve.primitives.layers.windows import Window
 from opserve.runtime import slicing
 from opserve.runtime.device import Cpu
 from opserve.runtime.rules import lower
-from opserve.runtime.warm import warm_up
 from tests.graphs import RandomGraph, assert_close, floats, network, seeds
 from tests.operators import table
 

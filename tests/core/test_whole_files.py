@@ -15,7 +15,7 @@ import pytest
 import opserve
 import opserve.mxnet as mx
 from opserve.base.files import replacing
-from opserve.formats.onnx import writing
+from opserve.dialects.onnx.files import writing
 from opserve_service.cli.projects import new
 
 X = np.ones((1, 100), "float32")
@@ -171,7 +171,7 @@ def test_pipes_and_standard_output_are_written_directly(tmp_path):
         write(pipe)
         assert reader.read() == "new" and pipe.is_fifo()
     (link := tmp_path / "out.json").symlink_to("/dev/stdout")
-    code = "import sys, opserve.files as f\nwith f.replacing(sys.argv[1]) as (x,): x.write_text('new')"
+    code = "import sys, opserve.base.files as f\nwith f.replacing(sys.argv[1]) as (x,): x.write_text('new')"
     for path in "/dev/stdout", link:
         with (tmp_path / "redirected").open("w+") as output:
             subprocess.run([sys.executable, "-c", code, path], stdout=output, check=True)

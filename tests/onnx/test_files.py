@@ -11,8 +11,8 @@ import onnx.parser
 import pytest
 
 import opserve
-from opserve.formats.onnx import writing
-from opserve.formats.symbol import read_symbol, write_symbol
+from opserve.dialects.mxnet.files.symbol import read_symbol, write_symbol
+from opserve.dialects.onnx.files import writing
 from tests.onnx.models import check, runtimes, written
 from tests.onnx.test_control import NESTED, RECURRENCE, W, X
 from tests.tracing.compare import assert_same, floats

@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import opserve
-from opserve.formats.symbol import read_symbol, write_symbol
+from opserve.dialects.mxnet.files.symbol import read_symbol, write_symbol
 from tests.onnx.models import runtimes, saved, written
 from tests.tracing.compare import assert_same
 

@@ -6,7 +6,7 @@ import pytest
 
 import opserve
 from opserve.composites.derivatives import graph_jvp
-from opserve.composites.onnx.gguf import GGUF_FORMATS
+from opserve.dialects.onnx.operators.gguf import GGUF_FORMATS
 from opserve.graph.interpreter import interpreted, run_graph
 from tests.onnx.models import check, written
 from tests.onnx.test_control import shapes_of

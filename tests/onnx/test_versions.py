@@ -8,8 +8,8 @@ import onnx
 import pytest
 
 import opserve
-from opserve.composites.onnx.operator import OLDEST_OPSET, OnnxOperator
-from opserve.formats.onnx.versions import is_same_between
+from opserve.dialects.onnx.files.versions import is_same_between
+from opserve.dialects.onnx.operators.operator import OLDEST_OPSET, OnnxOperator
 from opserve.operators.registry import registry
 from tests.onnx.models import check, needing, runtimes, saved, written
 from tests.tracing.compare import assert_same, floats

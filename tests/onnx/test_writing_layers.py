@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve.formats.onnx.writing import write_onnx
+from opserve.dialects.onnx.files.writing import write_onnx
 from opserve.graph.interface import infer_shapes
 from tests.onnx.test_writing_operators import run
 from tests.operators import table

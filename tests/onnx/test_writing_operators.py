@@ -8,7 +8,7 @@ import onnxruntime
 import pytest
 
 import opserve
-from opserve.formats.onnx.writing import write_onnx
+from opserve.dialects.onnx.files.writing import write_onnx
 from tests.operators import table
 
 # Those of which some samples have no ONNX form.

@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve.formats.onnx.writing import write_onnx
-from opserve.library.ufuncs import SPECIAL, UFUNCS
+from opserve.dialects.onnx.files.writing import write_onnx
 from opserve.operators.formula import DefinedOperator
 from opserve.operators.registry import registry
+from opserve.primitives.ufuncs import SPECIAL, UFUNCS
 from opserve.tracing.dispatch import elementwise
 from tests.onnx.test_writing_operators import run
 from tests.tracing.compare import assert_same, floats, named, numpys, through_onnx, traced
@@ -175,7 +175,7 @@ def test_linear_algebra(function, dtype):
 
 @pytest.mark.parametrize("opset", [19, 20, 23, 26])
 def test_later_operator_sets(monkeypatch, opset):
-    monkeypatch.setattr("opserve.formats.onnx.writing.LOWEST_OPSET", opset)
+    monkeypatch.setattr("opserve.dialects.onnx.files.writing.LOWEST_OPSET", opset)
     for function, x in (reductions, floats(7, 4)), (puttings, floats(7, 4)), (transforms, floats(7, 3, 3)):
         want = numpys(function, [x])
         model = written(function, [x], len(want))

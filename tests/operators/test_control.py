@@ -6,8 +6,8 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve.formats.model import read_model
-from opserve.formats.symbol import write_symbol
+from opserve.api.models import read_model
+from opserve.dialects.mxnet.files.symbol import write_symbol
 from tests.onnx.models import runtimes
 from tests.tracing.compare import assert_same
 

@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from opserve.base.arrays import to_host
-from opserve.library.primitives import products
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
+from opserve.primitives import products
 from opserve.testing import strict
 
 

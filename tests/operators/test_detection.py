@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 from opserve.base.errors import OpserveError
-from opserve.library.detection.boxes import box_iou
-from opserve.library.detection.multibox import multibox_prior, multibox_target
-from opserve.library.detection.suppression import box_nms
+from opserve.dialects.mxnet.operators.detection.boxes import box_iou
+from opserve.dialects.mxnet.operators.detection.multibox import multibox_prior, multibox_target
+from opserve.dialects.mxnet.operators.detection.suppression import box_nms
 from tests.operators.samples.detection import boxes
 from tests.operators.table import Draw
 

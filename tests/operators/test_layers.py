@@ -8,10 +8,10 @@ from numpy.testing import assert_allclose, assert_array_equal
 
 from opserve.base.errors import InvalidInput, ShapeMismatch, TooLarge
 from opserve.base.limits import limits
-from opserve.library import patches
-from opserve.library.windows import Window
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
+from opserve.primitives.layers import patches
+from opserve.primitives.layers.windows import Window
 from tests.operators import table
 
 ROWS = [

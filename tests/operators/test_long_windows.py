@@ -7,9 +7,9 @@ import pytest
 
 import opserve
 from opserve.base.limits import limits
-from opserve.library import pooling
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
+from opserve.primitives.layers import pooling
 from opserve.testing import check_op
 from tests.operators import table
 

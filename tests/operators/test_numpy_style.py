@@ -7,9 +7,9 @@ import pytest
 import scipy.stats
 
 import opserve
-from opserve.formats.model import read_model
-from opserve.formats.params import read_params
-from opserve.formats.symbol import write_symbol
+from opserve.api.models import read_model
+from opserve.dialects.mxnet.files.params import read_params
+from opserve.dialects.mxnet.files.symbol import write_symbol
 
 
 def one_node(op, input_count=0, is_numpy=True, **kwargs):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from opserve.base.errors import OpserveError
-from opserve.library.rnn.operator import rnn
+from opserve.primitives.layers.rnn.operator import rnn
 from opserve.testing import check_op
 from tests.operators.table import Draw
 

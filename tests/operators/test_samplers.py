@@ -5,7 +5,7 @@ import pytest
 from scipy import stats
 
 import opserve
-from opserve.formats.onnx.writing import write_onnx
+from opserve.dialects.onnx.files.writing import write_onnx
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
 from tests.onnx.test_writing_operators import run

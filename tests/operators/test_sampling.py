@@ -5,9 +5,9 @@ import pytest
 
 from opserve.base.errors import OpserveError, TooLarge
 from opserve.base.limits import limits
-from opserve.library.sampling.regions import ps_roi_pooling, roi_align, roi_pooling
-from opserve.library.sampling.resize import adaptive_avg_pooling, bilinear_resize
-from opserve.library.sampling.warp import bilinear_sampler, grid_generator
+from opserve.dialects.mxnet.operators.sampling.regions import ps_roi_pooling, roi_align, roi_pooling
+from opserve.dialects.mxnet.operators.sampling.resize import adaptive_avg_pooling, bilinear_resize
+from opserve.dialects.mxnet.operators.sampling.warp import bilinear_sampler, grid_generator
 from opserve.operators.call import Call
 
 IMAGE = np.ones((1, 1, 4, 6), "float32")

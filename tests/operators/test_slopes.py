@@ -12,10 +12,10 @@ from scipy import special
 import opserve
 from opserve.base.arrays import to_host
 from opserve.expr.functions import FUNCTIONS
-from opserve.library.ufuncs import UFUNCS
 from opserve.operators.call import Call
 from opserve.operators.formula import DefinedOperator
 from opserve.operators.registry import registry
+from opserve.primitives.ufuncs import UFUNCS
 from opserve.testing import strict
 
 TOLERANCES = {"float32": 3e-5, "float64": 1e-8}

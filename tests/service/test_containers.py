@@ -144,7 +144,7 @@ def test_a_server_keeps_inside_its_container(groups, start, tmp_path):
     groups({"memory.max": 512 * MIB, "memory.oom.group": 1, "memory.current": 0})
     (tmp_path / "hoarder.py").write_text(HOARDER)
     places = str(system.MOUNT), str(system.MEMBERSHIP)
-    code = f"import opserve.system as s; s.MOUNT, s.MEMBERSHIP = map(s.Path, {places})"
+    code = f"import opserve.base.system as s; s.MOUNT, s.MEMBERSHIP = map(s.Path, {places})"
     server = start(plugins=["--plugin", tmp_path / "hoarder.py"], command=patched(code))
     client, (worker,) = server.client(), server.workers
     graph = opserve.Graph()

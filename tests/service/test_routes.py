@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 from opserve.base.arrays import DTYPES
-from opserve.formats.symbol import write_symbol
+from opserve.dialects.mxnet.files.symbol import write_symbol
 from tests.core.test_model_files import PARAMS, SYMBOL
 from tests.graphs import floats, scaled
 

@@ -47,7 +47,9 @@ with failing(opserve.ShapeMismatch, "soft_dense"):
     dense(x, x)
 with failing(opserve.NotFound, "soft_dense"):
     client.op("soft_dens")(x)
-assert "opserve.library" not in sys.modules, "calling operators must not wait for the built-in ones to load"
+assert "opserve.primitives" not in sys.modules, (
+    "calling operators must not wait for the built-in ones to load"
+)
 
 graph = opserve.load(f"{prefix}-symbol.json", f"{prefix}-0000.params")
 model = client.put_graph("light", graph)

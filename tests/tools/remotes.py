@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 import opserve
-from opserve.formats.model import read_model
+from opserve.api.models import read_model
 
 
 class Remotes:

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve.formats.model import read_model
+from opserve.api.models import read_model
 from opserve_service.cli.projects import new
 from tests.graphs import assert_close, floats, network
 from tests.servers import OPSERVE, ROOT

@@ -19,9 +19,9 @@ import opserve
 import opserve.mxnet
 import opserve.testing
 import opserve_client
-from opserve.authoring import OpOptions
+from opserve.api.authoring import OpOptions
+from opserve.api.compiled import CompiledGraph
 from opserve.operators.function import FunctionOperator
-from opserve.runtime.compiled import CompiledGraph
 from opserve_client.graphs import RemoteGraph
 from opserve_client.operators import RemoteOp
 from opserve_service import create_app

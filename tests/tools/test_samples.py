@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve.formats.symbol import write_symbol
+from opserve.dialects.mxnet.files.symbol import write_symbol
 from opserve_client import AsyncClient
 from tests.servers import OPSERVE, ROOT
 

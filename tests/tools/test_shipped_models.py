@@ -11,7 +11,7 @@ import pytest
 from PIL import Image
 
 import opserve
-from opserve.formats import archives
+from opserve.api import archives
 from opserve_service.cli.images import Preparation
 from tests.graphs import assert_close, network
 from tests.onnx.models import runtimes

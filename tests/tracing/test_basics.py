@@ -5,7 +5,7 @@ import pytest
 from scipy import special
 
 import opserve
-from opserve.library.ufuncs import SPECIAL, UFUNCS
+from opserve.primitives.ufuncs import SPECIAL, UFUNCS
 from tests.tracing.compare import check, floats
 
 X, Y = floats(5, 4), floats(5, 4, seed=1)

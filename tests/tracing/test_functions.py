@@ -404,10 +404,10 @@ def test_every_function_of_these_families_has_a_case():
     ],
 )
 def test_bad_input(function, message):
-    with pytest.raises(opserve.errors.OpserveError, match=message):
+    with pytest.raises(opserve.OpserveError, match=message):
         opserve.compile(traced(function))(x0=X)
 
 
 def test_ravel_of_a_column_is_not_taken_for_a_view():
-    with pytest.raises(opserve.errors.OpserveError, match="may or may not share memory"):
+    with pytest.raises(opserve.OpserveError, match="may or may not share memory"):
         opserve.compile(traced(lambda x: changed(x, lambda z: z.T[0].ravel().fill(0))))(x0=X)

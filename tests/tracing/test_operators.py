@@ -8,9 +8,9 @@ import pytest
 import scipy.linalg
 
 import opserve
+from opserve.api.models import read_model
 from opserve.base.limits import limits
-from opserve.formats.model import read_model
-from opserve.formats.symbol import write_symbol
+from opserve.dialects.mxnet.files.symbol import write_symbol
 from opserve.graph.interpreter import run_graph
 from opserve.testing import check_op
 from tests.graphs import network, scaled

@@ -12,7 +12,7 @@ import numpy as np
 from opserve.base.arrays import Array
 from opserve.base.errors import OpserveError
 from opserve.base.files import replacing
-from opserve.formats.params import read_params, write_params
+from opserve.dialects.mxnet.files.params import read_params, write_params
 from opserve.mxnet import random
 from opserve.mxnet.array import NDArray, arithmetic, deliver, invoke
 from opserve.mxnet.base import MXNetError

@@ -57,7 +57,7 @@ class Registry:
     def builtins(self) -> dict[str, Operator]:
         """By name and by alias. Their modules, which register them, are imported at the first look."""
         if not self.has_all_builtins:
-            importlib.import_module("opserve.composites")
+            importlib.import_module("opserve.api.builtins")
         return self._builtins
 
     def add_builtin(self, operator: Operator, aliases: Sequence[str] = ()) -> None:

@@ -13,8 +13,8 @@ from opserve.graph.program import Program
 from opserve.graph.steps import Forward, Step
 from opserve.kernels.cpu.conversion import WRAPPED
 from opserve.kernels.cpu.functions import VECTOR_FUNCTIONS
-from opserve.library.primitives.elementwise import Elementwise
 from opserve.operators.call import Call
+from opserve.primitives.elementwise import Elementwise
 from opserve.runtime.constants import Constants
 from opserve.runtime.planner import BOOL, Formula, Planner, parse
 

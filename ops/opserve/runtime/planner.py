@@ -15,12 +15,12 @@ from opserve.graph.nodes import Node, Value
 from opserve.graph.program import Program
 from opserve.graph.steps import Forward, Step
 from opserve.kernels.formulas import MAX_PARTS
-from opserve.library.batch_norm import batchnorm_affine
-from opserve.library.normalization import along
-from opserve.library.pooling import is_quick_to_walk
-from opserve.library.windows import Slide, Window
 from opserve.operators.formula import MAX_NAMES, as_formula
 from opserve.passes.fuse_elementwise import Chain
+from opserve.primitives.layers.batch_norm import batchnorm_affine
+from opserve.primitives.layers.normalization import along
+from opserve.primitives.layers.pooling import is_quick_to_walk
+from opserve.primitives.layers.windows import Slide, Window
 from opserve.runtime.constants import Constants
 
 parse = lru_cache(maxsize=256)(parse_formula)

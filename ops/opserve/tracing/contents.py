@@ -14,9 +14,9 @@ from opserve.base.arrays import Array
 from opserve.base.errors import OpserveError
 from opserve.base.specs import is_fixed
 from opserve.expr.nodes import FloatImm, IntImm, PrimExpr
-from opserve.library.primitives.elementwise import Elementwise
 from opserve.operators.own import Env
 from opserve.operators.shapes import Hole
+from opserve.primitives.elementwise import Elementwise
 from opserve.tracing.size_arithmetic import ON_SIZES, cast_size
 from opserve.tracing.trace import Equation, Symbol
 

@@ -8,8 +8,8 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from opserve.library.ufuncs import SPECIAL, UFUNCS
 from opserve.operators.base import Operator
+from opserve.primitives.ufuncs import SPECIAL, UFUNCS
 from opserve.tracing.expansion import Expanding
 from opserve.tracing.stand_in import (
     FUNCTIONS,

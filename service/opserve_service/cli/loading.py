@@ -31,9 +31,9 @@ def load_graph(model: str, plugins: list[str] | None = None, url: str | None = N
 
 def read_files(model: str) -> "Graph":
     """The model that a prefix or a file stands for. Which files those are is told on standard error."""
-    from opserve.formats.archives import is_archive, unpacked
-    from opserve.formats.checkpoint import epochs_of, find_checkpoint
-    from opserve.formats.model import load
+    from opserve.api.archives import is_archive, unpacked
+    from opserve.api.models import load
+    from opserve.dialects.mxnet.files.checkpoint import epochs_of, find_checkpoint
 
     if is_archive(Path(model)):
         with unpacked(Path(model)) as file:
@@ -54,7 +54,7 @@ def read_files(model: str) -> "Graph":
 def require_prefix_free(prefix: str) -> None:
     """What is saved as epoch 0 must be what its prefix then stands for."""
     from opserve.base.errors import Conflict
-    from opserve.formats.checkpoint import epochs_of
+    from opserve.dialects.mxnet.files.checkpoint import epochs_of
 
     if others := [
         file for file in epochs_of(Path(f"{prefix}-symbol.json")) if file != Path(f"{prefix}-0000.params")

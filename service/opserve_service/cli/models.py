@@ -151,7 +151,7 @@ def optimize(
     json: Json = False,
 ) -> None:
     """Apply passes to a model, and save the result."""
-    from opserve.formats.model import save
+    from opserve.api.models import save
     from opserve.passes.driver import run_passes
     from opserve_client import Client
     from opserve_service.cli.reports import print_pass_report
@@ -199,9 +199,9 @@ def convert(
     json: Json = False,
 ) -> None:
     """Write a model as ONNX, and compare the two on sample inputs."""
+    from opserve.api.models import load, save
     from opserve.base.arrays import DTYPES
     from opserve.base.errors import OpserveError
-    from opserve.formats.model import load, save
     from opserve.passes.verify import compare_with_file
     from opserve_service.cli.reports import print_comparison
 

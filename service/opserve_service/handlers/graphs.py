@@ -5,10 +5,10 @@ from typing import Any
 
 from msgspec.structs import replace
 
+from opserve.api.models import params_file, read_model, symbol_file
 from opserve.base.arrays import TENSOR_DTYPES
 from opserve.base.errors import InvalidInput, TooLarge, excerpt
-from opserve.formats.model import params_file, read_model, symbol_file
-from opserve.formats.symbol import write_symbol
+from opserve.dialects.mxnet.files.symbol import write_symbol
 from opserve.graph.graph import Graph
 from opserve.graph.interface import (
     infer_node_shapes,
@@ -35,8 +35,8 @@ _FILE_ENDINGS = {"onnx": ".onnx", "symbol": "-symbol.json", "params": "-0000.par
 
 def read_graph(context: Context, body: m.GraphBody[Any]) -> Graph:
     if body.onnx is not None:
-        from opserve.formats.onnx.reading import read_onnx
-        from opserve.formats.onnx.tensors import uploaded
+        from opserve.dialects.onnx.files.reading import read_onnx
+        from opserve.dialects.onnx.files.tensors import uploaded
 
         if any(part is not None for part in (body.symbol, body.params, body.args, body.aux)):
             raise InvalidInput("give `onnx`, or `symbol` with its parameters, but not both")
@@ -137,7 +137,7 @@ def get_graph_file(context: Context, job: Job, body: None) -> Answer:
 
 
 def _onnx_file(graph: Graph, shapes: dict[str, Any]) -> bytes:
-    from opserve.formats.onnx.writing import is_too_large, write_onnx
+    from opserve.dialects.onnx.files.writing import is_too_large, write_onnx
 
     model = write_onnx(graph, shapes, {})
     if is_too_large(model):

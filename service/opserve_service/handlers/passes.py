@@ -3,7 +3,7 @@
 from typing import Any
 
 from opserve.base.errors import TooLarge
-from opserve.formats.symbol import write_symbol
+from opserve.dialects.mxnet.files.symbol import write_symbol
 from opserve.passes.custom import find_pass
 from opserve.passes.driver import run_pass, run_passes
 from opserve.wire import messages as m

@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
+from opserve.api.models import read_model
 from opserve.base.arrays import TENSOR_DTYPES, Array, is_text
 from opserve.base.errors import Conflict, DigestMismatch, NotFound, StoreFailed, excerpt, unknown_name
 from opserve.base.text import from_items
-from opserve.formats.model import read_model
-from opserve.formats.symbol import write_symbol
+from opserve.dialects.mxnet.files.symbol import write_symbol
 from opserve.graph.graph import Graph
 from opserve.graph.interface import listed
 from opserve.graph.nodes import with_inner

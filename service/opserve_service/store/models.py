@@ -8,9 +8,9 @@ from contextlib import nullcontext, suppress
 from pathlib import Path
 from typing import Any
 
+from opserve.api.archives import is_archive, unpacked
 from opserve.base.errors import Conflict, NotFound, StoreFailed
-from opserve.formats.archives import is_archive, unpacked
-from opserve.formats.checkpoint import find_checkpoint
+from opserve.dialects.mxnet.files.checkpoint import find_checkpoint
 from opserve.graph.graph import Graph
 from opserve.graph.interface import listed, required_inputs
 from opserve.graph.parameters import weight_names
@@ -50,8 +50,8 @@ def _external_data(model: Path) -> list[Path]:
     """The files that an ONNX model keeps its weights in. One that has any has the key "location"."""
     if model.suffix.lower() == ".json" or b"\n\x08location" not in (content := model.read_bytes()):
         return []
-    from opserve.formats.onnx.reading import read_onnx
-    from opserve.formats.onnx.tensors import beside
+    from opserve.dialects.onnx.files.reading import read_onnx
+    from opserve.dialects.onnx.files.tensors import beside
 
     locations, read = set(), beside(model)
 

@@ -13,6 +13,7 @@ from contextlib import contextmanager, nullcontext
 
 import msgspec
 
+from opserve.api.warm import warm_up
 from opserve.base.errors import Unavailable
 from opserve.base.limits import limits
 from opserve.base.progress import reporting
@@ -20,7 +21,6 @@ from opserve.graph.plan_cache import plan_cache_counts
 from opserve.kernels.cpu import compiler
 from opserve.operators.plugins import load_plugins
 from opserve.operators.registry import Origins, registry
-from opserve.runtime.warm import warm_up
 from opserve_service.handlers.batching import execute_together
 from opserve_service.handlers.catalog import Catalog
 from opserve_service.handlers.context import Context

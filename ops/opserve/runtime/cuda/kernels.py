@@ -7,7 +7,7 @@ from opserve.base.arrays import Array
 from opserve.expr.nodes import PrimExpr
 from opserve.kernels.cuda.sources import LAYERS, broadcast_layout, formula_source
 from opserve.kernels.formulas import generalized
-from opserve.library.windows import Slide
+from opserve.primitives.layers.windows import Slide
 from opserve.runtime.cuda.driver import Driver, Matrices
 
 MAX_ELEMENTS = 1 << 30  # kernels count in 32 bits

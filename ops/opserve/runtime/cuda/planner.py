@@ -9,9 +9,9 @@ from opserve.base.arrays import FLOAT32, Array
 from opserve.graph.nodes import Node, Value
 from opserve.graph.program import Program
 from opserve.graph.steps import Forward, Step
-from opserve.library.windows import Window
 from opserve.operators.call import Context
 from opserve.passes.fuse_elementwise import Chain
+from opserve.primitives.layers.windows import Window
 from opserve.runtime.constants import Constants
 from opserve.runtime.cuda import kernels
 from opserve.runtime.cuda.driver import Driver

@@ -10,8 +10,8 @@ from opserve.base.arrays import Array
 from opserve.base.errors import InvalidInput
 from opserve.graph.steps import Forward, Step
 from opserve.kernels.cpu.gather import gather as gather_rows
-from opserve.library.indexing.positions import checked
 from opserve.operators.call import Context
+from opserve.primitives.positions import checked
 from opserve.runtime.lowering import Lowering
 
 

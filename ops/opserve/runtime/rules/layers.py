@@ -16,7 +16,7 @@ from opserve.kernels.cpu.convolution import MAX_TAPS, Filters, Taps, convolve
 from opserve.kernels.cpu.epilogue import Epilogue
 from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import Address, View
-from opserve.library.windows import Slide, Window
+from opserve.primitives.layers.windows import Slide, Window
 from opserve.runtime.lowering import CHANNELS_LAST, Lowering, channels_last
 from opserve.runtime.planner import plane_of
 from opserve.runtime.rules.fusion import Fused

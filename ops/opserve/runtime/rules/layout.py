@@ -8,8 +8,8 @@ import numpy as np
 from opserve.base.arrays import placeholder
 from opserve.graph.steps import Forward
 from opserve.kernels.cpu.views import View
-from opserve.library.shaping.slices import window_of
 from opserve.operators.call import Context
+from opserve.primitives.slices import window_of
 from opserve.runtime.lowering import CHANNELS_LAST, Lowering
 
 

@@ -2,9 +2,9 @@
 
 import numpy as np
 
+from opserve.dialects.mxnet.operators.sampling.resize import neighbours
 from opserve.graph.steps import Backward, Forward
 from opserve.kernels.cpu import resampling, sliding
-from opserve.library.sampling.resize import neighbours
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.planner import pooling_plane
 from opserve.runtime.rules.layers import image_output, planar, taps_of

@@ -12,8 +12,8 @@ from opserve.kernels.cpu import rows
 from opserve.kernels.cpu.convolution import Filters, convolve
 from opserve.kernels.cpu.launch import Launch
 from opserve.kernels.cpu.views import View
-from opserve.library.normalization import along
-from opserve.library.rnn.weights import GATES, Layout, Weights
+from opserve.primitives.layers.normalization import along
+from opserve.primitives.layers.rnn.weights import GATES, Layout, Weights
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.rules.layers import as_pixels
 from opserve.runtime.rules.pointwise import compute

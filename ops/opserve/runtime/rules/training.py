@@ -12,7 +12,7 @@ from opserve.kernels.cpu.epilogue import Epilogue
 from opserve.kernels.cpu.outliers import LEAST_IMPORTANCE, PlainFilters
 from opserve.kernels.cpu.reduction import reduce
 from opserve.kernels.cpu.views import Address, View, round_up
-from opserve.library.windows import Slide, Window
+from opserve.primitives.layers.windows import Slide, Window
 from opserve.runtime.lowering import CHANNELS_LAST, Lowering
 from opserve.runtime.planner import parse
 from opserve.runtime.rules.layers import as_pixels, phase_of, phases, planar_slides, taps_of

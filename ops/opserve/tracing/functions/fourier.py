@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve.library.primitives.fourier import OPPOSITE_NORM
 from opserve.operators.shapes import normalize_axis
+from opserve.primitives.fourier import OPPOSITE_NORM
 from opserve.tracing.dispatch import Tensor, implements
 from opserve.tracing.functions.creation import arange
 from opserve.tracing.functions.views import as_size, as_sizes

@@ -7,8 +7,8 @@ from typing import Any
 import numpy as np
 
 from opserve.base.errors import ShapeMismatch
-from opserve.library.primitives.matrices import side_of
 from opserve.operators.shapes import maximum, normalize_axes, product, require_rank, show
+from opserve.primitives.matrices import side_of
 from opserve.tracing.dispatch import Tensor, implements
 from opserve.tracing.functions.creation import arange
 from opserve.tracing.functions.elements import promoted

@@ -1,1 +1,0 @@
-"""MXNet's operators that are written in terms of others."""

@@ -1,0 +1,1 @@
+"""What knows a format: its operators, its files and its passes."""

@@ -1,0 +1,1 @@
+"""MXNet's operators and files. Its Python interface is `opserve.mxnet`."""

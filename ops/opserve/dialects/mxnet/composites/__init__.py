@@ -1,0 +1,1 @@
+"""Those of MXNet's operators that are a few lines of NumPy, and are traced."""

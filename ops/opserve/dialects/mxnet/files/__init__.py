@@ -1,0 +1,1 @@
+"""Symbols, parameters and checkpoints."""

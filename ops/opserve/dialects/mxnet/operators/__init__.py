@@ -1,0 +1,1 @@
+"""MXNet's operators, a module for each family."""

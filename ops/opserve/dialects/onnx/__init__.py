@@ -1,0 +1,1 @@
+"""ONNX's operators, its files, and the rewrites that only its graphs need."""

@@ -1,0 +1,1 @@
+"""The built-in passes that know MXNet's or ONNX's operators."""

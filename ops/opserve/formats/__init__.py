@@ -1,1 +1,0 @@
-"""Bytes to objects and back: MXNet's two model files, and the wire."""

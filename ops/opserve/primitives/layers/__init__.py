@@ -1,0 +1,1 @@
+"""The heavy layers, which have kernels. They have MXNet's names and arguments."""
