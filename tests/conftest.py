@@ -4,6 +4,7 @@ import hypothesis
 import pytest
 
 from opserve.operators.plugins import load_plugins
+from opserve.program import verifier
 from tests.servers import ROOT, Server
 
 PLUGINS = [ROOT / "examples" / "plugins", ROOT / "tests" / "plugins"]
@@ -18,6 +19,7 @@ hypothesis.settings.register_profile(
 )
 hypothesis.settings.load_profile("seeded")
 load_plugins(map(str, PLUGINS))
+verifier.after_transforms.append(verifier.verify)
 
 
 def pytest_configure(config):

@@ -15,14 +15,24 @@ from opserve.wire.calling import (
     GraphShapes,
     Outcome,
     Results,
+    all_but,
+    named_tangents,
     named_tensors,
     one_or_tuple,
+    optional_grads,
     spread_grads,
 )
 from opserve.wire.tensors import dtype_name
 from opserve_client.modes import HasMode, Mode, remote
 from opserve_client.transport import Transport, path_of
-from opserve_client.values import natives, received, received_by_name, received_graph, received_shape
+from opserve_client.values import (
+    natives,
+    received,
+    received_blocks,
+    received_by_name,
+    received_graph,
+    received_shape,
+)
 
 # The server chooses a list's dtype. Past this many numbers, asking it first and sending an array is cheaper.
 _LONG_LIST = 1 << 16
@@ -38,10 +48,27 @@ def sent_samples(samples: Sequence[Mapping[str, Any]] | None) -> dict[str, Any]:
     return {"samples": [named_tensors(sample) for sample in calls]}
 
 
+_REQUESTS: dict[str, Any] = {
+    "forward": m.GraphForward,
+    "backward": m.GraphBackward,
+    "grad": m.GraphGrad,
+    "jvp": m.GraphJvp,
+    "hvp": m.GraphHvp,
+    "jacobian": m.GraphJacobian,
+    "hessian": m.GraphHessian,
+}
+
+Names = Sequence[str] | None
+Named = Mapping[str, Any]
+
+
 class RemoteGraph(HasMode[Mode]):
     """Calls reach whatever is stored under the name then, unless they name a `digest`."""
 
-    __all__ = ("apply_passes", "digest", "download", "infer_shape", "info", "name", "reports", "run", "vjp")
+    __all__ = (
+        "apply_passes", "digest", "download", "grad", "hessian", "hvp", "infer_shape", "info",
+        "jacobian", "jvp", "map", "name", "reports", "run", "vjp",
+    )  # fmt: skip
 
     def __init__(self, transport: Transport, mode: Mode, name: str, stored: Any = None) -> None:
         self.name = name
@@ -59,7 +86,7 @@ class RemoteGraph(HasMode[Mode]):
         )
 
     async def execute(
-        self, inputs: Mapping[str, Any], on_progress: Listener | None = None, **fields: Any
+        self, inputs: Mapping[str, Any], on_progress: Listener | None = None, action: str = "", **fields: Any
     ) -> Outcome:
         if long := [
             name for name, x in inputs.items() if type(x) is Bare and exact(x.numbers).size > _LONG_LIST
@@ -70,11 +97,8 @@ class RemoteGraph(HasMode[Mode]):
                 **inputs,
                 **settle_named({name: inputs[name] for name in long if name in dtypes}, dtypes),
             }
-        request: Any
-        action, request = ("backward", m.GraphBackward) if "wrt" in fields else ("forward", m.GraphForward)
-        if "tangents" in fields:
-            action, request = "jvp", m.GraphJvp
-        message = request(inputs=dict(inputs), **fields)
+        action = action or ("jvp" if "tangents" in fields else "backward" if "wrt" in fields else "forward")
+        message = _REQUESTS[action](inputs=dict(inputs), **fields)
         reply: Any = await self._transport.compute(
             "graphs", self.name, action, message, m.GraphOutputs, on_progress
         )
@@ -88,6 +112,9 @@ class RemoteGraph(HasMode[Mode]):
             profile=reply.profile,
             versions=reply.versions,
             tangents=reply.tangents and [*map(received, reply.tangents)],
+            hvp=received_by_name(reply.hvp),
+            jacobian=received_blocks(reply.jacobian),
+            hessian=received_blocks(reply.hessian),
         )
 
     async def output_specs(self, inputs: Mapping[str, Spec], is_train: bool = False) -> list[Spec]:
@@ -149,7 +176,7 @@ class RemoteGraph(HasMode[Mode]):
         forward = await self.execute(arrays, outputs=outputs, is_train=is_train, seed=seed)
         same = {"outputs": outputs, "is_train": is_train, **forward.pinned()}
 
-        async def backward(*out_grads: Any) -> dict[str, Array]:
+        async def backward(*out_grads: Any) -> dict[str, Array] | None:
             grads, names = spread_grads(out_grads, forward.outputs), list(arrays if wrt is None else wrt)
             outcome = await self.execute(arrays, out_grads=grads, wrt=names, **same)
             pullback.aux = outcome.aux
@@ -157,6 +184,124 @@ class RemoteGraph(HasMode[Mode]):
 
         pullback: BackwardFunction = BackwardFunction(self.as_mode_calls(backward), forward.aux)
         return one_or_tuple(forward.outputs), pullback
+
+    @remote
+    async def map(
+        self,
+        inputs: Named | None = None,
+        /,
+        *,
+        shared: Sequence[str] = (),
+        outputs: Names = None,
+        is_train: bool = False,
+        seed: int | None = None,
+        **named: Any,
+    ) -> Any:
+        """A call for each row of the inputs outside `shared`, with the outputs stacked. It is one request."""
+        arrays: dict[str, Any] = named_tensors({**(inputs or {}), **named})
+        mode = {"outputs": outputs, "is_train": is_train, "seed": seed, "mapped": all_but([*arrays], shared)}
+        return one_or_tuple((await self.execute(arrays, None, "forward", **mode)).outputs)
+
+    @remote
+    async def grad(
+        self,
+        inputs: Named | None = None,
+        /,
+        *,
+        wrt: Names = None,
+        out_grads: Sequence[Any] | None = None,
+        outputs: Names = None,
+        is_train: bool = False,
+        seed: int | None = None,
+        **named: Any,
+    ) -> tuple[Any, dict[str, Array]]:
+        """The output, and the gradients of `wrt` (by default, the floating inputs)."""
+        arrays, mode = (
+            named_tensors({**(inputs or {}), **named}),
+            {"outputs": outputs, "is_train": is_train, "seed": seed},
+        )
+        outcome = await self.execute(
+            arrays, None, "grad", wrt=wrt, out_grads=optional_grads(out_grads), **mode
+        )
+        return one_or_tuple(outcome.outputs), outcome.grads or {}
+
+    @remote
+    async def jvp(
+        self,
+        inputs: Named,
+        tangents: Named,
+        *,
+        outputs: Names = None,
+        is_train: bool = False,
+        seed: int | None = None,
+    ) -> tuple[Any, Any]:
+        """The output, and its derivative along the tangents of some inputs and parameters."""
+        mode = {"outputs": outputs, "is_train": is_train, "seed": seed}
+        outcome = await self.execute(
+            named_tensors(inputs), None, "jvp", tangents=named_tangents(tangents), **mode
+        )
+        return one_or_tuple(outcome.outputs), one_or_tuple(outcome.tangents or [])
+
+    @remote
+    async def hvp(
+        self,
+        inputs: Named,
+        tangents: Named,
+        *,
+        wrt: Names = None,
+        out_grads: Sequence[Any] | None = None,
+        outputs: Names = None,
+        is_train: bool = False,
+        seed: int | None = None,
+    ) -> dict[str, Array]:
+        """The derivative of each gradient along the tangents."""
+        fields = {"tangents": named_tangents(tangents), "wrt": wrt, "out_grads": optional_grads(out_grads)}
+        mode = {"outputs": outputs, "is_train": is_train, "seed": seed}
+        return (await self.execute(named_tensors(inputs), None, "hvp", **fields, **mode)).hvp or {}
+
+    @remote
+    async def jacobian(
+        self,
+        inputs: Named | None = None,
+        /,
+        *,
+        wrt: Names = None,
+        outputs: Names = None,
+        is_train: bool = False,
+        seed: int | None = None,
+        on_progress: Listener | None = None,
+        **named: Any,
+    ) -> dict[str, dict[str, Array]]:
+        """By output and then by input, an array of the output's shape followed by the input's."""
+        arrays, mode = (
+            named_tensors({**(inputs or {}), **named}),
+            {"outputs": outputs, "is_train": is_train, "seed": seed},
+        )
+        return (await self.execute(arrays, on_progress, "jacobian", wrt=wrt, **mode)).jacobian or {}
+
+    @remote
+    async def hessian(
+        self,
+        inputs: Named | None = None,
+        /,
+        *,
+        wrt: Names = None,
+        out_grads: Sequence[Any] | None = None,
+        outputs: Names = None,
+        is_train: bool = False,
+        seed: int | None = None,
+        on_progress: Listener | None = None,
+        **named: Any,
+    ) -> dict[str, dict[str, Array]]:
+        """By two inputs, an array of the first's shape followed by the second's."""
+        arrays, mode = (
+            named_tensors({**(inputs or {}), **named}),
+            {"outputs": outputs, "is_train": is_train, "seed": seed},
+        )
+        outcome = await self.execute(
+            arrays, on_progress, "hessian", wrt=wrt, out_grads=optional_grads(out_grads), **mode
+        )
+        return outcome.hessian or {}
 
     @remote
     async def infer_shape(

@@ -5,19 +5,25 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from opserve.base.arrays import Array, as_dtype
-from opserve.base.bare import as_inputs, as_tensor, settle_like
-from opserve.base.errors import InvalidInput
+from opserve.base.bare import as_inputs, settle_like
 from opserve.base.progress import Listener
 from opserve.base.specs import Spec
 from opserve.operators.binding import Inferred
 from opserve.operators.call import Forward
 from opserve.operators.kwargs import to_native
 from opserve.wire import messages as m
-from opserve.wire.calling import BackwardFunction, one_or_tuple, spread_grads
+from opserve.wire.calling import (
+    BackwardFunction,
+    all_but,
+    one_or_tuple,
+    optional_grads,
+    spread_grads,
+    tensor_list,
+)
 from opserve.wire.tensors import dtype_name
 from opserve_client.modes import HasMode, Mode, remote
 from opserve_client.transport import Transport, path_of
-from opserve_client.values import natives, received, received_by_name, received_shape
+from opserve_client.values import natives, received, received_blocks, received_shape
 
 
 @dataclass
@@ -33,8 +39,16 @@ class Saved:
     aux: list[Array] | None = None  # if forward changed them, or the latest backward did
 
 
+def _received_each(tensors: Sequence[Any]) -> Any:
+    return one_or_tuple([*map(received, tensors)])
+
+
 class RemoteOp(HasMode[Mode]):
-    __all__ = ("describe", "infer_shape", "info", "jacobian", "jvp", "kwargs", "name", "run", "vjp")
+    __all__ = (
+        "describe", "grad", "hessian", "hvp", "infer_shape", "info", "jacobian", "jvp", "kwargs", "map",
+        "name",
+        "run", "vjp",
+    )  # fmt: skip
 
     def __init__(self, transport: Transport, mode: Mode, name: str, kwargs: dict[str, Any]) -> None:
         self.name, self.kwargs = name, natives(kwargs)
@@ -137,7 +151,7 @@ class RemoteOp(HasMode[Mode]):
         self, inputs: list[Array], tangents: Sequence[Any], on_progress: Listener | None = None, **env: Any
     ) -> tuple[list[Array], list[Array | None]]:
         """The outputs and their tangents. `env` may have `is_train`, `seed` and `version`."""
-        given = settle_like([None if x is None else as_tensor(x) for x in tangents], inputs)
+        given = settle_like(tensor_list(tangents, "tangents"), inputs)
         reply: Any = await self._compute(
             "jvp", m.OpJvp, m.OpTangents, on_progress, inputs=inputs, tangents=given, **env
         )
@@ -158,6 +172,34 @@ class RemoteOp(HasMode[Mode]):
     ) -> Forward:
         """The `outputs`, the new `aux` if any changed, the `seed` if one was used, and the `version`."""
         return await self._forward(as_inputs(inputs), is_train, seed, on_progress)
+
+    @remote
+    async def map(
+        self, *inputs: Any, shared: Sequence[str] = (), is_train: bool = False, seed: int | None = None
+    ) -> Any:
+        """A call for each row of the inputs outside `shared`, with the outputs stacked. It is one request."""
+        described = await self._describe(is_train, len(inputs))
+        fields = {"inputs": as_inputs(inputs), "is_train": is_train, "seed": seed}
+        mapped = all_but(described.arguments + described.aux, shared)
+        reply = await self._compute("forward", m.OpForward, m.OpOutputs, None, **fields, mapped=mapped)
+        return _received_each(reply.outputs)
+
+    @remote
+    async def grad(
+        self,
+        *inputs: Any,
+        wrt: Sequence[str] | None = None,
+        out_grads: Sequence[Any] | None = None,
+        is_train: bool = False,
+        seed: int | None = None,
+        on_progress: Listener | None = None,
+    ) -> tuple[Any, Any]:
+        """The output and the arguments' gradients; tuples of several. Those outside `wrt` are None."""
+        fields = {"inputs": as_inputs(inputs), "out_grads": optional_grads(out_grads), "wrt": wrt}
+        reply = await self._compute(
+            "grad", m.OpGrad, m.OpOutputsAndGrads, on_progress, **fields, is_train=is_train, seed=seed
+        )
+        return _received_each(reply.outputs), _received_each(reply.in_grads)
 
     @remote
     async def vjp(
@@ -195,14 +237,46 @@ class RemoteOp(HasMode[Mode]):
         on_progress: Listener | None = None,
     ) -> tuple[Any, Any]:
         """The output and its derivative along a tangent per input; tuples of several. None is zero."""
-        if not (isinstance(inputs, list | tuple) and isinstance(tangents, list | tuple)):
-            raise InvalidInput(
-                "jvp takes a list of inputs and a list of their tangents, as in jvp([x], [dx])"
-            )
         outputs, pushed = await self.push_forward(
-            as_inputs(inputs), tangents, on_progress, is_train=is_train, seed=seed
+            as_inputs(tensor_list(inputs, "inputs")), tangents, on_progress, is_train=is_train, seed=seed
         )
         return one_or_tuple(outputs), one_or_tuple(pushed)
+
+    @remote
+    async def hvp(
+        self,
+        inputs: Sequence[Any],
+        tangents: Sequence[Any],
+        *,
+        wrt: Sequence[str] | None = None,
+        out_grads: Sequence[Any] | None = None,
+        is_train: bool = False,
+        seed: int | None = None,
+        on_progress: Listener | None = None,
+    ) -> Any:
+        """The derivative of each argument's gradient along a tangent per input. None is zero."""
+        arrays = as_inputs(tensor_list(inputs, "inputs"))
+        fields = {"inputs": arrays, "tangents": settle_like(tensor_list(tangents, "tangents"), arrays)}
+        more = {"out_grads": optional_grads(out_grads), "wrt": wrt, "is_train": is_train, "seed": seed}
+        reply = await self._compute("hvp", m.OpHvp, m.OpHessianProduct, on_progress, **fields, **more)
+        return _received_each(reply.hvp)
+
+    @remote
+    async def hessian(
+        self,
+        *inputs: Any,
+        wrt: Sequence[str] | None = None,
+        out_grads: Sequence[Any] | None = None,
+        is_train: bool = False,
+        seed: int | None = None,
+        on_progress: Listener | None = None,
+    ) -> dict[str, dict[str, Array]]:
+        """By two arguments, an array of the first's shape followed by the second's."""
+        fields = {"inputs": as_inputs(inputs), "out_grads": optional_grads(out_grads), "wrt": wrt}
+        reply = await self._compute(
+            "hessian", m.OpHessianRequest, m.OpHessian, on_progress, **fields, is_train=is_train, seed=seed
+        )
+        return received_blocks(reply.hessian)
 
     @remote
     async def jacobian(
@@ -216,7 +290,7 @@ class RemoteOp(HasMode[Mode]):
         """By output and then by argument, an array of the output's shape followed by the argument's."""
         fields = {"inputs": as_inputs(inputs), "wrt": wrt, "is_train": is_train, "seed": seed}
         reply: Any = await self._compute("jacobian", m.OpJacobianRequest, m.OpJacobian, on_progress, **fields)
-        return {output: received_by_name(blocks) for output, blocks in reply.jacobian.items()}
+        return received_blocks(reply.jacobian)
 
     @remote
     async def describe(self, *, is_train: bool = False) -> m.Description:

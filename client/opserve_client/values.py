@@ -40,3 +40,8 @@ def received_graph(reply: Any) -> "opserve.Graph":
     from opserve.api.engine import read_model
 
     return read_model(reply.symbol, args=received_by_name(reply.args), aux=received_by_name(reply.aux))
+
+
+def received_blocks(blocks: Mapping[str, Any] | None) -> dict[str, dict[str, Array]]:
+    """Those of a Jacobian or a Hessian."""
+    return {name: received_by_name(row) for name, row in (blocks or {}).items()}

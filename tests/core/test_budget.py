@@ -8,7 +8,7 @@ import pytest
 
 import opserve
 from opserve.base.limits import limits
-from opserve.graph.plan_cache import plan_cache_counts
+from opserve.execution.plan_cache import plan_cache_counts
 from opserve.operators.call import Call
 from opserve.runtime.device import open_device
 from tests.graphs import floats

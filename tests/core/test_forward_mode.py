@@ -11,17 +11,15 @@ import opserve
 from opserve.base.bare import as_inputs
 from opserve.base.limits import limits
 from opserve.base.specs import Spec
-from opserve.composites import jacobians
-from opserve.composites.derivatives import Linearized, graph_jvp
 from opserve.expr.functions import FUNCTIONS
-from opserve.graph.interpreter import interpreted
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
 from opserve_client import AsyncClient
 from opserve_client.modes import Blocking
 from tests.graphs import network
 from tests.servers import ROOT
-from tests.tracing.compare import assert_forward_mode, floats
+from tests.tracing.compare import floats
+from tests.transforms.laws import Laws
 
 X, W = floats(2, 3, dtype="float64"), floats(4, 3, dtype="float64")
 close = np.testing.assert_allclose
@@ -29,11 +27,19 @@ close = np.testing.assert_allclose
 
 def at(name, *inputs, is_train=False, **kwargs):
     call = Call(registry.find(name), kwargs, is_train=is_train, input_count=len(inputs))
-    return Linearized(call, inputs := as_inputs(inputs), call.forward(inputs, seed=3))
+    return Laws(call, as_inputs(inputs))
 
 
-def whole_jacobian(point):
-    return jacobians.jacobian(point, None)
+def whole_jacobian(laws):
+    return laws.at().jacobian(None)[1]
+
+
+def jvp(laws, *tangents):
+    return laws.at().jvp(tangents)[1][0]
+
+
+def assert_forward_mode(laws):
+    laws.jvp_is_the_transpose_of_vjp()
 
 
 def plugin(function, **options):
@@ -157,7 +163,7 @@ def test_a_backward_that_cannot_be_traced_and_reuses_its_memory():
     operator = plugin(cubed, shape="(n)->(n)")
     operator.register_backward(lambda grad, data: np.multiply(np.asarray(grad), 3 * data**2, out=kept))
     point = at(operator.name, X[0])
-    close(point.jvp([X[1]])[0], 3 * X[0] ** 2 * X[1])
+    close(jvp(point, X[1]), 3 * X[0] ** 2 * X[1])
     close(whole_jacobian(point)["output"]["data"], np.diag(3 * X[0] ** 2))
     close(point.outputs[0], X[0] ** 3)
 
@@ -176,7 +182,7 @@ def test_a_registered_backward_wins_over_the_trace():
 
     operator = plugin(reversing, trace=True)
     operator.register_backward(lambda grad: -grad)
-    close(at(operator.name, X).jvp([X])[0], -X)
+    close(jvp(at(operator.name, X), X), -X)
 
 
 @pytest.mark.parametrize(
@@ -192,7 +198,7 @@ def test_a_registered_backward_wins_over_the_trace():
 )
 def test_a_loss_head_has_the_exact_slopes_of_its_prediction(head, kwargs, prediction):
     point, plain = at(head, X, **kwargs), at(prediction, X)
-    close(point.jvp([X])[0], plain.jvp([X])[0], 1e-13)
+    close(jvp(point, X), jvp(plain, X), 1e-13)
     close(*(whole_jacobian(x).popitem()[1]["data"] for x in (point, plain)), 1e-13)
 
 
@@ -217,12 +223,12 @@ def test_complex_vectors_have_tangents_only_where_their_phases_cancel():
     square, turning = W[:3], plugin(vectors, trace=True).name
     graph = opserve.Graph()
     graph.outputs = [graph.add(turning, graph.input("data"))]
-    runner, named = interpreted(graph), {"data": square}
+    named = {"data": square}
     for refused in (
-        lambda: at(turning, square).jvp([square]),
-        lambda: at("np::svd", square + 1j * square.T).jvp([square + 0j]),
+        lambda: jvp(at(turning, square), square),
+        lambda: jvp(at("np::svd", square + 1j * square.T), square + 0j),
         lambda: whole_jacobian(at("np::eigh", square + 1j * square.T)),
-        lambda: graph_jvp(runner, named, named, False, None, runner.execute(named)),
+        lambda: opserve.compile(graph).jvp(named, named),
     ):
         with pytest.raises(opserve.InvalidInput, match="arbitrary phases"):
             refused()
@@ -238,7 +244,7 @@ def test_forward_mode_keeps_few_values_and_jacobians_are_limited(monkeypatch):
     field = floats(1000, dtype="float64")
     point = at("smooth", field, steps=30)
     monkeypatch.setattr(limits, "memory", 20 * field.nbytes)
-    close(point.jvp([field])[0], point.outputs[0])
+    close(jvp(point, field), point.outputs[0])
     with pytest.raises(opserve.TooLarge, match="for its Jacobian"):
         whole_jacobian(point)
 
@@ -254,7 +260,7 @@ def test_the_step_suits_the_dtype_and_the_size_of_each_value(dtype, tolerance):
     jacobian = whole_jacobian(point)
     close(jacobian["logarithm"]["data"], np.diag(1 / x), tolerance)
     close(jacobian["shifted"]["data"], np.eye(4), tolerance)
-    close(point.jvp([x])[0], np.ones(4), tolerance)
+    close(jvp(point, x), np.ones(4), tolerance)
     close(point.call.backward([x, 0 * x], [x])[0], np.ones(4), tolerance)
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve.graph.interpreter import run_graph
+from opserve.graph.runner import run_graph
 from opserve.kernels.cuda.sources import LAYERS, formula_source
 from opserve.kernels.formulas import generalized
 from opserve.operators.call import Call

@@ -3,11 +3,8 @@ import pytest
 
 import opserve
 from opserve.expr.algebra import as_expr, substitute
-from opserve.graph.gradient import gradient_program
 from opserve.graph.interface import infer_node_shapes, infer_shapes
-from opserve.graph.interpreter import run_graph
-from opserve.graph.stages import Stage
-from opserve.graph.steps import Backward
+from opserve.graph.runner import run_graph
 from tests.graphs import RandomGraph, assert_close, floats, network
 
 
@@ -78,14 +75,13 @@ def test_gradients_match_finite_differences(seed):
 
 def test_backward_keeps_only_what_is_declared_and_needed():
     inputs = {"data": floats(2, 3, 6, 6), "softmax_label": np.float32([0, 1])}
-    graph = network()
-    program = gradient_program(graph, Stage(graph, inputs, None, True, ["dense"]), inputs, [None], ["dense"])
-    reads = {
-        step.node.name: {value.name for value in step.reads}
-        for step in program.steps
-        if isinstance(step, Backward)
-    }
-    assert reads == {"softmax": {"softmax_label", "softmax_output"}, "fc": {"fc_output", "drop_output"}}
+    model = opserve.compile(network())
+    model.vjp(inputs, wrt=["dense"], is_train=True)
+    steps = model._runner.plans.values()[-1].plan.program.steps
+    at = [step.op for step in steps].index("pause")
+    made = {x: step.origin.name for step in steps[:at] for x in step.outputs}
+    assert {made[x] for step in steps[at + 1 :] for x in step.reads if x in made} == {"softmax", "drop"}
+    assert {step.origin.name for step in steps[at + 1 :]} == {"softmax", "fc"}
 
 
 def test_training_gives_new_states_and_changes_nothing():

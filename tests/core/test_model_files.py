@@ -12,7 +12,7 @@ from opserve.api.models import read_model
 from opserve.dialects.mxnet.files.params import read_params, write_params
 from opserve.dialects.mxnet.files.symbol import write_symbol
 from opserve.graph.interface import required_inputs
-from opserve.graph.interpreter import run_graph
+from opserve.graph.runner import run_graph
 from tests.graphs import assert_close, floats, network, scaled
 
 IMAGE = {"data": floats(2, 3, 6, 6)}

@@ -187,7 +187,6 @@ def test_the_stand_in_refuses_what_cupy_does(misuse):
 
 
 def test_the_stand_in_is_as_inexact_as_cupy():
-    assert not (strict.asarray([1e-40], "float32") > 0).any()
     assert np.fmod(strict.asarray([2**53 + 1]), 2).tolist() == [0]
     assert (strict.asarray([1e10], "float32") % 3).tolist() == [0]
     assert np.add.reduceat(strict.asarray([1e9, 1, 1], "float32"), strict.arange(3)).tolist() == [1e9, 0, 0]

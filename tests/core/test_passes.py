@@ -6,7 +6,7 @@ import pytest
 import opserve
 from opserve.api.models import read_model
 from opserve.dialects.mxnet.files.symbol import write_symbol
-from opserve.graph.interpreter import run_graph
+from opserve.graph.runner import run_graph
 from tests.graphs import RandomGraph, assert_close, floats, network
 from tests.operators.table import Draw
 

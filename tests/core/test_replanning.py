@@ -8,7 +8,7 @@ import pytest
 
 import opserve
 from opserve.graph import general, stages
-from opserve.graph.interpreter import run_graph
+from opserve.graph.runner import run_graph
 from opserve.runtime.device import Cpu
 from tests.graphs import assert_close, floats, network
 from tests.onnx.models import runtimes, written
@@ -34,8 +34,8 @@ encoder (float[N, T, 8] x) => (float[N, T, 8] y) {
 def traces(monkeypatch):
     """Graphs of any size get general stages. Gives a list with an entry for each inference of shapes."""
     monkeypatch.setattr(general, "FEWEST_NODES", 0)
-    made, infer = [], stages.Stage._add
-    monkeypatch.setattr(stages.Stage, "_add", lambda *arguments: made.append(infer(*arguments)))
+    made, infer = [], stages.GraphStage._add
+    monkeypatch.setattr(stages.GraphStage, "_add", lambda *arguments: made.append(infer(*arguments)))
     return made
 
 

@@ -13,10 +13,10 @@ import pytest
 
 import opserve
 from opserve.api.warm import warm_up
-from opserve.graph.interpreter import Interpreter, run_graph
-from opserve.graph.plan_cache import MAX_PLANS
-from opserve.graph.runner import Runner
-from opserve.graph.steps import Backward, Forward
+from opserve.execution.interpreter import Interpreter
+from opserve.execution.plan_cache import MAX_PLANS
+from opserve.execution.point import Point
+from opserve.graph.runner import GraphRunner, run_graph
 from opserve.kernels.cpu import compiler, launch, outliers, winograd
 from opserve.kernels.cpu.threads import side_by_side
 from opserve.primitives.layers.windows import Window
@@ -54,7 +54,7 @@ def resizes_both_axes(x, *like, **kwargs):
 
 
 def interpreted(graph, inputs, grads, is_train=False):
-    outcome = Runner(graph, Interpreter()).execute(inputs, None, is_train, None, (grads, list(inputs)))
+    outcome = Point(GraphRunner(graph, Interpreter()), inputs, is_train=is_train).grad(list(inputs), grads)
     return [*outcome.outputs, *outcome.aux.values(), *outcome.grads.values()]
 
 
@@ -169,8 +169,7 @@ def test_kernels_take_these_gradients(monkeypatch, op, shapes, kwargs):
     taken = set()
 
     def noting(plan, step):
-        if is_taken := lower(plan, step):
-            taken.add(type(step))
+        taken.add(is_taken := lower(plan, step) or step.call.traits.moves is not None)
         return is_taken
 
     monkeypatch.setattr("opserve.runtime.plan.lower", noting)
@@ -180,7 +179,7 @@ def test_kernels_take_these_gradients(monkeypatch, op, shapes, kwargs):
     grads = [floats(*output.shape)]
     want = interpreted(graph, inputs, grads)
     assert_close([output, *backward(*grads).values()], want)
-    assert taken == {Forward, Backward}
+    assert taken == {True}
 
 
 @pytest.mark.parametrize("fix_gamma", [True, False])
@@ -194,7 +193,7 @@ def test_kernels_for_training(shape, fix_gamma):
     inputs = {"data": 10 + floats(*shape).round()} | graph.args  # rounded, so that maxima tie
     model = opserve.compile(graph, threads=2)
     request = [floats(*model(**inputs).shape)], list(inputs)
-    got = model._runner.execute(inputs, is_train=True, backward=request, profile=True)
+    got = Point(model._runner, inputs, is_train=True, profile=True).grad(request[1], request[0])
     want = interpreted(graph, inputs, request[0], is_train=True)
     assert_close([*got.outputs, *got.aux.values(), *got.grads.values()], want)
     assert {row["kind"] for row in got.profile} == {"copy", "kernel"}

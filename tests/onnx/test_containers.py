@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve.graph.plan_cache import plan_cache_counts
+from opserve.execution.plan_cache import plan_cache_counts
 from tests.onnx.models import check, runtimes, written
 from tests.onnx.test_control import X, assert_slopes, shapes_of
 from tests.tracing.compare import assert_same

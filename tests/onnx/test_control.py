@@ -6,7 +6,7 @@ import pytest
 import opserve
 from opserve.base.limits import limits
 from opserve.dialects.mxnet.files.symbol import read_symbol, write_symbol
-from opserve.graph.plan_cache import plan_cache_counts
+from opserve.execution.plan_cache import plan_cache_counts
 from opserve.operators.function import as_list
 from tests.onnx.models import check, runtimes, written
 from tests.tracing.compare import assert_same

@@ -5,9 +5,8 @@ import onnx.reference
 import pytest
 
 import opserve
-from opserve.composites.derivatives import graph_jvp
 from opserve.dialects.onnx.operators.gguf import GGUF_FORMATS
-from opserve.graph.interpreter import interpreted, run_graph
+from opserve.graph.runner import run_graph
 from tests.onnx.models import check, written
 from tests.onnx.test_control import shapes_of
 
@@ -105,13 +104,10 @@ def test_derivatives_pass_straight_through_quantizing(tmp_path, quantized, plain
     for body in quantized, plain:
         text = f"g (float[1, 2, 4, 4] x) => (y) {{ {body} }}"
         graph = opserve.load(written(tmp_path, text, **weights))
-        model, runner = opserve.compile(graph, threads=1), interpreted(graph)
+        model = opserve.compile(graph, threads=1)
         y, backward = model.vjp(inputs)
         np.testing.assert_array_equal(y, model(**inputs))
-        tangents = graph_jvp(
-            runner, inputs, {"x": np.cos(9 * inputs["x"])}, False, None, runner.execute(inputs)
-        )
-        found.append([backward(np.ones_like(y))["x"], *tangents])
+        found.append([backward(np.ones_like(y))["x"], model.jvp(inputs, {"x": np.cos(9 * inputs["x"])})[1]])
     for got, want in zip(*found, strict=True):
         np.testing.assert_allclose(got, want, atol=0.02 * abs(want).max())
 

@@ -13,7 +13,7 @@ from onnx.reference import ReferenceEvaluator
 
 import opserve
 from opserve.base.arrays import DTYPES
-from opserve.graph.interpreter import run_graph
+from opserve.graph.runner import run_graph
 from tests.onnx.models import needing, runtimes, saved
 
 pytestmark = pytest.mark.filterwarnings("ignore")  # the cases' own arithmetic overflows on purpose

@@ -2,18 +2,17 @@
 
 import itertools
 import warnings
-from unittest.mock import patch
 
 import numpy as np
 
 import opserve
-from opserve.composites.derivatives import Linearized
-from opserve.graph.runner import Runner
+from opserve.graph.runner import GraphRunner
 from opserve.runtime.cuda.device import Gpu
 from tests.core.stand_in_gpu import ON_REAL_GPU, StandInDriver
+from tests.transforms.laws import Laws, random_like
 
 _serial = itertools.count()
-_in_forward_mode = set()
+_transformed = set()
 
 
 def several(result):
@@ -52,11 +51,6 @@ def widened(x):
     return x.astype(np.result_type(x.dtype, "float64")) if x.dtype.kind in "fc" else x
 
 
-def random_like(x, rng):
-    values = rng.standard_normal(x.shape) + (1j * rng.standard_normal(x.shape) if x.dtype.kind == "c" else 0)
-    return np.asarray(values, x.dtype) if x.dtype.kind in "fc" else None
-
-
 def assert_gradients(model, function, inputs, step=1e-6):
     """Along a random direction for each floating input, in float64."""
     rng, inputs = np.random.default_rng(0), [*map(widened, inputs)]
@@ -76,28 +70,14 @@ def assert_gradients(model, function, inputs, step=1e-6):
         assert abs(got - want) <= 1e-5 * max(1, abs(want)), f"input {place}: {got} for {want}"
 
 
-def assert_forward_mode(point):
-    """It must be the transpose of backward, and not be found by a backward for each element."""
-    rng = np.random.default_rng(0)
-    tangents, weights = ([random_like(x, rng) for x in side] for side in (point.inputs, point.outputs))
-    with patch.object(Linearized, "_by_elements", side_effect=AssertionError("backward wasn't traced")):
-        pushed = point.jvp(tangents)
-    pulled = point.call.backward(weights, point.inputs, point.outputs, seed=point.context.seed)
-    got, want = (
-        sum(np.vdot(a, b).real for a, b in zip(*sides, strict=False) if a is not None and b is not None)
-        for sides in ((weights, pushed), (tangents, pulled))
-    )
-    assert abs(got - want) <= 1e-8 * max(1, abs(want))
-
-
-def check_new_forward_modes(model, call, inputs):
-    """Forward mode takes one primitive at a time, so a trace is checked only if it uses one in a new way."""
-    steps = next(reversed(model._runner.plans.values())).plan.program.steps
+def check_new_transforms(model, call, inputs):
+    """Transforms take one primitive at a time, so a trace is checked only if it uses one in a new way."""
+    steps = model._runner.plans.values()[-1].stage.whole.steps
     is_complex = any(x.dtype.kind == "c" for x in inputs)
     uses = {(x.op, is_complex, *(k for k in x.call.kwargs.values() if type(k) in (str, bool))) for x in steps}
-    if not uses <= _in_forward_mode:
-        _in_forward_mode.update(uses)
-        assert_forward_mode(Linearized(call, inputs, call.forward(inputs)))
+    if not uses <= _transformed:
+        _transformed.update(uses)
+        Laws(call, inputs).jvp_is_the_transpose_of_vjp()
 
 
 def assert_shapes(graph, inputs, want, may_be_unknown):
@@ -119,7 +99,7 @@ def on_stand_in_gpu(graph):
     if ON_REAL_GPU:
         return opserve.compile(graph, "cuda")
     model = opserve.compile(graph)
-    model._runner = Runner(graph, Gpu(StandInDriver()))
+    model._runner = GraphRunner(graph, Gpu(StandInDriver()))
     return model
 
 
@@ -136,7 +116,7 @@ def check(function, *inputs, gradient=True, unknown_shapes=False):
     if gradient:
         assert_gradients(model, function, inputs)
         assert_gradients(on_gpu, function, inputs)
-        check_new_forward_modes(model, graph.outputs[0].node.bind(), [*map(widened, inputs)])
+        check_new_transforms(model, graph.outputs[0].node.bind(), [*map(widened, inputs)])
 
 
 def through_onnx(graph, inputs, folder, named_sizes=()):

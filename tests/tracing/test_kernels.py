@@ -277,9 +277,7 @@ def test_gathers(dtype):
     x, rows = noise(5, 6, 19).round().astype(dtype), np.int32([[4, -5, 0], [1, 1, -1]])
     fixed = np.array([18, -2, 0])
     check(lambda x: (x[:, :, fixed], x.T[fixed], x[fixed % 5, fixed[:, None] % 6]), x)
-    check(
-        lambda x, rows: (x[rows], x[:, rows, rows[0]]), x, rows, references=["np::gather"] * 2
-    )  # its checks
+    check(lambda x, rows: (x[rows], x[:, rows, rows[0]]), x, rows, references=["check indices"] * 2)
 
 
 @pytest.mark.parametrize("index", [np.int64([0, 5]), np.int8([-6]), np.uint64([2**64 - 1])])

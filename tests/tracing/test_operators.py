@@ -11,7 +11,7 @@ import opserve
 from opserve.api.models import read_model
 from opserve.base.limits import limits
 from opserve.dialects.mxnet.files.symbol import write_symbol
-from opserve.graph.interpreter import run_graph
+from opserve.graph.runner import run_graph
 from opserve.testing import check_op
 from tests.graphs import network, scaled
 from tests.service.test_limits import together

@@ -12,8 +12,10 @@ import numpy as np
 import pytest
 
 import opserve
+from opserve.runtime.device import open_device
 from opserve.tracing.trace import Untraceable
 from tests.tracing.compare import assert_gradients, floats, named, numpys, several, traced, widened
+from tests.transforms.laws import Laws, assert_alike
 
 SEEDS = range(int(os.environ.get("OPSERVE_TEST_SEEDS", "40")))
 INPUTS = {
@@ -108,6 +110,20 @@ def assert_as_numpy(program):
     # Rounding to float32 would drown the finite differences.
     if is_tame(program, wide) and all(x.dtype != "float32" for x in numpys(program, wide)):
         assert_gradients(model, program, wide)
+        assert_transforms(model._runner.graph.outputs[0].node.bind(), wide)
+
+
+def assert_transforms(call, inputs):
+    laws = Laws(call, inputs)
+    laws.jvp_is_the_transpose_of_vjp()
+    laws.jvp_is_the_slope()
+    laws.hvp_is_the_slope_of_the_gradient()
+    if all(None not in spec.shape for spec in call.expect(inputs)):
+        for mapped in ["x"], ["y", "n"], ["z", "u"]:
+            laws.map_is_a_loop([call.inputs[[*INPUTS].index(name)] for name in mapped])
+    compiled = Laws(call, inputs, open_device("cpu", 1).engine)
+    request = laws.tangents, laws.wrt, laws.weights
+    assert_alike(compiled.at().hvp(*request)[1], laws.at().hvp(*request)[1], 1e-9)
 
 
 @pytest.mark.parametrize("seed", SEEDS)

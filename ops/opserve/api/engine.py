@@ -3,16 +3,20 @@
 They all load through this module, so threads that come at once wait on one lock and can't deadlock.
 """
 
-from typing import TYPE_CHECKING
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import TYPE_CHECKING, Any, overload
 
 from opserve.api import builtins  # noqa: F401  (it registers them)
 from opserve.api.authoring import constant, get_op, op
 from opserve.api.models import load, read_model, save
+from opserve.base.errors import excerpt
 from opserve.base.optional import full_install
 from opserve.base.progress import Progress
 from opserve.dialects.mxnet.files.symbol import write_symbol
 from opserve.graph.graph import Graph
 from opserve.operators.base import EnvArguments, Operator
+from opserve.operators.call import call_operator
 from opserve.operators.registry import register
 from opserve.operators.resources import Random, TempSpace
 from opserve.operators.schema import Aux, Text
@@ -21,7 +25,7 @@ from opserve.passes.driver import apply_pass
 from opserve.passes.pattern import Pattern
 
 if TYPE_CHECKING:
-    from opserve.api.compiled import CompiledGraph
+    from opserve.api.compiled import CompiledGraph, CompiledOperator
 
 __all__ = [
     "Aux",
@@ -48,12 +52,31 @@ __all__ = [
 ]
 
 
-def compile(graph: Graph, device: str = "cpu", threads: int | None = None) -> "CompiledGraph":
-    """Prepare a graph to run in this process, on "cpu", "cuda" or "cuda:N".
+@overload
+def compile(graph: Graph, device: str = "cpu", threads: int | None = None) -> "CompiledGraph": ...
+@overload
+def compile(
+    graph: Callable[..., Any],
+    device: str = "cpu",
+    threads: int | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+) -> "CompiledOperator": ...
+def compile(
+    graph: Any, device: str = "cpu", threads: int | None = None, *, kwargs: Mapping[str, Any] | None = None
+) -> Any:
+    """Prepare a graph, or an operator with its `kwargs`, to run here, on "cpu", "cuda" or "cuda:N".
 
-    Later edits to the graph have no effect, but its arrays are shared and must not change.
+    Later edits to a graph have no effect, but its arrays are shared and must not change.
     """
     with full_install("opserve.compile"):
-        from opserve.api.compiled import CompiledGraph
+        from opserve.api.compiled import CompiledGraph, CompiledOperator
 
+    operator = graph.args[0] if isinstance(graph, partial) and graph.func is call_operator else graph
+    if isinstance(operator, Operator):
+        return CompiledOperator(operator, kwargs or {}, device, threads)
+    if not isinstance(graph, Graph) or kwargs:
+        raise TypeError(
+            f"compile takes a graph, or what @op or get_op returns with its kwargs; got {excerpt(graph)}"
+        )
     return CompiledGraph(graph, device, threads)

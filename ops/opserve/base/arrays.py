@@ -44,8 +44,15 @@ def shown(dtype: DType | None) -> str:
     return DTYPE_NAMES.get(dtype) or str(dtype)  # type: ignore[arg-type]
 
 
+def is_recorded(array: Any) -> bool:
+    """Whether it is a trace's stand-in, which passes for an array."""
+    return hasattr(type(array), "record_call")
+
+
 def namespace(array: Array) -> Namespace:
     """The module whose functions make and take arrays like this one."""
+    if is_recorded(array):
+        return array.namespace
     if isinstance(array, np.ndarray | np.generic | int | float):
         return np
     return sys.modules[type(array).__module__]
@@ -54,14 +61,14 @@ def namespace(array: Array) -> Namespace:
 def special(array: Array) -> Namespace:
     """`scipy.special`, or its mirror for this array's device."""
     xp = namespace(array)
-    if xp is np:
+    if xp is np or is_recorded(array):
         with full_install("computing a special function in this process"):
             return importlib.import_module("scipy.special")
     return getattr(xp, "special", None) or importlib.import_module("cupyx.scipy.special")
 
 
 def to_host(array: Array) -> Array:
-    return np.asarray(array) if namespace(array) is np else array.get()
+    return np.asarray(array) if namespace(array) is np or is_recorded(array) else array.get()
 
 
 def read_only(array: Array) -> Array:

@@ -1,7 +1,9 @@
 """One exception tree, shared by the core, the server and the client."""
 
 import difflib
+import logging
 from collections.abc import Iterable
+from functools import lru_cache
 from typing import ClassVar, Self
 
 
@@ -160,3 +162,11 @@ def unknown_name(kind: str, name: str, known: Iterable[str]) -> str:
     near = difflib.get_close_matches(name[:100].lower(), list(spelled)[:5000], n=3)
     hint = f"; did you mean {' or '.join(repr(spelled[match]) for match in near)}?" if near else ""
     return f"no {kind} named {excerpt(name)}{hint}"
+
+
+@lru_cache(maxsize=1024)  # once is enough
+def note_fallback(what: str, reason: str) -> None:
+    """Tell why slower code has been chosen. A server's log has it, and so does the logger "opserve"."""
+    logging.getLogger("opserve").info(
+        "slower path: %s: %s", what, reason.partition("; ")[0]
+    )  # without any advice

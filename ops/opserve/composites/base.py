@@ -1,48 +1,76 @@
 """`Composite`: what lets an operator with only a `body` be called alone, inferred and differentiated."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, Unpack
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, Unpack, cast
 
 from opserve.base.arrays import Array
-from opserve.base.budget import Cache, Cost
-from opserve.graph.graph import Graph
-from opserve.graph.interpreter import interpreted
-from opserve.graph.plan_cache import BYTES_PER_STEP
-from opserve.graph.runner import Runner
-from opserve.graph.splicing import add_expansion
+from opserve.execution.engine import Engine
+from opserve.execution.interpreter import interpreted
+from opserve.execution.runner import Request, Runner
 from opserve.operators.base import DTypes, EnvArguments, Shapes
 from opserve.operators.builtin import Builtin, Options
+from opserve.operators.differences import is_floating
 from opserve.operators.function import FunctionOperator, as_list
-from opserve.operators.own import Env
+from opserve.operators.own import Env, OwnOperator
 from opserve.operators.registry import registry
-from opserve.operators.resources import MAX_SEED, Random
-from opserve.operators.solver import Solver
+from opserve.operators.resources import Random, inner_seed
+from opserve.program.form import Symbol
 from opserve.tracing.draws import Draws
 from opserve.tracing.expansion import Expanding
-from opserve.tracing.trace import Symbol
-
-_GRAPHS_KEPT = 256
-
-_graphs = Cache[Graph](
-    lambda graph: Cost(BYTES_PER_STEP * len(graph.nodes), [*graph.args.values()]), _GRAPHS_KEPT
-)
+from opserve.transforms.chain import Chain, Vjp, gradients_alone, varied_by
 
 
-def runner_for(env: EnvArguments, graph: Graph) -> Runner:
-    """A graph's runner, on the device that is running this call."""
-    engine = env.engine if isinstance(env, Env) and env.engine else interpreted
-    return engine(graph)
+def engine_of(env: EnvArguments) -> Engine:
+    """That of the device which is running this call."""
+    return env.engine if isinstance(env, Env) and env.engine else interpreted
 
 
-def inner_seed(env: EnvArguments) -> int | None:
-    """The seed for a graph that an operator runs. Backward gets the same one as forward did."""
-    return next((int(x.integers(MAX_SEED)) for x in env.resource if isinstance(x, Random)), None)
+def run_transformed(
+    runner: Runner,
+    inputs: Mapping[str, Array],
+    chain: Chain,
+    added: Mapping[str, Array],
+    is_train: bool,
+    seed: int | None,
+) -> list[Array]:
+    wrt = tuple(name for name in varied_by(chain) if name not in added)
+    request = Request(None, is_train, wrt, any(isinstance(link, Vjp) for link in chain))
+    return runner.derive(runner.reach(inputs, request, seed), chain, added, seed).outputs
 
 
-class Composite(Expanding):
-    """Where it isn't inlined, its expansion is a graph of its own, which runs on the caller's device."""
+def backward_chain(wrt: Sequence[str], out_grads: Sequence[Array | None]) -> tuple[Chain, dict[str, Array]]:
+    """The chain that gives just these gradients, and the inputs that it adds."""
+    names = tuple(f"\0seed{at}" if is_floating(grad) else None for at, grad in enumerate(out_grads))
+    seeds = {name: grad for name, grad in zip(names, out_grads, strict=True) if name}
+    return gradients_alone(wrt, names), seeds
 
-    device_arrays = False  # that graph takes and gives host arrays, as any does
+
+class Holder(OwnOperator):
+    """All that it does is run a program of its own, so its backward is that program's `vjp`."""
+
+    def declare_backward_dependency(
+        self, env: EnvArguments, out_grads: list[str], inputs: list[str], outputs: list[str]
+    ) -> Sequence[str] | None:
+        return out_grads + inputs
+
+    def backward(
+        self,
+        env: EnvArguments,
+        out_grads: Sequence[Array],
+        inputs: Sequence[Array],
+        outputs: Sequence[Array],
+        aux: Sequence[Array],
+    ) -> Sequence[Array | None]:
+        names = dict(zip(self.list_arguments(env), self.inner_names(env) or (), strict=False))
+        chain, seeds = backward_chain([names[role] for role in env.wrt], out_grads)
+        grads = dict(zip(env.wrt, self.run_inner(env, [*inputs, *aux], chain, seeds), strict=True))
+        return [*map(grads.get, names)]
+
+
+class Composite(Holder, Expanding):
+    """Where it isn't inlined, its expansion is a program of its own, which runs on the caller's device."""
+
+    device_arrays = False  # that program takes and gives host arrays, as any does
     differentiates_expansion = True  # else it has a backward of its own
 
     def infer_together(self, env: EnvArguments, shapes: Shapes, dtypes: DTypes) -> tuple[Shapes, DTypes]:
@@ -62,65 +90,26 @@ class Composite(Expanding):
             return [None] * count, [None] * count
         return [x.shape for x in outputs[:count]], [x.dtype for x in outputs[:count]]
 
-    def _graph(self, env: EnvArguments, inputs: Sequence[Array]) -> Graph:
-        """The expansion for these inputs, whose variables are named by their positions."""
-        key = (
-            self,
-            repr(env.kwargs),
-            env.is_train,
-            *(x if x is None else (x.shape, x.dtype) for x in inputs),
-        )
-        if (graph := _graphs.get(key)) is not None:
-            return graph
-        symbols = [None if x is None else Symbol(x.shape, x.dtype) for x in inputs]
-        with Solver():
-            expansion, is_general = self.expand(env, symbols), True
-            while expansion.wanted:
-                for place in expansion.wanted:
-                    array = inputs[place]
-                    symbols[place] = Symbol(array.shape, array.dtype, None, array, is_known=True)
-                expansion, is_general = self.expand(env, symbols), False
-        graph = Graph()
-        values = [
-            None if x is None else graph.input(str(place), x.shape, x.dtype) for place, x in enumerate(inputs)
-        ]
-        graph.outputs = add_expansion(graph, expansion, values)
-        return _graphs.put(key, graph) if is_general else graph
+    def inner_names(self, env: EnvArguments) -> Sequence[str] | None:
+        return cast(Env, env).input_names if self.differentiates_expansion else None
 
-    def runner_and_inputs(
-        self, env: EnvArguments, inputs: Sequence[Array]
-    ) -> tuple[Runner, dict[str, Array]]:
-        runner = runner_for(env, self._graph(env, inputs))
-        return runner, {str(place): x for place, x in enumerate(inputs) if str(place) in runner.variables}
+    def _runner_and_inputs(self, env: Any, inputs: Sequence[Array]) -> tuple[Runner, dict[str, Array]]:
+        named = {name: x for name, x in zip(env.input_names, inputs, strict=True) if x is not None}
+        return engine_of(env).for_call(env.call, expands=True), named
 
     def forward(self, env: EnvArguments, inputs: Sequence[Array], aux: Sequence[Array]) -> Sequence[Array]:
-        runner, named = self.runner_and_inputs(env, [*inputs, *aux])
-        results = runner.execute(named, is_train=env.is_train, seed=inner_seed(env)).outputs
-        for state, changed in zip(reversed(aux), reversed(results), strict=False):
-            state[...] = changed
-        return results[: len(results) - len(aux)]
+        runner, named = self._runner_and_inputs(env, [*inputs, *aux])
+        outcome = runner.execute(named, is_train=env.is_train, seed=inner_seed(env))
+        for name, changed in outcome.aux.items():
+            named[name][...] = changed
+        return outcome.outputs
 
-    def declare_backward_dependency(
-        self, env: EnvArguments, out_grads: list[str], inputs: list[str], outputs: list[str]
-    ) -> Sequence[str] | None:
-        return out_grads + inputs
-
-    def backward(
-        self,
-        env: EnvArguments,
-        out_grads: Sequence[Array],
-        inputs: Sequence[Array],
-        outputs: Sequence[Array],
-        aux: Sequence[Array],
-    ) -> Sequence[Array | None]:
-        runner, named = self.runner_and_inputs(env, [*inputs, *aux])
-        places = {name: str(place) for place, name in enumerate(self.list_arguments(env)) if name in env.wrt}
-        request = ([*out_grads, *(0 * state for state in aux)], [x for x in places.values() if x in named])
-        grads = runner.execute(named, None, env.is_train, inner_seed(env), request).grads
-        return [
-            grads.get(places[name], env.xp.zeros(x.shape, x.dtype)) if name in places else None
-            for name, x in zip(self.list_arguments(env), inputs, strict=True)
-        ]
+    def run_inner(
+        self, env: EnvArguments, inputs: Sequence[Array], chain: Chain, added: Mapping[str, Array]
+    ) -> Sequence[Array]:
+        return run_transformed(
+            *self._runner_and_inputs(env, inputs), chain, added, env.is_train, inner_seed(env)
+        )
 
 
 class FunctionComposite(Composite, FunctionOperator):

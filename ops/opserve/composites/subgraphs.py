@@ -7,10 +7,10 @@ from opserve.base.errors import InvalidInput
 from opserve.composites.base import composite
 from opserve.graph.diagnosis import require_known
 from opserve.graph.graph import Graph
-from opserve.graph.inference import blame
 from opserve.graph.interface import listed
 from opserve.graph.nodes import Value, with_inner
 from opserve.operators.resources import Random
+from opserve.program.form import blame
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.stand_in import StandIn, as_stand_in
 

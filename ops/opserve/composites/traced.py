@@ -11,9 +11,10 @@ from opserve.composites.base import Composite, FunctionComposite
 from opserve.operators.base import EnvArguments
 from opserve.operators.function import FunctionOperator
 from opserve.operators.resources import Random, TempSpace
+from opserve.program.form import Symbol
 from opserve.tracing.expansion import Expansion
 from opserve.tracing.stand_in import StandIn
-from opserve.tracing.trace import Symbol, Untraceable
+from opserve.tracing.trace import Untraceable
 from opserve.tracing.user_code import definition_of, trace_users_code
 
 _SETTINGS_KEPT = 1024
@@ -61,7 +62,7 @@ class TracedOperator(FunctionComposite):
                 names = [*self.list_arguments(env), *self.list_auxiliary_states(env)]
                 raise refusal_of_text(names, dtypes, error) from error
             raise
-        drawing = [x.call.operator.name for x in expansion.equations if x.call.is_random]
+        drawing = [x.call.operator.name for x in expansion.steps if x.call.is_random]
         if drawing and Random not in self.list_resources(env):
             raise Untraceable(
                 f"{definition_of(self._forward.function)}: it calls {drawing[0]}, which is random; "

@@ -2,26 +2,22 @@
 
 import numbers
 from collections import Counter
-from collections.abc import Callable, Hashable, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import replace
-from functools import cache
-from typing import Any, TypeAlias, cast
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeAlias
 
-from opserve.base.errors import OpserveError
-from opserve.base.specs import Spec, fits
-from opserve.expr.algebra import apply, is_integer, substitute
-from opserve.expr.nodes import FloatImm, IntImm, PrimExpr, Var, on_unequal
+from opserve.base.errors import OpserveError, note_fallback
+from opserve.base.specs import Spec
+from opserve.execution.stages import Stage
+from opserve.expr.algebra import apply, is_integer
+from opserve.expr.nodes import IntImm, PrimExpr, Undecidable, Var, on_unequal
 from opserve.expr.parser import parse
-from opserve.graph.stages import Stage
-from opserve.graph.steps import Forward, Step
-from opserve.operators.call import Call
 from opserve.operators.solver import has_holes
+from opserve.program.sizing import Sizing
 
 FEWEST_NODES = 64  # a smaller graph is traced about as quickly as its general stage is filled in
 _MOST_PATTERNS = 32
 
-_Make: TypeAlias = Callable[[Sequence[Any]], Stage]
+_Make: TypeAlias = Callable[[Sequence[Any]], Any]  # it gives a `GraphStage`
 
 
 class _General:
@@ -38,15 +34,14 @@ class _General:
 
         token = on_unequal.set(note)
         try:
-            self._stage = make(specs)
+            self._stage: Stage = make(specs)
         finally:
             on_unequal.reset(token)
         if not self._stage.is_last or self._stage.work - work:
             raise OpserveError("names hide what would make it quicker")
-        self._whole = self._stage.whole()
-        if not all(map(self._whole.is_static, self._whole.outputs)):
+        if not all(x.is_sized for x in self._stage.whole.outputs):
             raise OpserveError("names hide the outputs' shapes")
-        if self._whole.is_random:
+        if self._stage.whole.is_random:
             raise OpserveError("a draw's stream depends on how its node was traced")
         assumed = set(map(parse, self._stage.constraints))
         # Code that was told that two sizes differ relies on it, unless it went on to require them equal.
@@ -54,44 +49,11 @@ class _General:
             apply("!=", a, b) for a, b in unequal if not {apply("==", a, b), apply("==", b, a)} & assumed
         }
         self._assumed = [x for x in assumed if not has_holes(x) and not isinstance(x, IntImm)]
-        # Layers that repeat are filled in, and checked, once.
-        self._kinds: dict[Any, list[Forward]] = {}
-        for step in cast(list[Forward], self._whole.steps):
-            key = (step.call, *self._whole.specs_of(step.inputs), *step.specs)
-            self._kinds.setdefault(key, []).append(step)
 
-    def at(self, sizes: Mapping[str, int]) -> Stage | None:
+    def at(self, sizes: dict[str, int]) -> Stage | None:
         """The stage for these sizes, unless tracing them might have given another."""
-
-        @cache
-        def number(size: PrimExpr) -> Any:
-            result = substitute(size, sizes)
-            return result.value if isinstance(result, IntImm | FloatImm) else None
-
-        def filled(item: Any) -> Any:
-            if isinstance(item, tuple):
-                return tuple(map(filled, item))
-            return number(item) if isinstance(item, PrimExpr) else item
-
-        @cache
-        def sized(spec: Spec) -> Spec:
-            return Spec(filled(spec.shape), spec.dtype)
-
-        if not all(map(number, self._assumed)):
-            return None
-        whole = replace(self._whole, specs={value: sized(x) for value, x in self._whole.specs.items()})
-        steps: dict[Step, Step] = {}
-        for alike in self._kinds.values():
-            call, specs = alike[0].call, [*map(sized, alike[0].specs)]
-            if (kwargs := {name: filled(x) for name, x in call.kwargs.items()}) != call.kwargs:
-                call = Call(call.operator, kwargs, is_train=call.is_train, input_count=len(call.inputs))
-            # Kernels take their addresses from these shapes, so the operator's own rule has the last word.
-            for spec, ruled in zip(specs, call.expect(whole.specs_of(alike[0].inputs)), strict=True):
-                if not fits(spec.shape, ruled.shape) or ruled.dtype not in (spec.dtype, None):
-                    return None
-            steps.update((step, step.twin(call, specs)) for step in alike)
-        whole.steps = [steps[step] for step in whole.steps]
-        return self._stage.with_whole(whole)
+        holds = all(map(Sizing(sizes, {}).filled, self._assumed))
+        return self._stage.resized(sizes) if holds else None
 
 
 class GeneralStages:
@@ -118,15 +80,17 @@ class GeneralStages:
         firsts = self._firsts.get(kind, shapes)
         specs = [Spec(tuple(map(named, x.shape, y)), x.dtype) for x, y in zip(tensors, firsts, strict=True)]
         pattern = (kind, *specs)
-        with suppress(Exception):  # then the sizes themselves will do, or tell what is wrong with them
+        try:
             if names and pattern in self._seen and pattern not in self._general:
                 self._general[pattern] = None
                 self._general[pattern] = _General(make, specs, self._seen[pattern])
             general = self._general.get(pattern)
             if stage := general and general.at({var.name: size for size, var in names.items()}):
                 return stage
-        stage = make(tensors)
-        if stage.is_last and stage.node_count >= FEWEST_NODES:
+        except (OpserveError, Undecidable) as error:  # the sizes themselves will do, or tell what is wrong
+            note_fallback("a graph is traced again for new sizes", str(error))
+        traced = make(tensors)
+        if traced.is_last and traced.node_count >= FEWEST_NODES:
             self._firsts.setdefault(kind, shapes)
-            self._seen[pattern] = stage.work
-        return stage
+            self._seen[pattern] = traced.work
+        return traced  # type: ignore[no-any-return]

@@ -1,8 +1,8 @@
 """Shapes and dtypes through a whole graph, forwards and backwards."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -25,8 +25,8 @@ from opserve.operators.call import Call
 from opserve.operators.kwargs import Kwarg
 from opserve.operators.shapes import Hole, Shape, merge, show
 from opserve.operators.solver import Solver, has_holes
+from opserve.program.form import Symbol, blame
 from opserve.tracing.expansion import Expanding, Expansion
-from opserve.tracing.trace import Symbol
 
 _DECLARED_SHAPE = Kwarg.of("__shape__", tuple[int, ...], None)
 _DECLARED_DTYPES = {str(number): dtype for number, dtype in enumerate(MXNET_DTYPES)}
@@ -113,15 +113,6 @@ def infer_node(node: Node, fixed: Mapping[str, Array]) -> None:
         value.shape, value.dtype = solver.give(sweep.shapes[value]), sweep.dtypes[value]
 
 
-@contextmanager
-def blame(node: Node) -> Iterator[None]:
-    """Name the node in any error."""
-    try:
-        yield
-    except OpserveError as error:
-        raise error.at(node.place) from error.__cause__
-
-
 class _Sweep:
     """Applies the nodes' shape rules, forwards and backwards in turn, until they tell nothing new."""
 
@@ -192,7 +183,7 @@ class _Sweep:
             if self.traces == "always" and may_be_ours and not isinstance(error, ShapeMismatch):
                 return  # its shapes stay unknown, and a run will tell what is wrong
             raise
-        self.operations += len(expansion.equations)
+        self.operations += len(expansion.steps)
         if self.operations > _OPERATIONS_PER_NODE * limits.nodes:
             raise TooLarge(
                 f"the graph expands to more than {_OPERATIONS_PER_NODE * limits.nodes:,} operations"

@@ -6,13 +6,14 @@ from typing import Any
 
 from opserve.base.errors import InvalidGraph, OpserveError, ShapeMismatch, excerpt
 from opserve.graph.graph import Graph
-from opserve.graph.inference import annotate, blame
+from opserve.graph.inference import annotate
 from opserve.graph.interface import aux_names, listed
 from opserve.graph.nodes import Node
 from opserve.operators.call import Call
 from opserve.operators.own import WEIGHT_ROLES
 from opserve.operators.shapes import Hole, Shape, show
 from opserve.operators.solver import Solver
+from opserve.program.form import blame
 
 _DATA_RANKS = (4, 2, 3, 5, 1)  # the likeliest first
 

@@ -17,9 +17,10 @@ from opserve.operators.kwargs import to_text
 from opserve.operators.registry import registry
 from opserve.operators.shapes import Hole, Shape
 from opserve.operators.solver import Solver
+from opserve.program.form import Step, Symbol
 from opserve.tracing.expansion import Expansion
 from opserve.tracing.stand_in import StandIn, as_stand_in
-from opserve.tracing.trace import Equation, Symbol, Trace, Untraceable
+from opserve.tracing.trace import Trace, Untraceable
 from opserve.tracing.user_code import definition_of, trace_users_code
 from opserve.wire.calling import one_or_tuple
 
@@ -143,8 +144,8 @@ def add_expansion(graph: Graph, expansion: Expansion, inputs: Sequence[Value | N
     for symbol, value in zip(expansion.inputs, inputs, strict=True):
         if symbol is not None and value is not None:
             splicer.bind(symbol, value)
-    for equation in expansion.equations:
-        splicer.add(equation)
+    for step in expansion.steps:
+        splicer.add(step)
     return [*map(splicer.value, expansion.outputs or ())]
 
 
@@ -170,23 +171,23 @@ class _Splicer:
             self._values[symbol] = constants[symbol.digest]
         return self._values[symbol]
 
-    def add(self, equation: Equation) -> None:
-        call, reads = equation.call, equation.reads
+    def add(self, step: Step) -> None:
+        call, reads = step.call, step.reads
         op, kwargs, inputs = call.operator.name, call.kwargs, [*map(self.value, reads)]
-        if None in equation.inputs[: len(reads)]:
+        if None in step.inputs[: len(reads)]:
             raise InvalidGraph(f"{op}: a node can leave out only its last inputs")
         name = self._graph.unique_name(op.split("::")[-1].strip("_").lower(), numbered=True)
-        if equation.expressions:
-            op, kwargs, inputs = self._sized(equation, inputs)
+        if step.expressions:
+            op, kwargs, inputs = self._sized(step, inputs)
         elif registry.builtins.get(op) is not call.operator:
             op, kwargs = "Custom", {"op_type": op, **kwargs}
         node = self._graph.add_node(name, op, kwargs, inputs)
-        for symbol, value in zip(equation.outputs, node.outputs, strict=True):
+        for symbol, value in zip(step.results, node.outputs, strict=True):
             self.bind(symbol, value)
 
-    def _sized(self, equation: Equation, inputs: list[Value]) -> tuple[str, dict[str, Any], list[Value]]:
+    def _sized(self, step: Step, inputs: list[Value]) -> tuple[str, dict[str, Any], list[Value]]:
         """The call as a node of `np::sized`, which reads the named sizes off further inputs."""
-        names = sorted({name.name for expression in equation.expressions for name in variables(expression)})
+        names = sorted({name.name for expression in step.expressions for name in variables(expression)})
         renamed = {name: Var(f"size{place}") for place, name in enumerate(names)}
 
         def written(value: Any) -> Any:
@@ -196,9 +197,9 @@ class _Splicer:
 
         sources, axes = zip(*(self._sources[name] for name in names), strict=True)
         kwargs = {
-            "op": equation.call.operator.name,
-            "settings": json.dumps({key: written(value) for key, value in equation.call.kwargs.items()}),
+            "op": step.call.operator.name,
+            "settings": json.dumps({key: written(value) for key, value in step.call.kwargs.items()}),
             "axes": axes,
-            "num_outputs": len(equation.outputs),
+            "num_outputs": len(step.results),
         }
         return "np::sized", kwargs, [*inputs, *sources]

@@ -89,10 +89,10 @@ def summarize(graph: Graph, shapes: Mapping[str, Any]) -> Summary:
         weights = sum(array.size for value in node.inputs if (array := graph.constant(value)) is not None)
         calls: list[Any] = [(node.op, node.kwargs, inputs, outputs[0])]
         if node in inferred.expansions:
-            equations = inferred.expansions[node].equations
+            steps = inferred.expansions[node].steps
             calls = [
                 (x.call.operator.name, x.call.kwargs, [y.shape for y in x.reads], x.outputs[0].shape)
-                for x in equations
+                for x in steps
             ]
         products = [call for call in calls if call[0] in _PRODUCTS]
         flops = None

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -79,7 +80,7 @@ class Binding:
         self.env = env = self.make_env()
         self.arguments = list(operator.list_arguments(env))
         self.aux = list(operator.list_auxiliary_states(env))
-        self.inputs = self.arguments + self.aux
+        self.inputs = env.input_names = self.arguments + self.aux
         self.outputs = list(operator.list_outputs(env))
         self.resources = list(operator.list_resources(env))
         self.labels = set(operator.list_labels(env))
@@ -88,14 +89,40 @@ class Binding:
         texts = set(self.own.list_texts(env))
         self.texts = {place for place, name in enumerate(self.inputs) if name in texts}
         self.is_random = resources.Random in self.resources
+        self.may_change_states = bool(self.aux) and (self.is_train or not self.trusted)
         if not self.outputs or not all(isinstance(name, str) for name in self.inputs + self.outputs):
             raise TypeError("it must list its inputs, and at least one output, by name")
+
+    @cached_property
+    def op(self) -> str:
+        """The built-in's name. A plugin that shadows one is still "Custom"."""
+        return self.operator.name if registry.builtins.get(self.operator.name) is self.operator else "Custom"
+
+    @cached_property
+    def key(self) -> tuple[Any, ...]:
+        """Equal for calls that are alike."""
+        return self.operator, repr(self.kwargs), self.is_train, len(self.inputs)
+
+    @property
+    def own_bytes(self) -> int:
+        """About what it holds. A kwarg may be a long list."""
+        return 2048 + 16 * len(self.key[1])
+
+    @cached_property
+    def is_loss_head(self) -> bool:
+        """Its backward is that of a loss which it never computes, and so tells nothing of its outputs."""
+        if self.trusted:
+            return bool(self.labels) or (self.traits.training_only and not self.traits.moves)
+        needed = self.dependency()
+        return bool(self.labels) or (needed is not None and not needed.out_grads)
 
     def make_env(
         self, shapes: Shapes = (), wrt: Sequence[str] = (), xp: Namespace = np, engine: Engine | None = None
     ) -> Env:
         """A fresh one, which the operator may change. `shapes` are those of the outputs."""
-        return Env(self._scalar, dict(self.kwargs), (), self.is_train, wrt, xp, shapes, self.inputs, engine)
+        return Env(
+            self._scalar, dict(self.kwargs), (), self.is_train, wrt, xp, shapes, self.inputs, engine, self
+        )
 
     def guard(self, action: Callable[..., T], *arguments: Any) -> T:
         """Run code of the operator's, and turn any failure into an error that names it."""

@@ -1,6 +1,7 @@
 """`@builtin`: `@op` with the extras that MXNet's own operators need."""
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Literal, TypedDict, Unpack
 
 import numpy as np
@@ -9,6 +10,7 @@ from opserve.base.arrays import FLOAT32, Array
 from opserve.base.errors import InvalidInput
 from opserve.base.specs import is_fixed
 from opserve.operators.base import DTypes, EnvArguments, Shapes
+from opserve.operators.batch import Batch
 from opserve.operators.binding import Binding
 from opserve.operators.function import F, FunctionOperator, Gradient
 from opserve.operators.hooks import Hook
@@ -49,6 +51,9 @@ class Options(TypedDict, total=False):
     keeps_rows: Callable[..., bool]  # takes inputs' shapes by name too
     # For a loss head that changes its data. Takes `tangent` and `output` too, and gives the output's tangent.
     head_tangent: Callable[..., Array]
+    whole_gradient: Callable[..., bool]  # whether backward stays one step, and isn't traced
+    linear_in: Sequence[str]  # arguments in each of which it is linear; any other is only added
+    maps: Callable[[Batch], Any]  # its rule for many rows at once
     traits: Traits
     differs: str  # how it deliberately differs from MXNet, for the docs
 
@@ -68,7 +73,9 @@ class Builtin(FunctionOperator):
         self.options, self.traits = options, options.get("traits", NO_TRAITS)
         offered = [*self._schema.tensors, *self._settings, "tangent", "output"]
         with self._defining():
-            self._hooks = {key: Hook(value, offered) for key, value in options.items() if callable(value)}
+            asked = {key: value for key, value in options.items() if callable(value) and key != "maps"}
+            self._hooks = {key: Hook(value, offered) for key, value in asked.items()}
+        self._map_rule = options.get("maps")
         self._is_plain &= "arguments" not in self._hooks
 
     def _ask(self, option: str, env: EnvArguments) -> Any:
@@ -103,10 +110,40 @@ class Builtin(FunctionOperator):
     def is_identity(self, env: EnvArguments) -> bool:
         return "identity_when" in self._hooks and self._ask("identity_when", env)
 
-    def head_tangent(self, env: EnvArguments, tangent: Array, output: Array) -> Array | None:
+    def keeps_gradient_whole(self, env: EnvArguments) -> bool:
+        return "whole_gradient" in self._hooks and self._ask("whole_gradient", env)
+
+    def tangent_rule(self, env: EnvArguments) -> Callable[..., Sequence[Any]] | None:
+        if "linear_in" in self.options:
+            return partial(self._linear_tangents, env)
         if hook := self._hooks.get("head_tangent"):
-            return hook(env.kwargs, {"tangent": tangent, "output": output})
-        return super().head_tangent(env, tangent, output)
+            return lambda _, outputs, tangents: [
+                hook(env.kwargs, {"tangent": tangents[0], "output": outputs[0]})
+            ]
+        is_plain_head = self.traits.training_only and not self.traits.moves
+        return (lambda _, outputs, tangents: tangents[:1]) if is_plain_head else None
+
+    def _linear_tangents(self, env: EnvArguments, inputs: Any, outputs: Any, tangents: Any) -> list[Array]:
+        """The product rule, with the operator itself. The tangent of a bias is added in the first term."""
+        factors = [
+            at for at, name in enumerate(self.list_arguments(env)) if name in self.options["linear_in"]
+        ]
+        zeros = [np.zeros_like(x) for x in inputs]
+        added, terms = [x if t is None else t for x, t in zip(zeros, tangents, strict=True)], list[Array]()
+        for moving in [at for at in factors if tangents[at] is not None] or factors[:1]:
+            rest = zeros if terms else added
+            operands = [
+                added[at] if at == moving else x if at in factors else rest[at] for at, x in enumerate(inputs)
+            ]
+            terms.append(self(*operands, **env.kwargs))
+        return [sum(terms[1:], terms[0])]
+
+    def register_map(self, rule: F) -> F:
+        self._map_rule = rule
+        return rule
+
+    def on_batch(self, env: EnvArguments, batch: Batch) -> Any:
+        return self._map_rule(batch) if self._map_rule else super().on_batch(env, batch)
 
     def keeps_rows(self, env: EnvArguments, shapes: Shapes) -> bool:
         hook = self._hooks.get("keeps_rows")

@@ -9,7 +9,17 @@ from typing import Any, NamedTuple
 import msgspec
 import numpy as np
 
-from opserve.base.arrays import BYTES, Array, Namespace, is_text, placeholder, read_only, to_host
+from opserve.base.arrays import (
+    BYTES,
+    Array,
+    Namespace,
+    is_recorded,
+    is_text,
+    namespace,
+    placeholder,
+    read_only,
+    to_host,
+)
 from opserve.base.bare import as_inputs
 from opserve.base.errors import InvalidInput, PluginFailed, ShapeMismatch
 from opserve.base.progress import Listener, reporting
@@ -115,6 +125,12 @@ class Call(Binding):
         if len(results) != len(specs):
             raise PluginFailed(f"returned {len(results)} result(s) for the outputs {self.outputs}")
         return [*map(conformed, self.outputs, results, specs, repeat(context.xp), repeat(self.trusted))]
+
+    def env_in(self, context: Context) -> EnvArguments:
+        """For running it on the host, with its draws."""
+        env = self.make_env((), (), np, context.engine)
+        env.resource = [resources.acquire(kind, np, context.seed, context.stream) for kind in self.resources]
+        return env
 
     def _invoke(
         self,
@@ -296,6 +312,13 @@ class Call(Binding):
         return kept
 
 
+def applied(operator: Operator, /, *inputs: Array, **kwargs: Any) -> Any:
+    """For a backward that is written with another operator: its one output, on any device or on stand-ins."""
+    if any(map(is_recorded, inputs)):
+        return call_operator(operator, *inputs, **kwargs)
+    return Call(operator, kwargs, input_count=len(inputs)).forward(inputs, xp=namespace(inputs[0])).outputs[0]
+
+
 def call_operator(
     operator: Operator,
     /,
@@ -305,7 +328,7 @@ def call_operator(
     **kwargs: Any,
 ) -> Any:
     """Run an operator in this process or, on stand-ins, record it. Gives one result or a tuple."""
-    if recorder := next((type(x).record_call for x in inputs if hasattr(type(x), "record_call")), None):
+    if recorder := next((type(x).record_call for x in inputs if is_recorded(x)), None):
         outputs = recorder(operator, inputs, kwargs, is_train)
     else:
         call = Call(operator, kwargs, is_train=bool(is_train), input_count=len(inputs))

@@ -5,6 +5,7 @@ import keyword
 import re
 from collections.abc import Mapping, Sequence
 from functools import cached_property, lru_cache
+from typing import Any
 
 from opserve.base.arrays import FLOAT32, Array, sum_to_shape
 from opserve.base.errors import InvalidInput, TooLarge, excerpt
@@ -13,6 +14,7 @@ from opserve.expr.calculus import evaluate, gradients
 from opserve.expr.nodes import FLOAT, PrimExpr, Var, variables
 from opserve.expr.parser import parse_formula
 from opserve.operators.base import DTypes, EnvArguments, Shapes
+from opserve.operators.batch import Batch, broadcasting
 from opserve.operators.call import Call
 from opserve.operators.kwargs import REQUIRED, Kwarg
 from opserve.operators.own import OwnOperator
@@ -60,6 +62,9 @@ class FormulaOperator(OwnOperator):
 
     def formula(self, env: EnvArguments) -> Formula:
         raise NotImplementedError
+
+    def on_batch(self, env: EnvArguments, batch: Batch) -> Any:
+        return broadcasting(batch)
 
     def list_arguments(self, env: EnvArguments) -> Sequence[str]:
         return self.formula(env).arguments

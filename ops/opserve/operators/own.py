@@ -6,9 +6,10 @@ from typing import Any, Literal, TypeAlias
 
 from opserve.base.arrays import Array
 from opserve.operators.base import DTypes, EnvArguments, Operator, Shapes
+from opserve.operators.batch import Batch, folded_into_rows, pointwise
 from opserve.operators.kwargs import parse_kwargs
 
-Engine: TypeAlias = Callable[[Any], Any]  # from a graph to its runner, on the device that is at work
+Engine: TypeAlias = Any  # it has runners for graphs and for calls, on the device that is at work
 # The inputs that layers learn, by the names that operators have for them.
 WEIGHT_ROLES = frozenset({"weight", "bias", "gamma", "beta", "moving_mean", "moving_var", "parameters"})
 
@@ -17,6 +18,7 @@ WEIGHT_ROLES = frozenset({"weight", "bias", "gamma", "beta", "moving_mean", "mov
 class Env(EnvArguments):
     input_names: Sequence[str] = ()  # once they are known, so that no call has to list them again
     engine: Engine | None = None
+    call: Any = None  # whose env it is
 
 
 @dataclass(frozen=True)
@@ -72,9 +74,40 @@ class OwnOperator(Operator):
         """Whether, under these kwargs, it passes on its one input and that input's gradient."""
         return False
 
-    def head_tangent(self, env: EnvArguments, tangent: Array, output: Array) -> Array | None:
-        """A loss head's derivative along its data's tangent, which its backward doesn't tell."""
-        return tangent if self.traits.training_only else None
+    def keeps_gradient_whole(self, env: EnvArguments) -> bool:
+        """Whether its backward is better left as one step than traced, as where it has a kernel."""
+        return False
+
+    def tangent_rule(self, env: EnvArguments) -> Callable[..., Sequence[Any]] | None:
+        """Where its tangents aren't to follow from its backward: a function that records them, from stand-ins
+        for the inputs, the outputs and the arguments' tangents. None there is zero."""
+        return None
+
+    def on_batch(self, env: EnvArguments, batch: Batch) -> Any:
+        """Record the call for many rows at once. None leaves it to a loop."""
+        if self.formula_text(env):
+            return pointwise(batch)
+        if self.traits.moves == "reshape":
+            return batch.like_outputs(batch.whole()[0])
+        if self.keeps_rows(
+            env,
+            [
+                x if x is None else x.shape[1:] if m else x.shape
+                for x, m in zip(batch.inputs, batch.is_mapped, strict=True)
+            ],
+        ):
+            return folded_into_rows(batch, [name in WEIGHT_ROLES for name in batch.call.inputs], batch.apply)
+        return None
+
+    def inner_names(self, env: EnvArguments) -> Sequence[str] | None:
+        """If all that it does is run a program of its own, that program's names for its inputs."""
+        return None
+
+    def run_inner(
+        self, env: EnvArguments, inputs: Sequence[Array], chain: Any, added: Mapping[str, Array]
+    ) -> Sequence[Array]:
+        """Run that program, as a chain of transforms has changed it. `added` has their new inputs."""
+        raise NotImplementedError
 
     def keeps_rows(self, env: EnvArguments, shapes: Shapes) -> bool:
         """Whether it takes each row of a batch on its own. Its weights aren't part of the batch."""

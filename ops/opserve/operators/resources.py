@@ -13,6 +13,7 @@ from opserve.base.arrays import Array, Namespace
 from opserve.base.errors import InvalidInput
 from opserve.base.limits import limits
 from opserve.base.progress import Progress
+from opserve.operators.base import EnvArguments
 
 MAX_SEED = 2**53  # JSON numbers are exact below this
 
@@ -48,6 +49,11 @@ def choose_seed(seed: int | None) -> int:
     if not 0 <= seed < MAX_SEED:
         raise InvalidInput(f"a seed must be from 0 to 2**53 - 1, got {seed}")
     return seed
+
+
+def inner_seed(env: EnvArguments) -> int | None:
+    """The seed for a program that an operator runs. Backward gets the same one as forward did."""
+    return next((int(x.integers(MAX_SEED)) for x in env.resource if isinstance(x, Random)), None)
 
 
 def acquire(kind: type, xp: Namespace, seed: int | None, stream: int) -> Any:

@@ -19,13 +19,13 @@ from opserve.base.errors import (
 )
 from opserve.base.limits import limits
 from opserve.composites.subgraphs import variable_names
+from opserve.execution.interpreter import Interpreter
 from opserve.graph.graph import Graph
 from opserve.graph.inference import annotate
 from opserve.graph.interface import known_specs, listed
-from opserve.graph.interpreter import Interpreter
 from opserve.graph.nodes import Value, with_inner
 from opserve.graph.parameters import attach_parameters
-from opserve.graph.runner import Runner
+from opserve.graph.runner import GraphRunner
 from opserve.passes.custom import CustomPass, Samples, find_pass
 from opserve.passes.known import enforced_specs
 from opserve.passes.output_names import restore_output_names
@@ -129,7 +129,7 @@ def _settled(graph: Graph, samples: Samples | None) -> list[dict[str, Array]]:
         return []
     if not isinstance(samples, list | tuple) or not all(isinstance(x, Mapping) for x in samples):
         raise InvalidInput(f"samples must be a list of {{input name: array}}, got {excerpt(samples)}")
-    runner = Runner(graph, Interpreter())
+    runner = GraphRunner(graph, Interpreter())
     known = {*runner.variables, *graph.declared_inputs}
     for place, sample in enumerate(samples):
         if strays := [name for name in sample if name not in known]:

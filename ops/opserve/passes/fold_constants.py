@@ -10,13 +10,13 @@ from opserve.base.limits import limits
 from opserve.base.specs import Spec, byte_count, is_fixed
 from opserve.graph.containers import containers
 from opserve.graph.graph import Graph
-from opserve.graph.inference import blame
 from opserve.graph.nodes import Node
 from opserve.operators.kwargs import Count
 from opserve.passes.custom import builtin_pass
 from opserve.passes.known import Known
 from opserve.passes.pattern import replace_node
-from opserve.tracing.contents import is_plain
+from opserve.program.folding import is_plain
+from opserve.program.form import blame
 
 
 def is_pure(node: Node) -> bool:

@@ -2,7 +2,7 @@
 
 from contextlib import suppress
 from functools import cache, lru_cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from opserve.base.errors import TooLarge
 from opserve.expr.nodes import FLOAT, PrimExpr, Var, depth, size, spliced
@@ -34,18 +34,18 @@ class Chain(NamedTuple):
     """A formula of arg0, arg1 and so on, which stand for `inputs`."""
 
     formula: PrimExpr
-    inputs: list[Value]
+    inputs: list[Any]  # the values of a graph, or the symbols of a program
     length: int = 1
 
     @classmethod
-    def link(cls, formula: PrimExpr, operands: dict[str, "Value | Chain"]) -> "Chain":
+    def link(cls, formula: PrimExpr, operands: dict[str, Any]) -> "Chain":
         """A formula of named operands, some of which are chains themselves."""
         chains = [operand for operand in operands.values() if isinstance(operand, Chain)]
         leaves = (x.inputs if isinstance(x, Chain) else [x] for x in operands.values())
         inputs = list(dict.fromkeys(value for values in leaves for value in values))
 
-        def spelled(operand: Value | Chain) -> PrimExpr:
-            if isinstance(operand, Value):
+        def spelled(operand: Any) -> PrimExpr:
+            if not isinstance(operand, Chain):
                 return _argument(inputs.index(operand))
             if inputs[: len(operand.inputs)] == operand.inputs:  # its names stay, as along a plain chain
                 return operand.formula
@@ -55,7 +55,7 @@ class Chain(NamedTuple):
         return cls(linked, inputs, 1 + sum(chain.length for chain in chains))
 
     @classmethod
-    def extend(cls, formula: PrimExpr, operands: dict[str, Value], inner: dict[str, "Chain"]) -> "Chain":
+    def extend(cls, formula: PrimExpr, operands: dict[str, Any], inner: dict[str, "Chain"]) -> "Chain":
         """The formula with the inner chains in it or, if that would be too large, without them."""
         with suppress(TooLarge):
             chain = cls.link(formula, {**operands, **inner})

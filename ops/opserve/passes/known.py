@@ -9,7 +9,7 @@ from opserve.graph.inference import declared_spec, infer
 from opserve.graph.nodes import DTYPE, ONNX_INPUT, Node, Value
 from opserve.operators.shapes import Shape
 from opserve.operators.solver import Solver
-from opserve.tracing.contents import contents_of
+from opserve.program.folding import contents_of
 from opserve.tracing.expansion import Expansion
 
 

@@ -10,11 +10,11 @@ import numpy as np
 from opserve.base.arrays import Array, is_text
 from opserve.base.errors import InvalidGraph, InvalidInput, MissingOp, OpserveError, excerpt
 from opserve.composites.subgraphs import draws
+from opserve.execution.interpreter import Interpreter
 from opserve.graph.graph import Graph
 from opserve.graph.interface import listed
-from opserve.graph.interpreter import Interpreter
 from opserve.graph.nodes import Value, upstream
-from opserve.graph.runner import Runner
+from opserve.graph.runner import GraphRunner
 from opserve.operators.shapes import show
 from opserve.passes.trials import Trial, trials
 
@@ -83,7 +83,7 @@ class _Comparison:
         self._is_computed = [_depends_on_inputs(old, value) for value in old.outputs]
         self._branches = {node: set[bool]() for node in old.nodes if node.op == "onnx::If" and node.call}
         old.outputs = [*old.outputs, *(node.inputs[0] for node in self._branches)]
-        self._old, self._new = Runner(old, Interpreter()), Runner(new, Interpreter())
+        self._old, self._new = GraphRunner(old, Interpreter()), GraphRunner(new, Interpreter())
         self._takes = {node.name for node in new.nodes if node.is_variable}
         self._shapes: list[dict[str, tuple[int, ...]]] = []  # of each run
         # By output and kind of trial: the largest value, and the largest difference with the run that had it.

@@ -2,20 +2,23 @@
 
 import inspect
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from opserve.base.arrays import FLOAT32, Array, DType, sum_to_shape
+from opserve.base.arrays import FLOAT32, Array, DType, is_recorded, sum_to_shape
 from opserve.base.errors import InvalidInput
 from opserve.expr.algebra import is_integer
 from opserve.expr.nodes import PrimExpr
 from opserve.operators.base import DTypes, EnvArguments, Shapes
+from opserve.operators.batch import Batch, broadcasting, leading
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Kwarg, read_number
 from opserve.operators.own import OwnOperator, Traits
 from opserve.operators.registry import registry
 from opserve.operators.shapes import broadcast
+from opserve.primitives.slopes import where
 from opserve.primitives.ufuncs import SPECIAL, UFUNCS, Ufunc
 
 
@@ -98,12 +101,35 @@ class Elementwise(OwnOperator):
             return xp.zeros(grad.shape, values[operand].dtype)
         reads = (values[name] for name in self._reads[operand][1:])
         read = [xp.asarray(x, np.result_type(getattr(x, "dtype", x), grad.dtype)) for x in reads]
-        if grad.dtype.kind == "c" and self.row.holomorphic:
-            share = np.conjugate(rule(np.conjugate(grad), *read))
-        else:
-            share = rule(grad, *read)
-        # In `where(x > 0, log(x), 0)`, the branch not taken must add 0 to the gradient, not 0 / 0.
-        return xp.where(grad == 0, 0, share) if read else share
+        if not read or self.row.operands[0] == "condition":  # it only passes the gradient on
+            return rule(grad, *read)
+        slope = rule(xp.asarray(1, grad.dtype), *read)
+        return times(grad, np.conjugate(slope) if grad.dtype.kind == "c" and self.row.holomorphic else slope)
+
+    def on_batch(self, env: EnvArguments, batch: Batch) -> Any:
+        return broadcasting(batch)
+
+
+def _times(lhs: Any, rhs: Any) -> Array:
+    return where((lhs == 0) | (rhs == 0), 0, lhs * rhs)
+
+
+# The product in which 0 × inf and 0 × NaN are 0. In `where(x > 0, log(x), 0)`, the branch that isn't taken
+# then adds nothing to the gradient, and nor does the flat side of `sqrt(maximum(h, 0))`. Its own derivatives
+# are those of any product, which a guard such as `where(grad == 0, 0, share)` would cut off.
+_TIMES = Elementwise(
+    "times",
+    replace(UFUNCS["multiply"], function=_times, formula="where((lhs == 0) + (rhs == 0), 0, lhs * rhs)"),
+)
+registry.add_builtin(_TIMES)
+
+
+def times(grad: Array, slope: Array) -> Array:
+    """One step of the chain rule."""
+    if not (is_recorded(grad) or is_recorded(slope)):
+        return _times(grad, slope)
+    is_plain_number = not is_recorded(slope) and not np.ndim(slope) and np.isfinite(slope) and slope != 0
+    return grad * slope if is_plain_number else _TIMES(grad, slope)
 
 
 class Rounding(Elementwise):
@@ -125,7 +151,7 @@ for _name, _row in UFUNCS.items():
     registry.add_builtin((Rounding if _name in ("rint", "trunc") else Elementwise)(_name, _row))
 
 
-@builtin("np::cast", shape="(...)->(...)", accepts="anything", dtypes=lambda dtype: dtype)
+@builtin("np::cast", shape="(...)->(...)", accepts="anything", maps=leading, dtypes=lambda dtype: dtype)
 def cast(data: Array, *, dtype: DType) -> Array:
     """The elements as another dtype. A complex number loses its imaginary part, except to bool."""
     return (data if dtype.kind in "cb" else data.real).astype(dtype)
@@ -140,7 +166,7 @@ def _as_wide(data: DType | None, dtype: DType) -> DType:
     return dtype
 
 
-@builtin("np::bitcast", shape="(...)->(...)", accepts="anything", dtypes=_as_wide)
+@builtin("np::bitcast", shape="(...)->(...)", accepts="anything", maps=leading, dtypes=_as_wide)
 def bitcast(data: Array, *, dtype: DType) -> Array:
     """Each element's bits, read as another dtype of the same width."""
     return data.view("uint8") != 0 if dtype.kind == "b" else data.copy().view(dtype)

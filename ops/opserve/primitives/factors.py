@@ -4,11 +4,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from opserve.base.arrays import Array, Namespace, namespace
+from opserve.base.arrays import Array, Namespace, is_recorded, namespace
 from opserve.base.errors import InvalidInput
+from opserve.operators.batch import leading
 from opserve.operators.builtin import builtin
 from opserve.operators.own import Traits
 from opserve.operators.shapes import Shape, minimum, require_rank
+from opserve.primitives.elementwise import times
 from opserve.primitives.matrices import own_dtype, real_dtype, side_of, solved
 from opserve.primitives.products import adjoint
 
@@ -33,18 +35,17 @@ def _folded(grad: Array) -> Array:
 
 def _turning(coupling: Array, values: Array) -> Array:
     """The share of vectors that turn towards each other. It isn't finite where their values are equal."""
-    xp, gaps = namespace(values), values[..., None, :] - values[..., :, None]
-    is_idle = (_identity(gaps) == 1) | ((coupling == 0) & (adjoint(coupling) == 0))
-    return xp.where(is_idle, 0, (coupling - adjoint(coupling)) / xp.where(is_idle, 1, gaps))
+    gaps = values[..., None, :] - values[..., :, None]
+    return times(coupling - adjoint(coupling), (1 - _identity(gaps)) / (gaps + _identity(gaps)))
 
 
-def _is_traced(grad: Array) -> bool:
-    """In forward mode, which traces backward, a gradient has no values to check."""
-    return hasattr(type(grad), "record_call")
+def _has_checks() -> bool:
+    """Their gradients look at their values. Forward mode traces them, without the checks."""
+    return True
 
 
 def _require_any_phase(*couplings: Array) -> None:
-    if couplings[0].dtype.kind == "c" and not _is_traced(couplings[0]):
+    if couplings[0].dtype.kind == "c" and not is_recorded(couplings[0]):
         slack = np.finfo(couplings[0].dtype).eps ** 0.5 * max(float(abs(x).max()) for x in couplings)
         if (abs(_diagonal(sum(couplings)).imag) > slack).any():
             raise InvalidInput(
@@ -54,7 +55,7 @@ def _require_any_phase(*couplings: Array) -> None:
 
 def _leading(grad: Array, count: int) -> Array:
     """The gradient of the columns that the matrix decides."""
-    if _is_traced(grad):  # the other columns get tangents of NaN
+    if is_recorded(grad):  # the other columns get tangents of NaN
         spare = grad[..., count:]
         return grad[..., :count] + np.nan * spare.sum() if spare.size else grad
     if (grad[..., count:] != 0).any():
@@ -62,7 +63,7 @@ def _leading(grad: Array, count: int) -> Array:
     return grad[..., :count]
 
 
-@builtin("np::cholesky", shape="(..., n, n)->(..., n, n)", accepts="anything", dtypes=own_dtype)
+@builtin("np::cholesky", shape="(..., n, n)->(..., n, n)", accepts="anything", maps=leading, dtypes=own_dtype)
 def cholesky(data: Array, *, xp: Namespace) -> Array:
     """The lower triangular factor of a positive definite matrix, of which the lower triangle is read."""
     problem = InvalidInput("a matrix isn't positive definite")
@@ -85,8 +86,10 @@ def _(grad: Array, output: Array) -> Array:
     "np::eigh",
     outputs=["values", "vectors"],
     accepts="anything",
+    maps=leading,
     dtypes=lambda data: [real_dtype(data), data],
     traits=Traits(arbitrary_phases=True),
+    whole_gradient=_has_checks,
 )
 def eigh(data: Array, *, upper: bool = False, xp: Namespace) -> list[Array]:
     """The rising eigenvalues and the eigenvectors of a Hermitian matrix, of which one triangle is read."""
@@ -109,8 +112,10 @@ def _(grads: Sequence[Array], values: Array, vectors: Array, *, upper: bool) -> 
     "np::svd",
     outputs=["u", "s", "vh"],
     accepts="anything",
+    maps=leading,
     dtypes=lambda data: [data, real_dtype(data), data],
     traits=Traits(arbitrary_phases=True),
+    whole_gradient=_has_checks,
 )
 def svd(data: Array, *, full_matrices: bool = False, xp: Namespace) -> list[Array]:
     """The singular value decomposition, `(u * s) @ vh`, with falling values."""
@@ -127,9 +132,9 @@ def _(data: Shape, *, full_matrices: bool) -> list[Shape]:
 
 
 @svd.register_backward
-def _(grads: Sequence[Array], u: Array, s: Array, vh: Array, *, xp: Namespace) -> Array:
+def _(grads: Sequence[Array], u: Array, s: Array, vh: Array) -> Array:
     def over_values(x: Array) -> Array:
-        return x / xp.where(x == 0, 1, s[..., None, :])
+        return times(x, 1 / s[..., None, :])
 
     count = s.shape[-1]
     u, v = u[..., :count], adjoint(vh)[..., :count]
@@ -146,7 +151,14 @@ def _(grads: Sequence[Array], u: Array, s: Array, vh: Array, *, xp: Namespace) -
     return result
 
 
-@builtin("np::qr", outputs=["q", "r"], accepts="anything", dtypes=own_dtype)
+@builtin(
+    "np::qr",
+    whole_gradient=_has_checks,
+    outputs=["q", "r"],
+    accepts="anything",
+    maps=leading,
+    dtypes=own_dtype,
+)
 def qr(data: Array, *, complete: bool = False, xp: Namespace) -> list[Array]:
     """Orthonormal columns and an upper triangle whose product is the matrix. If `complete`, `q` is square."""
     return list(xp.linalg.qr(data, "complete" if complete else "reduced"))

@@ -7,6 +7,7 @@ import numpy as np
 
 from opserve.base.arrays import Array, DType, Namespace, widened
 from opserve.base.errors import InvalidInput
+from opserve.operators.batch import along
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Extent
 from opserve.operators.shapes import Shape, normalize_axis, require, with_dim
@@ -47,7 +48,7 @@ def _transform(name: str, doc: str, adjoint: Callable[..., Array]) -> None:
         return _resized(whole.real if name == "rfft" else whole, data_shape[axis], axis, xp)
 
     forward.__doc__ = doc
-    operator = builtin(f"np::{name}", accepts="anything", dtypes=dtype)(forward)
+    operator = builtin(f"np::{name}", accepts="anything", dtypes=dtype, maps=along("axis"))(forward)
     operator.register_shape(shape)
     operator.register_backward(backward)
 

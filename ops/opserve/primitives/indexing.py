@@ -8,7 +8,9 @@ import numpy as np
 
 from opserve.base.arrays import Array, Namespace, namespace, sum_to_shape, to_host
 from opserve.base.errors import InvalidInput
+from opserve.operators.batch import Batch
 from opserve.operators.builtin import builtin
+from opserve.operators.call import applied
 from opserve.operators.kwargs import Count
 from opserve.operators.own import Traits
 from opserve.operators.shapes import Shape, broadcast, require_rank
@@ -85,8 +87,29 @@ def _(data: Shape, *indices: Any, axis: int) -> Shape | None:
 
 
 @gather.gradient("data")
-def _(grad: Array, data_shape: Shape, *indices: Array, axis: int) -> Array:
-    return _Places(data_shape, indices, axis).add_up(grad).reshape(data_shape)
+def _(grad: Array, data_shape: Shape, *indices: Array, axis: int, xp: Namespace) -> Array:
+    return applied(scatter, xp.zeros(data_shape, grad.dtype), grad, *indices, axis=axis, combine="add")
+
+
+def _indexing_rows(batch: Batch, first: int) -> tuple[Array, list[Array], int]:
+    """The data, and the indices from `first` on, where those differ between rows. The rows' axis is moved to
+    before the indexed ones, and is indexed with them. Gives the rank of what one row takes, too."""
+    places, data, axis = range(first, len(batch.inputs)), batch.inputs[0], batch.call.kwargs["axis"]
+    rank = max(map(batch.rank, places))
+    indices = [batch.padded(place, rank) for place in places]
+    if first > 1 or batch.is_mapped[0]:
+        data = np.moveaxis(batch.whole()[0], 0, axis)
+        indices.insert(0, np.arange(batch.count).reshape(-1, *[1] * rank))
+    return data, indices, batch.rank() - len(places) + rank
+
+
+@gather.register_map
+def _(batch: Batch) -> Array:
+    axis = batch.call.kwargs["axis"]
+    if not any(batch.is_mapped[1:]):
+        return batch.apply(*batch.inputs, axis=axis + 1)
+    data, indices, _ = _indexing_rows(batch, 1)
+    return np.moveaxis(gather(data, *indices, axis=axis), axis, 0)
 
 
 @builtin("np::scatter", accepts="anything", indices=["indices"], traits=Traits(moves="copy"))
@@ -102,15 +125,32 @@ def _(data: Shape, updates: Shape, *indices: Any, axis: int) -> Shape:
     return data
 
 
+@scatter.register_map
+def _(batch: Batch) -> Array:
+    axis, combine = batch.call.kwargs["axis"], batch.call.kwargs["combine"]
+    data, indices, rank = _indexing_rows(batch, 2)
+    if not any(batch.is_mapped[2:]):
+        return batch.apply(batch.whole()[0], batch.padded(1, rank), *batch.inputs[2:], axis=axis + 1)
+    updates = batch._replace(inputs=batch.whole(), is_mapped=[True] * len(batch.inputs)).padded(1, rank)
+    return np.moveaxis(
+        scatter(data, np.moveaxis(updates, 0, axis), *indices, axis=axis, combine=combine), axis, 0
+    )
+
+
 @scatter.gradient(when=lambda combine: combine in ("set", "add"))
-def _(grad: Array, updates_shape: tuple[int, ...], *indices: Array, axis: int, combine: str) -> list[Array]:
-    places, left = _Places(grad.shape, indices, axis), grad
-    taken = places.take(grad)
-    if combine == "set":
-        taken = (places.rows(taken) * places.last_writers()[:, None]).reshape(taken.shape)
-        left = grad.reshape(places.box).copy()
-        left[:, places.flat.ravel()] = 0
-    return [left.reshape(grad.shape), sum_to_shape(taken, updates_shape)]
+def _(
+    grad: Array, updates_shape: Shape, *indices: Array, axis: int, combine: str, xp: Namespace
+) -> list[Array]:
+    taken = applied(gather, grad, *indices, axis=axis)
+    if combine == "set":  # of several updates to one place, only the last stayed
+        end, common = axis + len(indices), np.broadcast_shapes(*(x.shape for x in indices))
+        order = xp.arange(math.prod(common)).reshape(common)
+        last = applied(
+            gather, applied(scatter, xp.zeros(grad.shape[axis:end], order.dtype), order, *indices), *indices
+        )
+        taken = xp.where((last == order).reshape((*common, *[1] * (grad.ndim - end))), taken, 0)
+        grad = applied(scatter, grad, xp.zeros((), grad.dtype), *indices, axis=axis)
+    return [grad, sum_to_shape(taken, updates_shape)]  # type: ignore[arg-type]
 
 
 @scatter.gradient(when=lambda combine: combine == "multiply")

@@ -5,6 +5,7 @@ from itertools import accumulate, pairwise
 
 from opserve.base.arrays import Array, Namespace
 from opserve.base.errors import ShapeMismatch
+from opserve.operators.batch import along
 from opserve.operators.builtin import builtin
 from opserve.operators.own import Traits
 from opserve.operators.shapes import (
@@ -62,6 +63,7 @@ for _name, _aliases in ("Concat", ["concat"]), ("_rnn_param_concat", []):
         aliases=_aliases,
         accepts="anything",
         traits=Traits(moves="copy"),
+        maps=along("dim"),
         identity_when=lambda num_args: num_args == 1,
         keeps_rows=lambda *args, dim: dim % len(args[0]) != 0,
     )(_concat)

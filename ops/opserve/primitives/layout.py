@@ -4,6 +4,7 @@ from typing import Any, TypeAlias
 
 from opserve.base.arrays import Array, Namespace, sum_to_shape
 from opserve.base.errors import InvalidInput
+from opserve.operators.batch import Batch
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Extent
 from opserve.operators.own import Traits
@@ -83,6 +84,17 @@ broadcast_to.register_shape(lambda data, *, shape: stretched(data, shape, adds_a
 broadcast_to.register_backward(lambda grad, data_shape: sum_to_shape(grad, data_shape))
 
 
+@broadcast_to.register_map
+def _(batch: Batch) -> Array:
+    shape = batch.specs[0].shape
+    return batch.apply(batch.padded(0, len(shape)), shape=(batch.count, *shape))
+
+
+def _in_every_row(batch: Batch, *inputs: Array) -> Array:
+    begin, end, step = map(batch.call.kwargs.get, ("begin", "end", "step"))
+    return batch.apply(*inputs, begin=(None, *begin), end=(None, *end), step=(1, *step))
+
+
 @builtin("np::slice", accepts="anything", traits=_VIEW)
 def strided_slice(data: Array, *, begin: Bounds, end: Bounds, step: tuple[int, ...]) -> Array:
     """`data[begin:end:step]` along each of the leading axes, with Python's meaning."""
@@ -90,6 +102,7 @@ def strided_slice(data: Array, *, begin: Bounds, end: Bounds, step: tuple[int, .
 
 
 strided_slice.register_shape(window_shape)
+strided_slice.register_map(lambda batch: _in_every_row(batch, *batch.inputs))
 
 
 @strided_slice.register_backward
@@ -109,6 +122,9 @@ def update_slice(data: Array, update: Array, *, begin: Bounds, end: Bounds, step
 def _(data: Shape, update: Shape, **window: Any) -> Shape:
     stretched(update, window_shape(data, **window), adds_axes=True)
     return data
+
+
+update_slice.register_map(lambda batch: _in_every_row(batch, batch.whole()[0], batch.padded(1, batch.rank())))
 
 
 @update_slice.gradient("data")
@@ -145,3 +161,9 @@ def _(data: Shape, *, axes: tuple[int, ...]) -> Shape:
 def _(grad: Array, *, axes: tuple[int, ...]) -> Array:
     order = _permutation(axes, grad.ndim)
     return grad.transpose([order.index(axis) for axis in range(grad.ndim)])
+
+
+@transpose.register_map
+def _(batch: Batch) -> Array:
+    order = _permutation(batch.call.kwargs["axes"], batch.rank())
+    return batch.apply(*batch.inputs, axes=(0, *(axis + 1 for axis in order)))

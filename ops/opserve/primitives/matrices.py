@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from opserve.base.arrays import Array, DType, Namespace, namespace, sum_to_shape
+from opserve.base.arrays import Array, DType, Namespace, is_recorded, namespace, sum_to_shape
 from opserve.base.errors import InvalidInput
+from opserve.operators.batch import broadcasting, leading
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Dim, Shape, broadcast, require_rank, same, show
 from opserve.primitives.products import adjoint
@@ -29,6 +30,8 @@ def side_of(data: Shape) -> Dim:
 
 
 def solved(matrices: Array, right: Array) -> Array:
+    if is_recorded(matrices) or is_recorded(right):
+        return np.linalg.solve(matrices, right)
     xp, problem = namespace(matrices), InvalidInput("a matrix is singular")
     if xp is not np:  # CuPy doesn't broadcast
         batch = np.broadcast_shapes(matrices.shape[:-2], right.shape[:-2])
@@ -51,7 +54,7 @@ def _inverse_adjoint(matrices: Array) -> Array:
     return solved(adjoint(matrices), namespace(matrices).eye(matrices.shape[-1], dtype=matrices.dtype))
 
 
-@builtin("np::solve", accepts="anything", dtypes=own_dtype)
+@builtin("np::solve", maps=broadcasting, accepts="anything", dtypes=own_dtype)
 def solve(data: Array, right: Array) -> Array:
     """The matrices `x` for which `data @ x` is `right`. Leading axes broadcast. Singular ones are refused."""
     return solved(data, right)
@@ -70,7 +73,7 @@ def _(grad: Array, data: Array, output: Array, right_shape: tuple[int, ...]) -> 
     return [sum_to_shape(-right_grad @ adjoint(output), data.shape), sum_to_shape(right_grad, right_shape)]
 
 
-@builtin("np::det", shape="(..., n, n)->(...)", accepts="anything", dtypes=own_dtype)
+@builtin("np::det", maps=leading, shape="(..., n, n)->(...)", accepts="anything", dtypes=own_dtype)
 def det(data: Array, *, xp: Namespace) -> Array:
     """The determinant."""
     return xp.linalg.det(data)
@@ -88,6 +91,7 @@ def _(grad: Array, data: Array, output: Array, *, xp: Namespace) -> Array:
 
 @builtin(
     "np::slogdet",
+    maps=leading,
     outputs=["sign", "logabsdet"],
     accepts="anything",
     dtypes=lambda data: [data, real_dtype(data)],
@@ -119,6 +123,9 @@ def pinv(data: Array, rcond: Array, *, xp: Namespace) -> Array:
 def _(data: Shape) -> Shape:
     require_rank(data, "data", at_least=2)
     return (*data[:-2], data[-1], data[-2])
+
+
+pinv.register_map(lambda batch: batch.apply(batch.whole()[0], batch.padded(1, batch.rank() - 2)))
 
 
 @pinv.gradient("data")

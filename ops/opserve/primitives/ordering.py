@@ -3,6 +3,7 @@
 from typing import Literal
 
 from opserve.base.arrays import Array, Namespace
+from opserve.operators.batch import along
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Shape, normalize_axis, require_rank
 from opserve.primitives.axes import require_elements
@@ -18,7 +19,7 @@ def _position_of_extreme(name: str, doc: str) -> None:
         return reduced_shape(data, (axis,), keepdims)
 
     forward.__doc__ = doc
-    operator = builtin(f"np::{name}", accepts="anything", dtypes=lambda: "int64")(forward)
+    operator = builtin(f"np::{name}", accepts="anything", dtypes=lambda: "int64", maps=along("axis"))(forward)
     operator.register_shape(shape)
     operator.flat()
 
@@ -32,7 +33,7 @@ def shape_along_axis(data: Shape, *, axis: int) -> Shape:
     return data
 
 
-@builtin("np::argsort", accepts="anything", dtypes=lambda: "int64")
+@builtin("np::argsort", maps=along("axis"), accepts="anything", dtypes=lambda: "int64")
 def argsort(data: Array, *, axis: int = -1) -> Array:
     """The positions that sort the data along an axis, smallest first. Equal elements keep their order."""
     return data.argsort(axis=axis, kind="stable")
@@ -42,7 +43,7 @@ argsort.register_shape(shape_along_axis)
 argsort.flat()
 
 
-@builtin("np::sort", accepts="anything")
+@builtin("np::sort", maps=along("axis"), accepts="anything")
 def sort(data: Array, *, axis: int = -1, xp: Namespace) -> Array:
     """The data in order along an axis, smallest first."""
     return xp.sort(data, axis=axis)
@@ -72,3 +73,4 @@ def _(data: Shape, values: Shape) -> list[Shape]:
 
 
 searchsorted.flat()
+searchsorted.register_map(lambda batch: None if batch.is_mapped[0] else batch.apply(*batch.inputs))

@@ -5,7 +5,9 @@ from typing import Any, Literal
 import numpy as np
 
 from opserve.base.arrays import Array, DType, Namespace, sum_to_shape, widened
+from opserve.operators.batch import Batch, broadcasting
 from opserve.operators.builtin import builtin
+from opserve.operators.call import applied
 from opserve.operators.shapes import Shape, broadcast, maximum, minimum, require, require_rank, same, show
 
 _TERMS_AT_ONCE = 1 << 22
@@ -28,6 +30,21 @@ def _(lhs: Shape, rhs: Shape) -> list[Shape]:
     require_rank(rhs, "rhs", at_least=1)
     same(lhs[-1], rhs[-min(len(rhs), 2)], f"the inner sizes of {show(lhs)} @ {show(rhs)}")
     return [(*broadcast(lhs[:-2], rhs[:-2]), *lhs[-2:-1], *(rhs[-1:] if len(rhs) > 1 else ()))]
+
+
+@matmul.register_map
+def _(batch: Batch) -> Array:
+    """Where one side is the same matrix for all rows, they are all one product."""
+    lhs, rhs = batch.inputs
+    if not batch.is_mapped[1] and rhs.ndim <= 2:
+        return lhs @ rhs
+    if not batch.is_mapped[0] and lhs.ndim <= 2 and batch.rank(1) == 1:
+        return rhs @ lhs.T
+    matrices = [
+        lhs[..., None, :] if batch.rank(0) == 1 else lhs,
+        rhs[..., None] if batch.rank(1) == 1 else rhs,
+    ]
+    return batch.like_outputs(broadcasting(batch._replace(inputs=matrices)))
 
 
 def _as_matrices(grad: Array, lhs_rank: int, rhs_rank: int) -> Array:
@@ -90,7 +107,7 @@ def _(lhs: Shape, rhs: Shape, *, mode: str) -> Shape:
 def _correlated(grad: Array, other: Array, size: int, xp: Namespace) -> Array:
     """The gradient of an operand of this size."""
     left_out = (size + other.size - 1 - grad.size) // 2
-    return _convolved(xp.pad(widened(grad), left_out), widened(other)[::-1].conj(), "valid", xp)
+    return applied(convolve, xp.pad(grad, left_out), other[::-1].conj(), mode="valid")
 
 
 convolve.gradient("lhs")(lambda grad, rhs, lhs_shape, *, xp: _correlated(grad, rhs, lhs_shape[0], xp))

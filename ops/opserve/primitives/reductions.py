@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from opserve.base.arrays import Array, DType, widened
+from opserve.operators.batch import along
 from opserve.operators.builtin import Builtin, builtin
 from opserve.operators.shapes import Shape, normalize_axes
 from opserve.primitives.axes import Axes, remaining_shape, require_elements, shared_out, spread
@@ -28,7 +29,7 @@ def _reduction(name: str, doc: str, allows_empty: bool = True) -> Builtin:
         return reduced_shape(data, axis, keepdims)
 
     forward.__doc__ = doc
-    operator = builtin(f"np::{name}", accepts="anything", dtypes=dtype)(forward)
+    operator = builtin(f"np::{name}", accepts="anything", dtypes=dtype, maps=along("axis"))(forward)
     operator.register_shape(shape)
     return operator
 

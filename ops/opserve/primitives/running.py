@@ -5,6 +5,7 @@ from typing import Any, Literal
 import numpy as np
 
 from opserve.base.arrays import Array, DType, Namespace, namespace, widened
+from opserve.operators.batch import along
 from opserve.operators.builtin import builtin
 from opserve.primitives.axes import summed_backwards
 from opserve.primitives.ordering import shape_along_axis
@@ -83,3 +84,4 @@ def _(grad: Array, data: Array, *, axis: int, xp: Namespace) -> Array:
 
 for _operator in cumsum, cumprod, accumulate:
     _operator.register_shape(shape_along_axis)
+    _operator.register_map(along("axis"))

@@ -2,8 +2,8 @@
 
 import hashlib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Hashable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields, is_dataclass
+from collections.abc import Callable, Collection, Hashable, Iterator, Mapping
+from dataclasses import dataclass, fields, is_dataclass, replace
 from functools import partial
 from typing import Any, TypeAlias, TypeVar
 from weakref import WeakValueDictionary, finalize
@@ -11,13 +11,11 @@ from weakref import WeakValueDictionary, finalize
 import numpy as np
 
 from opserve.base.arrays import Array, Namespace, placeholder
-from opserve.base.limits import limits
 from opserve.base.specs import byte_count
-from opserve.graph.inference import blame
-from opserve.graph.nodes import Value
-from opserve.graph.program import Program, last_uses, needed
-from opserve.graph.steps import Forward, Step
 from opserve.operators.call import Context
+from opserve.program.folding import folded
+from opserve.program.form import Program, Step, Symbol, needed
+from opserve.program.routines import Routine
 from opserve.tracing.trace import digest_of
 
 T = TypeVar("T")
@@ -82,7 +80,7 @@ def _arrays_in(content: Any) -> Iterator[Array]:
             yield from _arrays_in(item)
 
 
-class Constants(dict[Value, Array]):
+class Constants(dict[Symbol, Array]):
     """The values that are known before a run. Each has a key for how it is made, by which plans share it."""
 
     def __init__(
@@ -92,19 +90,19 @@ class Constants(dict[Value, Array]):
         shared: Shared,
         upload: Callable[[Array], Array] = np.asarray,
     ) -> None:
-        named = {name: value for name, value in program.variables.items() if name in parameters}
+        named = {name: value for name, value in program.inputs.items() if name in parameters}
         super().__init__({value: parameters[name] for name, value in named.items()})
-        self._keys: dict[Value, Hashable] = {x: digest_of(self[x]) or name for name, x in named.items()}
+        self._keys: dict[Symbol, Hashable] = {x: digest_of(self[x]) or name for name, x in named.items()}
         self._of_model = {value for value, key in self._keys.items() if isinstance(key, str)}
         self._shared = shared
         shared.allow_for({name: self[value] for name, value in named.items() if value in self._of_model})
         self.held: list[Held] = []
         self.folded_bytes = 0  # of what this plan was the first to compute, and keeps
-        for value, symbol in program.constants.items():
-            self[value] = self.derive(symbol.digest, (), partial(upload, symbol.contents))
-            self._keys[value] = symbol.digest
+        for value in program.constants:
+            self[value] = self.derive(value.digest, (), partial(upload, value.contents))
+            self._keys[value] = value.digest
 
-    def derive(self, key: Hashable, sources: Collection[Value], make: Callable[[], T]) -> T:
+    def derive(self, key: Hashable, sources: Collection[Symbol], make: Callable[[], T]) -> T:
         """Something made from constants, such as packed weights. `key` and `sources` determine it."""
         if not all(value in self._keys for value in sources):
             return make()
@@ -114,55 +112,40 @@ class Constants(dict[Value, Array]):
 
     def fold(self, program: Program, xp: Namespace = np) -> list[Step]:
         """Compute the steps that can be, and give those that the results still need."""
-        foldable = {step: None for step in program.steps if self._can_fold(step, program, xp)}
-        others = [step for step in program.steps if step not in foldable]
-        left, read = needed(others, [*program.results, *program.out_grads])  # a pause makes those
-        wanted = [value for step in foldable for value in step.outputs if value in read]
-        for step in foldable:
-            for value in step.outputs:
-                if held := self._shared.get(self._keys[value], value in self._of_model):
-                    self[value] = held.content
-                    self.held.append(held)
-        if lacking := [value for value in wanted if value not in self]:
-            unknown = [step for step in foldable if not all(value in self for value in step.outputs)]
-            self._compute(needed(unknown, lacking)[0], lacking, program, xp)
+        foldable, others = list[Step](), list[Step]()
+        for step in (self._with_shapes_alone(step, xp) for step in program.steps):
+            (foldable if self._can_fold(step) else others).append(step)
+        left, read = needed(others, program.results)
+        for value in (value for step in foldable for value in step.outputs):
+            if held := self._shared.get(self._keys[value], value in self._of_model):
+                self[value] = held.content
+                self.held.append(held)
+        lacking = [x for step in foldable for x in step.outputs if x in read and x not in self]
+        results = folded(foldable, lacking, self, Context(None, xp))
+        self.folded_bytes += byte_count(results)
+        for value, result in zip(lacking, results, strict=True):
+            self.held.append(held := self._shared.add(self._keys[value], value in self._of_model, result))
+            self[value] = held.content
         return left
 
-    def _can_fold(self, step: Step, program: Program, xp: Namespace) -> bool:
+    def _with_shapes_alone(self, step: Step, xp: Namespace) -> Step:
+        """The step, with a constant for each input of which it reads only the shape."""
+        if (first := step.call.traits.shapes_only_from) is None:
+            return step
+        likes = [x and Symbol(*x.spec) for x in step.inputs[first:]]
+        for like in filter(None, likes):
+            self[like], self._keys[like] = placeholder(*like.spec, xp), like.spec
+        return replace(step, inputs=[*step.inputs[:first], *likes])
+
+    def _can_fold(self, step: Step) -> bool:
         """If so, its outputs get their keys."""
-        if not isinstance(step, Forward) or not step.call.trusted:
-            return False
-        first = step.call.traits.shapes_only_from
-        for slot in () if first is None else range(first, len(step.inputs)):
-            if (value := step.inputs[slot]) is not None:
-                stand_in = program.new_value(value)
-                step.take([*step.inputs[:slot], stand_in, *step.inputs[slot + 1 :]])
-                self[stand_in] = placeholder(*program.specs[value], xp)
-                self._keys[stand_in] = program.specs[value]
-        if step.call.is_random or step.changes_state or not all(value in self._keys for value in step.reads):
+        if not step.is_pure or isinstance(step.call, Routine) or not all(x in self._keys for x in step.reads):
             return False
         call, sources = step.call, [value and self._keys[value] for value in step.inputs]
-        recipe = repr((id(call.operator), call.kwargs, call.is_train, step.specs, sources))
-        digest = hashlib.sha256(recipe.encode()).digest()
+        digest = hashlib.sha256(
+            repr((id(call.operator), *call.key[1:], step.specs, sources)).encode()
+        ).digest()
         self._keys.update((value, (digest, index)) for index, value in enumerate(step.outputs))
         if not self._of_model.isdisjoint(step.reads):
             self._of_model.update(step.outputs)
         return True
-
-    def _compute(self, steps: Sequence[Step], kept: list[Value], program: Program, xp: Namespace) -> None:
-        """Run the steps within the memory limit, and keep only those of their values that the plan reads."""
-        live: dict[Value, Array] = {}
-        size = 0
-        for step, dead in zip(steps, last_uses(steps, kept), strict=True):
-            with blame(step.node):
-                limits.check_memory(size + byte_count(program.specs_of(step.outputs)), "for its constants")
-                inputs = [value and live.get(value, self.get(value)) for value in step.inputs]
-                results = step.run(inputs, Context(None, xp))
-            live.update(zip(step.outputs, results, strict=True))
-            size += byte_count(results) - byte_count([live.pop(value, None) for value in dead])
-        self.folded_bytes += size
-        for value in kept:
-            self.held.append(
-                held := self._shared.add(self._keys[value], value in self._of_model, live[value])
-            )
-            self[value] = held.content

@@ -12,19 +12,20 @@ import numpy as np
 from opserve.base.arrays import Array
 from opserve.base.errors import InvalidInput, excerpt
 from opserve.base.system import available_cores
-from opserve.graph.program import Program
-from opserve.graph.runner import Backend, Engine, Resume
+from opserve.execution.engine import Engine
+from opserve.execution.runner import Backend, Resume
 from opserve.kernels.cpu.elementwise import apply_formula
 from opserve.kernels.cpu.launch import Batch
 from opserve.kernels.cpu.views import View, aligned_empty
 from opserve.kernels.formulas import compilable_formula
 from opserve.operators.call import Call, Context, Forward
+from opserve.program.form import Program
 from opserve.runtime.arena import Arena
 from opserve.runtime.constants import Constants, Shared
 from opserve.runtime.cuda import driver
 from opserve.runtime.cuda.device import Gpu
 from opserve.runtime.plan import Plan
-from opserve.runtime.widening import widened
+from opserve.transforms.widening import widened
 
 _WORTH_A_KERNEL = 4096  # elements; below this, NumPy is done before a launch is set up
 _MOST_IDLE_AFTER_PAUSES = 4  # threads bound how many runs go on at once, but not how many wait
@@ -32,6 +33,8 @@ _MOST_IDLE_AFTER_PAUSES = 4  # threads bound how many runs go on at once, but no
 
 class Device(Backend, Protocol):
     """It also runs an operator alone."""
+
+    engine: Engine
 
     def forward(self, call: Call, inputs: Sequence[Array], seed: int | None) -> Forward: ...
 
@@ -47,7 +50,7 @@ class Cpu:
 
     def __init__(self, threads: int) -> None:
         self._threads = threads
-        self._shared, self._engine = Shared("cpu"), Engine(partial(Cpu, threads))
+        self._shared, self.engine = Shared("cpu"), Engine(partial(Cpu, threads))
 
     def plan(self, program: Program, parameters: Mapping[str, Array]) -> Plan:
         program = widened(program)
@@ -57,13 +60,12 @@ class Cpu:
         self,
         plan: Plan,
         inputs: Mapping[str, Array],
-        out_grads: Sequence[Array],
         seed: int | None,
         profile: Any,
     ) -> list[Array]:
         arena = self._arena_for(plan)
         try:
-            return plan.run(arena, inputs, out_grads, Context(seed, np, self._engine), profile)
+            return plan.run(arena, inputs, Context(seed, np, self.engine), profile)
         finally:
             self._idle.append(arena)
 
@@ -71,7 +73,7 @@ class Cpu:
         self, plan: Plan, inputs: Mapping[str, Array], seed: int | None
     ) -> tuple[list[Array], Resume]:
         arena = self._arena_for(plan)  # if the rest never runs, it is freed with `resume`
-        results, rest = plan.run_to_pause(arena, inputs, Context(seed, np, self._engine))
+        results, rest = plan.run_to_pause(arena, inputs, Context(seed, np, self.engine))
 
         def resume(out_grads: Sequence[Array]) -> list[Array]:
             try:
@@ -93,13 +95,13 @@ class Cpu:
         """One operator alone. A formula on large float32 tensors runs as its fused loop."""
         formula = compilable_formula(call, inputs)
         if formula is None or math.prod(shape := call.expect(inputs)[0].shape) < _WORTH_A_KERNEL:
-            return call.forward(inputs, seed, np, self._engine)
+            return call.forward(inputs, seed, np, self.engine)
         output, operands = aligned_empty(shape), dict(zip(call.inputs, map(View.of, inputs), strict=True))
         Batch([*apply_formula(formula, operands, View.of(output), self._threads)], self._threads).run()
         return Forward([output], None, None)
 
     def backward(self, call: Call, *request: Any) -> list[Array | None]:
-        return call.backward(*request, engine=self._engine)  # type: ignore[misc]
+        return call.backward(*request, engine=self.engine)  # type: ignore[misc]
 
     def check_health(self) -> None:
         pass

@@ -3,17 +3,16 @@
 from collections.abc import Mapping
 from typing import NamedTuple, TypeAlias
 
-from opserve.graph.nodes import Value
-from opserve.graph.steps import Step
 from opserve.kernels.cpu.launch import Launch
 from opserve.kernels.cpu.views import Buffer, View
+from opserve.program.form import Step, Symbol
 from opserve.runtime.slicing import Sliced
 
 
 class Import(NamedTuple):
     """Copy an array into the arena."""
 
-    value: Value
+    value: Symbol
     view: View
 
 
@@ -21,16 +20,16 @@ class Reference(NamedTuple):
     """Run a step's reference implementation. Those of its inputs that are in the arena have views."""
 
     step: Step
-    views: dict[Value, View]
+    views: dict[Symbol, View]
 
 
 class InSlices(NamedTuple):
     """Run plans of a `Sliced` step's own. Its outputs, and those inputs that are in the arena, have views."""
 
     step: Sliced
-    views: dict[Value, View]
+    views: dict[Symbol, View]
     scratch: Buffer  # for their arenas, whose size is known once they are planned
 
 
-Views: TypeAlias = Mapping[Value, View]
+Views: TypeAlias = Mapping[Symbol, View]
 Instruction: TypeAlias = Launch | Import | Reference | InSlices

@@ -8,13 +8,11 @@ import numpy as np
 
 from opserve.base.arrays import FLOAT32, FLOAT64, DType
 from opserve.expr.nodes import FLOAT, Apply, FloatImm, PrimExpr, Var, spliced
-from opserve.graph.nodes import Value
-from opserve.graph.program import Program
-from opserve.graph.steps import Forward, Step
 from opserve.kernels.cpu.conversion import WRAPPED
 from opserve.kernels.cpu.functions import VECTOR_FUNCTIONS
 from opserve.operators.call import Call
 from opserve.primitives.elementwise import Elementwise
+from opserve.program.form import Program, Step, Symbol
 from opserve.runtime.constants import Constants
 from opserve.runtime.planner import BOOL, Formula, Planner, parse
 
@@ -123,7 +121,7 @@ class LoopPlanner(Planner):
         return self.suits_kernels(step) or (
             step.call.trusted
             and all(
-                self.program.is_static(value)
+                value.is_static
                 and self.dtype(value).kind in "biufc"
                 and self.dtype(value).isnative
                 and 0 not in self.shape(value)
@@ -131,12 +129,12 @@ class LoopPlanner(Planner):
             )
         )
 
-    def formula(self, step: Forward) -> Formula | None:
+    def formula(self, step: Step) -> Formula | None:
         if step not in self._formulas:
             self._formulas[step] = self._find_formula(step) if self.is_plain(step) else None
         return self._formulas[step]
 
-    def _find_formula(self, step: Forward) -> Formula | None:
+    def _find_formula(self, step: Step) -> Formula | None:
         operator = step.call.operator
         if step.op != "np::cast" and not isinstance(operator, Elementwise):
             return super().formula(step) if self.suits_kernels(step) else None
@@ -144,7 +142,7 @@ class LoopPlanner(Planner):
             return None
         return self._ufunc(step) if isinstance(operator, Elementwise) else self._cast(step)
 
-    def _cast(self, step: Forward) -> Formula | None:
+    def _cast(self, step: Step) -> Formula | None:
         """Any but those to float16, and from floats to integers that a float32 can't hold."""
         old, new, operands = self.dtype(step.reads[0]), self.dtype(step.outputs[0]), {"x": step.reads[0]}
         precision = FLOAT64 if FLOAT64 in (old, new) else FLOAT32
@@ -156,48 +154,47 @@ class LoopPlanner(Planner):
             return Formula(Apply(f"as_{new.name}", (_X,), FLOAT), operands)
         return Formula(_X, operands, precision) if new in PRECISIONS else None
 
-    def _ufunc(self, step: Forward) -> Formula | None:
+    def _ufunc(self, step: Step) -> Formula | None:
         operands = tuple(_Operand(self.dtype(x), self._number(x)) for x in step.reads)
         if not (found := _ufunc_formula(step.call, operands, self.dtype(step.outputs[0]))):
             return None
         tree, places, precision = found
         return Formula(tree, {name: step.reads[place] for name, place in places.items()}, precision)
 
-    def _number(self, value: Value) -> bytes | None:
+    def _number(self, value: Symbol) -> bytes | None:
         is_single = value in self.constants and self.constants[value].size == 1
         return self.constants[value].tobytes() if is_single else None
 
-    def _may_wait(self, value: Value) -> bool:
+    def _may_wait(self, value: Symbol) -> bool:
         """With several consumers, if they all end in one loop, or if computing it beats storing it."""
         readers = set(self._consumers[value])
-        if value in self._results or not all(isinstance(x, Forward) and self.is_plain(x) for x in readers):
+        if value in self._results or not all(self.is_plain(x) for x in readers):
             return False
         return len(readers) == 1 or self._is_inside_one_loop(value) or self._is_cheap(value)
 
-    def _is_cheap(self, value: Value) -> bool:
+    def _is_cheap(self, value: Symbol) -> bool:
         formula, inputs, _ = self.deferred[value]
         large = [x for x in inputs if math.prod(self.shape(x)) == math.prod(self.shape(value))]
         if not isinstance(formula, Apply) or formula.function not in _CHEAP or len(large) > 1:
             return False
         return not any(isinstance(operand, Apply) for operand in formula.operands)
 
-    def _is_inside_one_loop(self, value: Value) -> bool:
+    def _is_inside_one_loop(self, value: Symbol) -> bool:
         pending = list(self._consumers[value])
         while pending:  # not recursion: chains may be very long
             step = pending[-1]
-            is_reduction = isinstance(step, Forward) and step.op in REDUCTIONS
-            if step in self._ends or not (isinstance(step, Forward) and self.formula(step)):
-                self._ends.setdefault(pending.pop(), step if is_reduction else None)
+            if step in self._ends or not self.formula(step):
+                self._ends.setdefault(pending.pop(), step if step.op in REDUCTIONS else None)
             elif unknown := [x for x in self._consumers[step.outputs[0]] if x not in self._ends]:
                 pending += unknown
             else:
                 self._ends[pending.pop()] = self._end_of(step.outputs[0]) or step
         return self._end_of(value) is not None
 
-    def _end_of(self, value: Value) -> Step | None:
+    def _end_of(self, value: Symbol) -> Step | None:
         readers = self.all_readers(value)
         ends = {self._ends[x] if x.op in REDUCTIONS or self._keeps_shape(x, value) else None for x in readers}
         return ends.pop() if len(ends) == 1 else None
 
-    def _keeps_shape(self, step: Step, value: Value) -> bool:
-        return self.shape(step.outputs[0]) == self.shape(value)
+    def _keeps_shape(self, step: Step, value: Symbol) -> bool:
+        return [x.shape for x in step.outputs] == [value.shape]

@@ -2,21 +2,18 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import TypeAlias, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from opserve.base.arrays import Array, DType
-from opserve.base.specs import Spec
 from opserve.expr.nodes import FLOAT, PrimExpr, Var
-from opserve.graph.nodes import Node, Value
-from opserve.graph.program import Program
-from opserve.graph.steps import Forward, Step
 from opserve.kernels.cpu import elementwise
 from opserve.kernels.cpu.launch import Launch
 from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import Buffer, View
 from opserve.passes.fuse_elementwise import Chain
+from opserve.program.form import Origin, Program, Step, Symbol
 from opserve.runtime.constants import Constants
 from opserve.runtime.instructions import Import, InSlices, Instruction, Reference, Views
 from opserve.runtime.loops import LoopPlanner
@@ -56,29 +53,31 @@ class Lowering(LoopPlanner):
         """A plan for slices takes inputs in the `outer` plan's layouts, and leaves results in its own."""
         super().__init__(program, constants, sliced(constants.fold(program), program, constants, threads))
         self.threads = threads
-        self.instructions: list[tuple[Node, Instruction]] = []
+        self.instructions: list[tuple[Origin | None, Instruction]] = []
         self.buffers: set[Buffer] = set()
-        self.views: dict[Value, View] = {}
-        self.borrowed: dict[Value, Buffer] = {}  # inputs that kernels read where they lie
-        self.owned: dict[Value, View] = {}  # results that kernels write into arrays of their own
-        self.for_backward: dict[Step, tuple[View, ...]] = {}  # what a forward rule leaves to its gradient
-        self._arrays = {*program.variables.values(), *program.out_grads} - constants.keys()
-        self._inputs = set() if outer is not None else self._arrays - {*program.out_grads}
+        self.views: dict[Symbol, View] = {}
+        self.borrowed: dict[Symbol, Buffer] = {}  # inputs that kernels read where they lie
+        self.owned: dict[Symbol, View] = {}  # results that kernels write into arrays of their own
+        self.for_backward: dict[Any, tuple[View, ...]] = {}  # what a forward rule leaves to its gradient
+        self._arrays = {*program.inputs.values()} - constants.keys()
+        self._inputs = set() if outer is not None else set(self._arrays)
         self._position, self._positions = 0, {step: at for at, step in enumerate(self.steps)}
-        self._last_reads: dict[Value, float] = {
+        self._last_reads: dict[Symbol, float] = {
             x: at for at, step in enumerate(self.steps) for x in step.reads
         }
         self._last_reads |= dict.fromkeys(program.results, math.inf)
         self._is_inner = outer is not None
-        self._likely_orders: dict[Value, Sequence[int]] = {x: view.order for x, view in (outer or {}).items()}
+        self._likely_orders: dict[Symbol, Sequence[int]] = {
+            x: view.order for x, view in (outer or {}).items()
+        }
         self._postponed: dict[Step, Callable[[], None]] = {}
-        self._reserved: dict[Value, View] = {}
+        self._reserved: dict[Symbol, View] = {}
         self._rearranged: dict[tuple[View, tuple[int, ...]], View] = {}
 
-    def run(self, rule: Rule) -> dict[Value, View]:
+    def run(self, rule: Rule) -> dict[Symbol, View]:
         """Lower every step, and give the views of those results that end up in the arena."""
         for position, step in enumerate(self.steps):
-            self.node, self._position = step.node, position
+            self.origin, self._position = step.origin, position
             if isinstance(step, Sliced):
                 self._in_slices(step)
             elif step in self._postponed:
@@ -109,17 +108,17 @@ class Lowering(LoopPlanner):
     def _is_ours(self, view: View) -> bool:
         return isinstance(view.address.owner, Buffer) and not view.address.owner.is_outside
 
-    def is_array(self, value: Value | None) -> bool:
+    def is_array(self, value: Symbol | None) -> bool:
         return value in self._arrays or value in self.constants
 
-    def is_from_reference(self, value: Value | None) -> bool:
+    def is_from_reference(self, value: Symbol | None) -> bool:
         """If so, NumPy rearranges it for less than a copy into the arena would cost."""
         return self.is_array(value) and value not in self._inputs and value not in self.views
 
-    def is_ready(self, value: Value | None) -> bool:
+    def is_ready(self, value: Symbol | None) -> bool:
         return self.is_array(value) or value in self.views or value in self.deferred
 
-    def view(self, value: Value | None) -> View:
+    def view(self, value: Symbol | None) -> View:
         """Where kernels find a value, in whatever layout it has."""
         assert value is not None
         if value in self.deferred:
@@ -135,23 +134,19 @@ class Lowering(LoopPlanner):
                 self._add(Import(value, view), [buffer])
         return self.views[value]
 
-    def value_in(self, view: View) -> Value:
+    def value_in(self, view: View) -> Symbol:
         """A value of the planner's own, for a formula to read."""
-        value = Value(self.node, 0)
-        self.views[value], self.program.specs[value] = view, Spec(view.shape, view.dtype)
+        value = Symbol(view.shape, view.dtype)
+        self.views[value] = view
         return value
 
-    def materialize(self, value: Value) -> None:
+    def materialize(self, value: Symbol) -> None:
         self.view(value)
 
-    def _compute(self, value: Value, chain: Chain) -> None:
+    def _compute(self, value: Symbol, chain: Chain) -> None:
         operands, precision = self._operands(chain), self.precision(value)
         same = operands.get(chain.formula.name) if isinstance(chain.formula, Var) else None
-        if (
-            same
-            and isinstance(same.address.owner, Buffer)
-            and (same.shape, same.dtype) == self.program.specs[value]
-        ):
+        if same and isinstance(same.address.owner, Buffer) and (same.shape, same.dtype) == value.spec:
             self.views[value] = same
             return
         target = self.output(value, self.order_for(value, operands.values()))
@@ -160,7 +155,9 @@ class Lowering(LoopPlanner):
     def _operands(self, chain: Chain) -> dict[str, View]:
         return {f"arg{index}": self.view(source) for index, source in enumerate(chain.inputs)}
 
-    def order_for(self, value: Value, sources: Iterable[View], is_part: bool = False) -> Sequence[int] | None:
+    def order_for(
+        self, value: Symbol, sources: Iterable[View], is_part: bool = False
+    ) -> Sequence[int] | None:
         """A layout for a result: that of its largest source, except where later loops gain by another."""
         shape, readers = self.shape(value), self._consumers[value]
         if not readers and not self._is_inner:
@@ -177,13 +174,13 @@ class Lowering(LoopPlanner):
             order.append(order.pop(order.index(shape.index(max(shape)))))
         return order
 
-    def loop_of(self, value: Value, precision: DType) -> tuple[PrimExpr, dict[str, View]]:
+    def loop_of(self, value: Symbol, precision: DType) -> tuple[PrimExpr, dict[str, View]]:
         """A value as a formula of views, so that a kernel which reads it once can compute it on its way."""
         if self.can_take_in(value, precision):
             return self.deferred[value].formula, self._operands(self.deferred[value])
         return Var("x", FLOAT), {"x": self.view(value)}
 
-    def write(self, value: Value, target: View) -> None:
+    def write(self, value: Symbol, target: View) -> None:
         """Put a value into a view that it broadcasts to."""
         if value in self.deferred and math.prod(self.shape(value)) == target.size:
             chain, precision = self.deferred[value], self.precision(value)
@@ -195,7 +192,7 @@ class Lowering(LoopPlanner):
         elif self.view(value) != target:
             self.copy(self.view(value), target)
 
-    def reshape_deferred(self, value: Value, result: Value) -> bool:
+    def reshape_deferred(self, value: Symbol, result: Symbol) -> bool:
         """Reshape a formula's sources in its stead, so that its loop goes on. False if that needs a copy."""
         if value not in self.deferred or len(self._consumers[value]) > 1:
             return False
@@ -206,7 +203,7 @@ class Lowering(LoopPlanner):
         self.defer(result, self.deferred[value]._replace(inputs=[self.value_in(x) for x in views if x]))
         return True
 
-    def sources_of(self, value: Value) -> list[View]:
+    def sources_of(self, value: Symbol) -> list[View]:
         """What `write` reads."""
         return (
             [*self._operands(self.deferred[value]).values()] if value in self.deferred else [self.view(value)]
@@ -217,7 +214,7 @@ class Lowering(LoopPlanner):
         if view.distinct < view.size or not self._is_ours(view):
             return False
 
-        def lasting(values: Mapping[Value, T], position: int) -> dict[Value, T]:
+        def lasting(values: Mapping[Symbol, T], position: int) -> dict[Symbol, T]:
             return {x: kept for x, kept in values.items() if self._last_reads.get(x, -1) >= position}
 
         # What is dead is forgotten, lest a long run of assignments take quadratic time.
@@ -259,16 +256,16 @@ class Lowering(LoopPlanner):
         assert found is not None
         return found
 
-    def output(self, value: Value, order: Sequence[int] | None = None, in_place: bool = True) -> View:
+    def output(self, value: Symbol, order: Sequence[int] | None = None, in_place: bool = True) -> View:
         """Room for a value. If a Concat will take it, that is its part of the Concat's own room."""
         self.views[value] = self._room(value, order, _DEEPEST_CONCAT * in_place)
         return self.views[value]
 
-    def _room(self, value: Value, order: Sequence[int] | None, depth: int) -> View:
+    def _room(self, value: Symbol, order: Sequence[int] | None, depth: int) -> View:
         if value in self._reserved:
             return self._reserved[value]
         coming = (step for step in self._consumers[value] if self._positions[step] >= self._position)
-        joins = [step for step in coming if isinstance(step, Forward) and step.op == "Concat"]
+        joins = [step for step in coming if step.op == "Concat"]
         concat = joins[-1] if joins and depth else None  # an earlier one's room would have to last till then
         room = None
         if concat is not None and len(concat.inputs) <= 256 and self.is_plain(concat):
@@ -302,12 +299,12 @@ class Lowering(LoopPlanner):
         # NumPy keeps its operands' layout where it can, and layers will want channels last again.
         order = next(orders, None) or next(filter(None, map(self._likely_orders.get, step.reads)), ())
         for value in step.outputs:
-            if len(self.program.specs[value].shape or ()) == len(order):
+            if len(value.shape or ()) == len(order):
                 self._likely_orders[value] = order
 
     def _add(self, instruction: Instruction, owners: Iterable[Buffer | Array]) -> None:
         self._note_use(owners)
-        self.instructions.append((self.node, instruction))
+        self.instructions.append((self.origin, instruction))
 
     def _note_use(self, owners: Iterable[Buffer | Array]) -> None:
         for buffer in owners:

@@ -10,13 +10,11 @@ import numpy as np
 
 from opserve.base.arrays import Array
 from opserve.base.limits import limits
-from opserve.graph.nodes import Node, Value
-from opserve.graph.program import Program, last_uses
-from opserve.graph.steps import Pause
 from opserve.kernels.cpu.launch import Batch, Launch
 from opserve.kernels.cpu.threads import side_by_side
 from opserve.kernels.cpu.views import aligned_empty
 from opserve.operators.call import Context
+from opserve.program.form import PAUSE, Origin, Program, Symbol, last_uses
 from opserve.runtime.arena import Arena, place
 from opserve.runtime.constants import Constants
 from opserve.runtime.instructions import Import, InSlices, Instruction, Reference, Views
@@ -26,8 +24,8 @@ from opserve.runtime.running import Action, Run, Seconds, perform, run_batch, ru
 
 
 class _Uses(NamedTuple):
-    reads: list[Value]
-    outputs: list[Value]
+    reads: list[Symbol]
+    outputs: list[Symbol]
 
 
 class Plan:
@@ -42,7 +40,7 @@ class Plan:
         self.program, self._threads, self._instructions = program, threads, lowering.instructions
         self._results = program.results
         self._slices = {
-            instruction.step: _Slices(instruction, program, constants, threads)
+            instruction.step: _Slices(instruction, constants, threads)
             for _, instruction in self._instructions
             if isinstance(instruction, InSlices)
         }
@@ -59,19 +57,16 @@ class Plan:
         self._constant_ids = set(map(id, self._constants.values()))
         # A primitive keeps nothing, so what it returns needs no copy unless it is a view or was given to it.
         self._from_primitives = {
-            x
-            for step in lowering.steps
-            if step.op.startswith("np::") and not isinstance(step, Pause)
-            for x in step.outputs
+            x for step in lowering.steps if step.op.startswith("np::") for x in step.outputs
         }
-        self._inputs = {name: value for name, value in program.variables.items() if value not in constants}
+        self._inputs = {name: value for name, value in program.inputs.items() if value not in constants}
         self._calls = self._grouped(lambda node: None)
 
     @cached_property
     def _calls_by_node(self) -> list[Action]:
         return self._grouped(lambda node: node)
 
-    def _grouped(self, group_of: Callable[[Node], Any]) -> list[Action]:
+    def _grouped(self, group_of: Callable[[Origin | None], Any]) -> list[Action]:
         """The instructions as calls. Neighbouring launches of one group become one batch."""
         calls = []
         rows = [
@@ -99,16 +94,15 @@ class Plan:
         self,
         arena: Arena,
         inputs: Mapping[str, Array],
-        out_grads: Sequence[Array],
         context: Context,
         profile: list[dict[str, Any]] | None = None,
     ) -> list[Array]:
         """The program's results, as arrays of their own. Each node's time is added to `profile`."""
         seconds: Seconds | None = None if profile is None else defaultdict(float)
-        results = self.execute(arena, inputs, out_grads, context, seconds)
+        results = self.execute(arena, inputs, context, seconds)
         if profile is not None and seconds:
-            profile += [node.timing(kind, total) for (node, kind), total in seconds.items()]
-        return self._of_their_own(results, [*inputs.values(), *out_grads])
+            profile += [node.timing(kind, total) for (node, kind), total in seconds.items() if node]
+        return self._of_their_own(results, [*inputs.values()])
 
     def run_to_pause(
         self, arena: Arena, inputs: Mapping[str, Array], context: Context
@@ -130,13 +124,11 @@ class Plan:
         self,
         arena: Arena,
         inputs: Mapping[str, Array],
-        out_grads: Sequence[Array],
         context: Context,
         seconds: Seconds | None,
     ) -> list[Array]:
         """The results, which may be views of the arena or of the inputs."""
         run = self._start(arena, inputs, context, seconds)
-        run.arrays.update(zip(self.program.out_grads, out_grads, strict=True))
         perform(self._calls if seconds is None else self._calls_by_node, run)
         return self._results_of(run)
 
@@ -173,22 +165,28 @@ class Plan:
 
 
 def _is_pause(instruction: Instruction) -> TypeGuard[Reference]:
-    return isinstance(instruction, Reference) and isinstance(instruction.step, Pause)
+    return isinstance(instruction, Reference) and instruction.step.op == PAUSE
 
 
 class _Slices:
     """The plans of a `Sliced` step: one that each thread runs on its slices, and one for the images left."""
 
-    def __init__(self, instruction: InSlices, whole: Program, constants: Constants, threads: int) -> None:
+    def __init__(self, instruction: InSlices, constants: Constants, threads: int) -> None:
         self._instruction, self._threads, step = instruction, threads, instruction.step
-        self._one = Plan(step.program(whole, step.size), constants, 1, instruction.views)
-        left = whole.specs[step.outputs[0]].shape[0] - step.count * step.size
-        self._rest = Plan(step.program(whole, left), constants, threads, instruction.views) if left else None
+
+        def plan(images: int, threads: int) -> Plan:
+            program, twins = step.program(images)
+            return Plan(
+                program, constants, threads, {twins[x]: view for x, view in instruction.views.items()}
+            )
+
+        left = step.outputs[0].shape[0] - step.count * step.size
+        self._one, self._rest = plan(step.size, 1), plan(left, threads) if left else None
         instruction.scratch.size = max(
             threads * self._one.arena_size, self._rest.arena_size if self._rest else 0
         )
 
-    def run(self, dead: list[Value], run: Run) -> None:
+    def run(self, dead: list[Symbol], run: Run) -> None:
         step, views, scratch = self._instruction
         inputs, outputs = ([run.array(x, views) for x in values] for values in (step.reads, step.outputs))
         timings: list[tuple[Seconds, int]] = []
@@ -197,9 +195,7 @@ class _Slices:
             arena = run.arena.part(scratch.offset + lane * plan.arena_size, plan.arena_size)
             seconds: Seconds | None = None if run.seconds is None else defaultdict(float)
             given = {str(place): array[images] for place, array in enumerate(inputs)}
-            for output, result in zip(
-                outputs, plan.execute(arena, given, (), run.context, seconds), strict=True
-            ):
+            for output, result in zip(outputs, plan.execute(arena, given, run.context, seconds), strict=True):
                 output[images] = result
             timings.append((seconds or {}, at_once))
 

@@ -8,12 +8,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opserve.base.arrays import FLOAT32, Array, DType
-from opserve.base.specs import Spec
 from opserve.expr.nodes import PrimExpr, size
 from opserve.expr.parser import parse_formula
-from opserve.graph.nodes import Node, Value
-from opserve.graph.program import Program
-from opserve.graph.steps import Forward, Step
 from opserve.kernels.formulas import MAX_PARTS
 from opserve.operators.formula import MAX_NAMES, as_formula
 from opserve.passes.fuse_elementwise import Chain
@@ -21,6 +17,7 @@ from opserve.primitives.layers.batch_norm import batchnorm_affine
 from opserve.primitives.layers.normalization import along
 from opserve.primitives.layers.pooling import is_quick_to_walk
 from opserve.primitives.layers.windows import Slide, Window
+from opserve.program.form import Origin, Program, Step, Symbol
 from opserve.runtime.constants import Constants
 
 parse = lru_cache(maxsize=256)(parse_formula)
@@ -32,7 +29,7 @@ class Formula(NamedTuple):
     """What an elementwise step computes, from which values, and in which dtype."""
 
     tree: PrimExpr
-    operands: dict[str, Value]
+    operands: dict[str, Symbol]
     precision: DType = FLOAT32
 
 
@@ -52,28 +49,28 @@ def pooling_plane(shape: tuple[int, ...], kwargs: Mapping[str, Any]) -> tuple[Sl
 
 
 class Planner:
-    node: Node  # the one being planned
+    origin: Origin | None  # of the step that is being planned
 
     def __init__(self, program: Program, constants: Constants, steps: list[Step]) -> None:
         self.program, self.constants, self.steps = program, constants, steps
         self.absorbed: set[Step] = set()  # fused into an earlier step's kernel
         # Elementwise values that are computed only if their consumer doesn't fuse them.
-        self.deferred: dict[Value, Chain] = {}
-        self.precisions: dict[Value, DType] = {}  # of their arithmetic, if not float32
+        self.deferred: dict[Symbol, Chain] = {}
+        self.precisions: dict[Symbol, DType] = {}  # of their arithmetic, if not float32
         self._suitable = set(filter(self._is_suitable, self.steps))
         self._results = set(program.results)
-        self._consumers: dict[Value, list[Step]] = defaultdict(list)
+        self._consumers: dict[Symbol, list[Step]] = defaultdict(list)
         for step in self.steps:
             for value in step.reads:
                 self._consumers[value].append(step)
 
-    def shape(self, value: Value | None) -> tuple[int, ...]:
+    def shape(self, value: Symbol | None) -> tuple[int, ...]:
         assert value is not None
-        return self.program.specs[value].shape  # type: ignore[no-any-return]
+        return value.shape  # type: ignore[no-any-return]
 
-    def dtype(self, value: Value | None) -> DType:
-        assert value is not None
-        return self.program.specs[value].dtype  # type: ignore[no-any-return]
+    def dtype(self, value: Symbol | None) -> DType:
+        assert value is not None and value.dtype is not None
+        return value.dtype
 
     def suits_kernels(self, step: Step) -> bool:
         return step in self._suitable
@@ -86,34 +83,24 @@ class Planner:
         indices = {
             value
             for name, value in zip(call.inputs, step.inputs, strict=False)
-            if name in call.without_gradient
-            and value is not None
-            and self.program.specs[value].dtype != "float64"
+            if name in call.without_gradient and value is not None and value.dtype != "float64"
         }
         return call.trusted and all(
-            self.program.is_static(value)
-            and (
-                self.program.specs[value].dtype == FLOAT32 or (value in indices and isinstance(step, Forward))
-            )
-            and 0 not in self.shape(value)
+            value.is_static and (value.dtype == FLOAT32 or (value in indices)) and 0 not in self.shape(value)
             for value in (*step.reads, *step.outputs)
         )
 
-    def all_readers(self, value: Value) -> list[Step]:
+    def all_readers(self, value: Symbol) -> list[Step]:
         """The steps that read a value, in order. None at all for a result, which must be kept regardless."""
         return [] if value in self._results else self._consumers[value]
 
-    def only_consumer(self, value: Value) -> Forward | None:
-        """The forward step that alone reads a value, if it could be fused with the value's own."""
+    def only_consumer(self, value: Symbol) -> Step | None:
+        """The step that alone reads a value, if it could be fused with the value's own."""
         steps = set(self._consumers[value])
         step = steps.pop() if len(steps) == 1 and value not in self._results else None
-        return (
-            step
-            if isinstance(step, Forward) and step not in self.absorbed and self.suits_kernels(step)
-            else None
-        )
+        return step if step and step not in self.absorbed and self.suits_kernels(step) else None
 
-    def defer(self, value: Value, chain: Chain) -> None:
+    def defer(self, value: Symbol, chain: Chain) -> None:
         """Compute a formula, unless its consumers may yet take it in."""
         for source in chain.inputs:
             self.materialize(source)
@@ -121,19 +108,19 @@ class Planner:
         if not self._may_wait(value):
             self.materialize(value)
 
-    def _may_wait(self, value: Value) -> bool:
+    def _may_wait(self, value: Symbol) -> bool:
         return self.only_consumer(value) is not None
 
-    def materialize(self, value: Value) -> None:
+    def materialize(self, value: Symbol) -> None:
         """Have a value where this device's kernels can read it, computing it if it was deferred."""
         raise NotImplementedError
 
-    def constant(self, array: Array) -> Value:
-        value = Value(self.node, 0)
-        self.constants[value], self.program.specs[value] = array.astype(FLOAT32), Spec(array.shape, FLOAT32)
+    def constant(self, array: Array) -> Symbol:
+        value = Symbol(array.shape, FLOAT32)
+        self.constants[value] = array.astype(FLOAT32)
         return value
 
-    def affine(self, step: Forward) -> tuple[int, Array, Array] | None:
+    def affine(self, step: Step) -> tuple[int, Array, Array] | None:
         """For a BatchNorm on its moving statistics: its axis, scale and shift."""
         if step.op not in ("BatchNorm", "_contrib_SyncBatchNorm") or len(step.outputs) > 1:
             return None
@@ -144,7 +131,7 @@ class Planner:
         affine = self.constants.derive(step.call, parameters, lambda: batchnorm_affine(kwargs, *arrays))
         return kwargs.get("axis", 1) % len(self.shape(step.inputs[0])), *affine
 
-    def formula(self, step: Forward) -> Formula | None:
+    def formula(self, step: Step) -> Formula | None:
         """With shapes and constants known, more steps are formulas than say so themselves."""
         if not 0 < len(step.reads) <= MAX_NAMES or len(step.outputs) > 1:
             return None
@@ -165,7 +152,7 @@ class Planner:
         tree = formula_of(step.call)
         return None if tree is None or size(tree) > MAX_PARTS else Formula(tree, operands)
 
-    def chain(self, step: Forward) -> Chain | None:
+    def chain(self, step: Step) -> Chain | None:
         """An elementwise step as a formula, which takes in the deferred values that it reads."""
         if (formula := self.formula(step)) is None:
             return None
@@ -179,12 +166,12 @@ class Planner:
         self.precisions[step.outputs[0]] = formula.precision
         return Chain.extend(formula.tree, formula.operands, inner)
 
-    def can_take_in(self, value: Value, precision: DType) -> bool:
+    def can_take_in(self, value: Symbol, precision: DType) -> bool:
         """Whether a loop of this precision may compute a value on its way, and would skip no rounding."""
         if value not in self.deferred or self.precision(value) != precision:
             return False
         dtype = self.dtype(value)
         return dtype in (precision, BOOL) or (precision == FLOAT32 and dtype.kind in "iu")
 
-    def precision(self, value: Value) -> DType:
+    def precision(self, value: Symbol) -> DType:
         return self.precisions.get(value, FLOAT32)

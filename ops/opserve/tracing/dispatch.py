@@ -106,11 +106,19 @@ def elementwise(name: str, *operands: Any) -> Any:
     """Record a row of `UFUNCS`. Python's numbers stay numbers."""
     if all(map(is_number, operands)):
         operands = (as_stand_in(operands[0]), *operands[1:])
+    if name == "multiply" and _is_one(*operands):
+        return detached(operands[1], _are_ordered(operands))
     named = dict(zip(UFUNCS[name].operands, operands, strict=True))
     numbers = {role: x for role, x in named.items() if is_number(x) and role != "condition"}
     result = apply(f"np::{name}", *(x for role, x in named.items() if role not in numbers), **numbers)
     result.is_ordered |= _are_ordered(operands)
     return result
+
+
+def _is_one(factor: Any, other: Any) -> bool:
+    """A derivative's rule is asked for its slope with a gradient of 1, which then costs nothing."""
+    is_plain = type(factor) is np.ndarray and factor.shape == () and factor.dtype.kind == "f"
+    return is_plain and is_stand_in(other) and factor.dtype == other.symbol.dtype and bool(factor == 1)
 
 
 @functools.cache

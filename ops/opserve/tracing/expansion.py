@@ -13,52 +13,49 @@ from opserve.operators.base import EnvArguments
 from opserve.operators.own import OwnOperator
 from opserve.operators.shapes import Dim
 from opserve.operators.solver import has_holes
-from opserve.tracing.contents import contents_of, is_plain
+from opserve.program.folding import contents_of, is_plain
+from opserve.program.form import Program, Step, Symbol, needed
 from opserve.tracing.stand_in import StandIn, as_stand_in, is_traced
-from opserve.tracing.trace import Equation, Symbol, Trace, current_trace
+from opserve.tracing.trace import Trace, current_trace
 
 
 @dataclass
 class Expansion:
-    inputs: list[Symbol | None]
-    outputs: list[Symbol] | None  # None where it depends on sizes or contents that aren't known
-    equations: list[Equation] = field(default_factory=list)  # those that the outputs need
+    inputs: list[Symbol | None]  # by position; the program names them so
+    program: Program | None  # None where it depends on sizes or contents that aren't known
     wanted: list[int] = field(default_factory=list)  # the inputs whose contents would tell more
 
     @classmethod
     def of(cls, trace: Trace, inputs: Sequence[Symbol | None], outputs: list[Symbol] | None) -> "Expansion":
         if trace.refusal:
             raise trace.refusal
-        reached = _reached(trace, trace.wanted)[1]
+        reached = needed(trace.steps, trace.wanted)[1] if trace.wanted else set()
         wanted = [
             place for place, x in enumerate(inputs) if x in reached and x is not None and not x.is_known
         ]
-        equations = _reached(trace, outputs or [])[0]
-        if any(equation.expressions for equation in equations):  # any of the others may define a size
-            equations = trace.equations
-        return cls(list(inputs), outputs, equations, wanted)
+        if outputs is None:
+            return cls(list(inputs), None, wanted)
+        steps = needed(trace.steps, outputs)[0]
+        if any(step.expressions for step in steps):  # any of the others may define a size
+            steps = trace.steps
+        named = {str(place): x for place, x in enumerate(inputs) if x is not None}
+        return cls(list(inputs), Program(named, steps, outputs), wanted)
 
     @property
-    def is_static(self) -> bool:
-        """Whether every call in it can be planned before any has run."""
-        return self.outputs is not None and all(x.is_static or _is_sized(x) for x in self.equations)
+    def steps(self) -> list[Step]:
+        return self.program.steps if self.program else []
 
+    @property
+    def outputs(self) -> list[Symbol] | None:
+        return self.program.outputs if self.program else None
 
-def _is_sized(equation: Equation) -> bool:
-    """Whether it is static once the names in it are given numbers."""
-    return not any(map(has_holes, equation.expressions)) and all(
-        x.dtype is not None and x.shape is not None and not any(map(has_holes, x.shape))
-        for x in equation.reads
-    )
-
-
-def _reached(trace: Trace, results: Sequence[Symbol]) -> tuple[list[Equation], set[Symbol]]:
-    symbols, equations = set(results), []
-    for equation in reversed(trace.equations if results else []):
-        if not symbols.isdisjoint(equation.outputs):
-            equations.append(equation)
-            symbols.update(equation.reads)
-    return equations[::-1], symbols
+    @property
+    def is_sized(self) -> bool:
+        """Whether every step can be planned before any has run, once the names in it have numbers."""
+        return self.program is not None and all(
+            all(x.is_sized for x in step.reads) and not any(map(has_holes, step.expressions))
+            for step in self.steps
+        )
 
 
 class Expanding(OwnOperator):

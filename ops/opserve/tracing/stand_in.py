@@ -12,7 +12,8 @@ from opserve.expr.nodes import PrimExpr, Undecidable
 from opserve.operators.base import Operator
 from opserve.operators.registry import registry
 from opserve.operators.shapes import Dim, Shape, product
-from opserve.tracing.trace import Symbol, current_trace, refuse
+from opserve.program.form import Symbol
+from opserve.tracing.trace import current_trace, refuse
 
 # Filled by `dispatch` and the functions: what stands for each of NumPy's, and for each method of an array.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
@@ -43,6 +44,7 @@ class StandIn:
 
     _seen: Symbol  # its base's value when its own was last derived
     _view: View
+    namespace: Any  # what a built-in's backward has for `xp`
     __hash__ = None  # type: ignore[assignment]
 
     def __init__(self, symbol: Symbol, is_ordered: bool = False) -> None:
@@ -176,15 +178,23 @@ class StandIn:
     ) -> Any:
         return METHODS["record_call"](operator, inputs, kwargs, is_train)
 
-    def __array__(self, *_: Any, **__: Any) -> NoReturn:
-        refuse(
+    def _value(self) -> Any:
+        """In a trace on values, its own, unless a gradient would be lost with it."""
+        return self.symbol.contents if self._trace.on_values and self.symbol.is_known else None
+
+    def __array__(self, dtype: Any = None, **_: Any) -> Any:
+        if (value := self._value()) is not None:
+            return np.array(value, dtype)
+        return refuse(
             "turning a traced value into a plain array, as np.array, np.asarray, SciPy and assigning it into "
             "np.zeros(...) do,",
             f"it needs no conversion, {_NEW_ARRAY}; to index a table by it, write opserve.constant(table)[i]",
         )
 
-    def __bool__(self) -> NoReturn:
-        refuse("a branch on values (if, while, and, or, min, max)", f"{_SELECT}, {_UNTRACED}")
+    def __bool__(self) -> bool:
+        if self._trace.on_values:
+            return bool(self.symbol.contents)
+        return refuse("a branch on values (if, while, and, or, min, max)", f"{_SELECT}, {_UNTRACED}")
 
     def _refuse_number(self, *_: Any) -> NoReturn:
         refuse(
@@ -193,10 +203,18 @@ class StandIn:
             f"keep it an array and use NumPy's functions or .astype; {_NEW_ARRAY}",
         )
 
-    __float__ = __int__ = __complex__ = __round__ = __contains__ = _refuse_number
+    __complex__ = __round__ = __contains__ = _refuse_number
 
-    def __index__(self) -> NoReturn:
-        refuse(
+    def __float__(self) -> float:
+        return self._refuse_number() if (value := self._value()) is None else float(value)
+
+    def __int__(self) -> int:
+        return self._refuse_number() if (value := self._value()) is None else int(value)
+
+    def __index__(self) -> int:
+        if (value := self._value()) is not None:
+            return int(value.__index__())
+        return refuse(
             "using a traced value as a size, or as an index into a list or a plain array,",
             "make a size a kwarg; to index a table, write opserve.constant(table)[i]",
         )

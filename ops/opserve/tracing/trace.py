@@ -3,84 +3,58 @@
 from __future__ import annotations
 
 import hashlib
-from collections.abc import Iterable, Mapping, Sequence
+import sys
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
-from dataclasses import dataclass
 from typing import Any, NoReturn, Self
 from weakref import WeakValueDictionary, finalize
 
 import numpy as np
 
-from opserve.base.arrays import DTYPES, Array, DType
+from opserve.base.arrays import DTYPES, Array
 from opserve.base.budget import Cache, Cost
 from opserve.base.errors import PluginFailed, TooLarge
 from opserve.base.limits import limits
-from opserve.base.specs import is_fixed
-from opserve.expr.nodes import PrimExpr
+from opserve.base.specs import Spec
 from opserve.operators.base import Operator
-from opserve.operators.call import Call
+from opserve.operators.call import Call, Context
 from opserve.operators.kwargs import GraphValued
-from opserve.operators.shapes import Hole, Shape
+from opserve.operators.shapes import Hole
+from opserve.program.form import Origin, Program, Step, Symbol, new_step
 
-_CALLS_KEPT, _BYTES_PER_CALL = 4096, 2048
+_CALLS_KEPT = 4096
 
 
 class Untraceable(PluginFailed):
     """Code did something with a stand-in that can't be recorded."""
 
 
-@dataclass(eq=False, slots=True)
-class Symbol:
-    """One value in a trace. It never changes. None is unknown."""
-
-    shape: Shape | None
-    dtype: DType | None
-    source: Equation | None = None
-    contents: Array | None = None  # given, or worked out once they were asked for
-    is_known: bool = False  # whether they can be worked out
-    digest: bytes | None = None  # of a constant that the traced code brought
-
-    @property
-    def is_static(self) -> bool:
-        return is_fixed(self.shape) and self.dtype is not None
-
-
-@dataclass(eq=False, slots=True)
-class Equation:
-    call: Call
-    inputs: list[Symbol | None]
-    outputs: list[Symbol]
-
-    @property
-    def reads(self) -> list[Symbol]:
-        return [symbol for symbol in self.inputs if symbol is not None]
-
-    @property
-    def expressions(self) -> list[PrimExpr]:
-        """The symbolic sizes among its kwargs."""
-        values = self.call.kwargs.values()
-        items = (item for value in values for item in (value if isinstance(value, tuple) else [value]))
-        return [item for item in items if isinstance(item, PrimExpr)]
-
-    @property
-    def is_pure(self) -> bool:
-        return self.call.trusted and not self.call.is_random
-
-    @property
-    def is_static(self) -> bool:
-        return all(symbol.is_static for symbol in self.reads) and not self.expressions
-
-
 class Trace:
-    """Inside `with Trace():`, stand-ins record here."""
+    """Inside `with Trace():`, stand-ins record here.
 
-    def __init__(self, is_train: bool = False) -> None:
-        self.is_train = is_train
-        self.equations: list[Equation] = []
+    `on_values`, it runs each step as it records it, and code may branch on what that gives.
+    """
+
+    def __init__(
+        self, is_train: bool = False, *, on_values: Context | None = None, most_steps: int | None = None
+    ) -> None:
+        self.is_train, self.on_values, self._most_steps = is_train, on_values, most_steps or limits.nodes
+        self.steps: list[Step] = []
         self.wanted: list[Symbol] = []  # whose contents were asked for in vain
         self.refusal: Untraceable | None = None  # kept, since the traced code may swallow it
-        self._earlier: dict[Any, list[Symbol]] = {}
+        self._earlier: dict[Any, Step] = {}
         self._constants: dict[bytes, Symbol] = {}
+        self._origin: Origin | None = None
+        self._stream = 0
+
+    @classmethod
+    def extending(cls, steps: Iterable[Step], is_train: bool = False, most_steps: int = sys.maxsize) -> Self:
+        """For a transform, which starts from steps that there are, and adds a few for each."""
+        trace = cls(is_train, most_steps=most_steps)
+        for step in steps:
+            trace.adopt(step)
+        return trace
 
     def __enter__(self) -> Self:
         self._token = _current.set(self)
@@ -89,6 +63,14 @@ class Trace:
     def __exit__(self, *_: object) -> None:
         _current.reset(self._token)
 
+    @contextmanager
+    def as_part_of(self, step: Step) -> Iterator[None]:
+        """What is recorded inside has the step's node, its mode and its draws."""
+        before = self._origin, self._stream, self.is_train
+        self._origin, self._stream, self.is_train = step.origin, step.stream, step.call.is_train
+        yield
+        self._origin, self._stream, self.is_train = before
+
     def bind(self, operator: Operator, kwargs: Mapping[str, Any], input_count: int) -> Call:
         key = (operator, repr(kwargs), self.is_train, input_count)
         return _calls.get(key) or _calls.put(
@@ -96,27 +78,45 @@ class Trace:
         )
 
     def record(self, call: Call, inputs: Sequence[Symbol | None]) -> list[Symbol]:
-        """Add a call, unless it has been made before, and give its outputs."""
-        equation, key = Equation(call, call.guard(call.complete, inputs), []), (call, *inputs)
-        if key in self._earlier:
-            return self._earlier[key]
-        if len(self.equations) >= limits.nodes:
+        """Add a call, unless it has been made before, and give its results."""
+        return self.add(call, call.guard(call.complete, inputs), None)
+
+    def add(self, call: Call, inputs: Sequence[Symbol | None], specs: Iterable[Any] | None) -> list[Symbol]:
+        """The same for all of its inputs, and perhaps with the specs of its results."""
+        if earlier := self._earlier.get((call, *inputs)):
+            return earlier.results
+        if len(self.steps) >= self._most_steps:
             raise TooLarge(
-                f"tracing has recorded {limits.nodes:,} operations, which is the limit; "
+                f"tracing has recorded {self._most_steps:,} operations, which is the limit; "
                 "a Python loop is unrolled, so use fewer steps or whole-array operations"
             )
-        is_known = equation.is_pure and all(symbol.is_known for symbol in equation.reads)
-        for shape, dtype in _inferred(equation):
-            sizes = shape and tuple(Hole(fillable=False) if size is None else size for size in shape)
-            equation.outputs.append(Symbol(sizes, dtype, equation, is_known=is_known))
-        self.equations.append(equation)
-        if equation.is_pure:
-            self._earlier[key] = equation.outputs
-        return equation.outputs
+        specs = _inferred(Step(call, inputs, [])) if specs is None else specs
+        step = new_step(call, inputs, specs, self._origin, self._stream)
+        is_known = step.is_pure and all(symbol.is_known for symbol in step.reads)
+        for symbol in step.outputs:
+            symbol.is_known = is_known
+        if self.on_values is not None:
+            _run(step, self.on_values)
+        self.adopt(step)
+        return step.results
 
-    def has(self, equation: Equation) -> bool:
+    def adopt(self, step: Step) -> None:
+        self.steps.append(step)
+        if step.is_pure:
+            self._earlier.setdefault((step.call, *step.inputs), step)
+
+    def splice(self, program: Program, inputs: Mapping[str, Symbol]) -> list[Symbol]:
+        """Record a program's steps on these symbols, and give its outputs."""
+        twins = {symbol: inputs[name] for name, symbol in program.inputs.items() if name in inputs}
+        twins |= {x: self._constants.setdefault(x.digest, x) if x.digest else x for x in program.constants}
+        for step in program.steps:
+            results = self.add(step.call, [x and twins[x] for x in step.inputs], step.results)
+            twins.update(zip(step.results, results, strict=True))
+        return [twins[symbol] for symbol in program.outputs]
+
+    def has(self, step: Step) -> bool:
         """Whether a pure call was recorded here, so that its inputs may be read here too."""
-        return self._earlier.get((equation.call, *equation.inputs)) is equation.outputs
+        return self._earlier.get((step.call, *step.inputs)) is step
 
     def constant(self, array: Array) -> Symbol:
         """The array as it is now. Equal ones are stored once, however many traces use them."""
@@ -136,20 +136,32 @@ class Trace:
         return self._constants[digest]
 
 
-def _inferred(equation: Equation) -> Iterable[Sequence[Any]]:
-    call, inputs = equation.call, equation.inputs
-    if equation.is_static:
-        return call.expect(inputs)
-    given = [Symbol(None, None) if x is None else x for x in inputs]
-    _, shapes, dtypes = call.infer_all([x.shape for x in given], [x.dtype for x in given])
-    return zip(shapes, dtypes, strict=True)
+def _inferred(step: Step) -> list[Spec]:
+    if step.is_static:
+        found: Iterable[Any] = step.call.expect(step.inputs)
+    else:
+        given = [Symbol(None, None) if x is None else x for x in step.inputs]
+        found = zip(*step.call.infer_all([x.shape for x in given], [x.dtype for x in given])[1:], strict=True)
+    return [
+        Spec(shape and tuple(Hole(fillable=False) if size is None else size for size in shape), dtype)
+        for shape, dtype in found
+    ]
+
+
+def _run(step: Step, context: Context) -> None:
+    """Give its results their values. Those that can have no gradient count as known."""
+    results = step.call.forward([x and x.contents for x in step.inputs], context.seed, engine=context.engine)
+    for symbol, result in zip(step.results, results.outputs, strict=True):
+        symbol.shape, symbol.dtype = result.shape, result.dtype
+        symbol.contents = result if step.call.trusted else result.copy()
+        symbol.is_known |= result.dtype.kind not in "fc"
 
 
 def _cost_of(call: Call) -> Cost:
-    """A kwarg may be a long list, or a graph with constants."""
+    """A kwarg may be a graph with constants."""
     graphs = (x for x in call.kwargs.values() if isinstance(x, GraphValued))
     constants = [x for graph in graphs for x in graph.args.values() if digest_of(x)]  # type: ignore[attr-defined]
-    return Cost(_BYTES_PER_CALL + 16 * len(repr(call.kwargs)), constants)
+    return Cost(call.own_bytes, constants)
 
 
 def digest_of(array: Array) -> bytes | None:

@@ -17,10 +17,12 @@ from opserve.expr.integer import terms
 from opserve.expr.nodes import PrimExpr, Undecidable, Var, on_unequal, variables
 from opserve.operators.shapes import require
 from opserve.operators.solver import has_holes, lower_bound
+from opserve.program.form import Symbol
+from opserve.program.printing import printed
 from opserve.tracing.expansion import Expansion
 from opserve.tracing.stand_in import Undeclared
 from opserve.tracing.symbolic import for_named_sizes, is_undispatched
-from opserve.tracing.trace import Symbol, Untraceable
+from opserve.tracing.trace import Untraceable
 
 _LIBRARIES = (
     Path(__file__).parents[1],
@@ -42,7 +44,8 @@ def trace_users_code(
     between = _global_draws()
     if is_first or before != between:
         again = _traced(function, attempt, inputs)
-        if _fingerprint(expansion) != _fingerprint(again) or before != between != _global_draws():
+        first, second = (x.program and printed(x.program) for x in (expansion, again))
+        if first != second or before != between != _global_draws():
             raise Untraceable(
                 f"{definition_of(function)}: two traces of it differ, so it draws from np.random or keeps "
                 "state, which would be frozen into constants; draw from a parameter `*, rng: opserve.Random`"
@@ -156,20 +159,3 @@ def _is_library(filename: str) -> bool:
 
 def _global_draws() -> Any:
     return pickle.dumps(np.random.get_state(legacy=False)), random.getstate()  # noqa: NPY002
-
-
-def _fingerprint(expansion: Expansion) -> list[Any]:
-    """What is equal in two traces of a pure function. The names of unknown sizes are not."""
-
-    def described(symbols: Sequence[Symbol | None]) -> list[Any]:
-        return [symbol and symbol.digest for symbol in symbols]
-
-    calls = [
-        (
-            equation.call.operator,
-            not equation.expressions and repr(equation.call.kwargs),
-            described(equation.inputs),
-        )
-        for equation in expansion.equations
-    ]
-    return [calls, described(expansion.outputs or [])]

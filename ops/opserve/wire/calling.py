@@ -6,6 +6,7 @@ from typing import Any
 
 from opserve.base.arrays import Array
 from opserve.base.bare import as_tensor, settle_like
+from opserve.base.errors import InvalidInput, unknown_name
 from opserve.operators.solver import PartialShape
 
 
@@ -33,12 +34,15 @@ class Outcome:
     outputs: list[Array]
     output_names: list[str]
     aux: dict[str, Array] = field(default_factory=dict)
-    grads: dict[str, Array] = field(default_factory=dict)
+    grads: dict[str, Array] | None = None
     seed: int | None = None
     digest: str | None = None
     profile: list[dict[str, Any]] | None = None
     versions: dict[str, str] | None = None  # of a stored graph's plugins
     tangents: list[Array | None] | None = None  # of the outputs, in forward mode
+    hvp: dict[str, Array] | None = None
+    jacobian: dict[str, dict[str, Array]] | None = None
+    hessian: dict[str, dict[str, Array]] | None = None
 
     def pinned(self) -> dict[str, Any]:
         """The fields that make a later request repeat this run, or fail."""
@@ -69,6 +73,31 @@ def one_or_tuple(arrays: Sequence[Any]) -> Any:
 
 def named_tensors(named: Mapping[str, Any]) -> dict[str, Any]:
     return {name: as_tensor(value) for name, value in named.items()}
+
+
+def named_tangents(tangents: Any) -> dict[str, Any]:
+    if not isinstance(tangents, Mapping):
+        raise InvalidInput(f"a graph's tangents must be a dict by name, got {type(tangents).__name__}")
+    return {name: as_tensor(x) for name, x in tangents.items() if x is not None}
+
+
+def tensor_list(tensors: Any, what: str) -> list[Any]:
+    """Tangents or outputs' gradients, of which any may be None."""
+    if not isinstance(tensors, list | tuple):
+        raise InvalidInput(f"it takes a list of {what}, as in [x]; got {type(tensors).__name__}")
+    return [None if x is None else as_tensor(x) for x in tensors]
+
+
+def optional_grads(out_grads: Any) -> list[Any] | None:
+    return None if out_grads is None else tensor_list(out_grads, "out_grads")
+
+
+def all_but(names: Sequence[str], shared: Sequence[str]) -> list[str]:
+    """The inputs that `map` gives rows."""
+    for name in shared:
+        if name not in names:
+            raise InvalidInput(f"shared: {unknown_name('input', name, names)}")
+    return [name for name in names if name not in shared]
 
 
 def spread_grads(out_grads: Sequence[Any], outputs: Sequence[Any]) -> list[Array | None]:

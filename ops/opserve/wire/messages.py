@@ -123,6 +123,7 @@ class OpShapes(Reply):
 
 class OpForward(Env, Generic[T], kw_only=True):
     inputs: list[T | None]
+    mapped: list[str] | None = None  # the inputs that have a leading axis, with a row for each call
 
 
 class OpOutputs(Reply, Generic[T]):
@@ -137,6 +138,7 @@ class OpBackward(Env, Generic[T], kw_only=True):
     inputs: list[T | None]
     outputs: list[T | None] | None = None
     wrt: list[str] | None = None
+    mapped: list[str] | None = None
 
 
 class OpGrads(Reply, Generic[T]):
@@ -145,8 +147,26 @@ class OpGrads(Reply, Generic[T]):
     version: str | None = None
 
 
-class OpJvp(Env, Generic[T], kw_only=True):
-    inputs: list[T | None]
+class OpGrad(OpForward[T], Generic[T], kw_only=True):
+    out_grads: list[T | None] | None = None  # needed unless there is one output, with no axes
+    wrt: list[str] | None = None
+
+
+class OpOutputsAndGrads(OpOutputs[T], Generic[T], kw_only=True):
+    in_grads: list[T | None]
+
+
+class OpHvp(OpGrad[T], Generic[T], kw_only=True):
+    tangents: list[T | None]
+
+
+class OpHessianProduct(Reply, Generic[T]):
+    hvp: list[T | None]
+    seed: Seed | None = None
+    version: str | None = None
+
+
+class OpJvp(OpForward[T], Generic[T], kw_only=True):
     tangents: list[T | None]
 
 
@@ -160,6 +180,16 @@ class OpTangents(Reply, Generic[T]):
 class OpJacobianRequest(Env, Generic[T], kw_only=True):
     inputs: list[T | None]
     wrt: list[str] | None = None
+
+
+class OpHessianRequest(OpJacobianRequest[T], Generic[T], kw_only=True):
+    out_grads: list[T | None] | None = None
+
+
+class OpHessian(Reply, Generic[T]):
+    hessian: dict[str, dict[str, T]]  # by argument, twice
+    seed: Seed | None = None
+    version: str | None = None
 
 
 class OpJacobian(Reply, Generic[T]):
@@ -277,7 +307,7 @@ class GraphShapes(Reply):
     output_dtypes: list[DTypeName | None] | None = None
 
 
-class GraphForward(Request, Generic[T], kw_only=True):
+class GraphCall(Request, Generic[T], kw_only=True):
     inputs: dict[str, T]
     outputs: list[str] | None = None
     is_train: bool | None = None
@@ -285,6 +315,27 @@ class GraphForward(Request, Generic[T], kw_only=True):
     digest: str | None = None
     versions: dict[str, str] | None = None  # the call fails if one of these plugins has another
     profile: bool | None = None
+
+
+class GraphForward(GraphCall[T], Generic[T], kw_only=True):
+    mapped: list[str] | None = None  # the inputs that have a leading axis, with a row for each call
+
+
+class GraphGrad(GraphForward[T], Generic[T], kw_only=True):
+    out_grads: list[T | None] | None = None  # needed unless there is one output, with no axes
+    wrt: list[str] | None = None  # by default, the floating inputs
+
+
+class GraphHvp(GraphGrad[T], Generic[T], kw_only=True):
+    tangents: dict[str, T]
+
+
+class GraphJacobian(GraphCall[T], Generic[T], kw_only=True):
+    wrt: list[str] | None = None
+
+
+class GraphHessian(GraphJacobian[T], Generic[T], kw_only=True):
+    out_grads: list[T | None] | None = None
 
 
 class GraphBackward(GraphForward[T], Generic[T], kw_only=True):
@@ -305,4 +356,7 @@ class GraphOutputs(Reply, Generic[T]):
     seed: Seed | None = None
     grads: dict[str, T] | None = None
     tangents: list[T | None] | None = None
+    hvp: dict[str, T] | None = None
+    jacobian: dict[str, dict[str, T]] | None = None  # by output, then by input
+    hessian: dict[str, dict[str, T]] | None = None
     profile: list[dict[str, Any]] | None = None

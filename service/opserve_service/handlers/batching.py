@@ -54,8 +54,10 @@ class _Member(NamedTuple):
     shapes: list[Any]  # of the outputs that it would have alone
 
 
-def _read_operator_call(context: Context, job: Job) -> tuple[PendingCall, _Reply]:
-    call, inputs = operators.read_call(context, job, decode(job))
+def _read_operator_call(context: Context, job: Job) -> tuple[PendingCall, _Reply] | None:
+    if (body := decode(job)).mapped is not None:
+        return None
+    call, inputs = operators.read_call(context, job, body)
 
     def reply(own: list[Array]) -> Answer:
         return answer_with(operators.reply(call, Forward(own, None, None)), job.accept, target=call.operator)
@@ -66,7 +68,7 @@ def _read_operator_call(context: Context, job: Job) -> tuple[PendingCall, _Reply
 def _read_graph_call(context: Context, job: Job) -> tuple[PendingCall, _Reply] | None:
     body, loaded = decode(job), context.graph(job.name)
     loaded.require(job.name, body.digest, body.versions)
-    if body.is_train or body.profile:
+    if body.is_train or body.profile or body.mapped is not None:
         return None
     call = GraphCall(context, job, loaded, context.named_arrays(body.inputs, "inputs"), body.outputs)
 

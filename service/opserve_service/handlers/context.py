@@ -13,7 +13,7 @@ from opserve.base.limits import limits
 from opserve.base.specs import Spec, byte_count
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import with_inner
-from opserve.graph.runner import Runner
+from opserve.graph.runner import GraphRunner
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
 from opserve.wire.encoding import JSON
@@ -38,7 +38,7 @@ _JSON_GROWTH = 4  # roughly, how many times larger numbers are as text
 class Loaded:
     record: Record
     graph: Graph
-    runner: Runner
+    runner: GraphRunner
     operators: list[Any]  # what its custom names stood for when it was read
     batch_shapes: dict[Any, Any] = field(default_factory=dict)  # a cache of `GraphCall`'s
 
@@ -111,7 +111,9 @@ class Context:
             del loaded
             self.forget_stale_graphs(name)
             record, graph = self.store.graphs.load(name)
-            self._graphs[name] = Loaded(record, graph, Runner(graph, self._open_device()), _operators(record))
+            self._graphs[name] = Loaded(
+                record, graph, GraphRunner(graph, self._open_device()), _operators(record)
+            )
             while len(self._graphs) > 1 and self._holds_too_many_graphs():
                 self._graphs.popitem(last=False)
         self._graphs.move_to_end(name)

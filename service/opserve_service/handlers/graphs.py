@@ -1,6 +1,8 @@
 """/v1/graphs"""
 
 import base64
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from msgspec.structs import replace
@@ -9,6 +11,7 @@ from opserve.api.models import params_file, read_model, symbol_file
 from opserve.base.arrays import TENSOR_DTYPES
 from opserve.base.errors import InvalidInput, TooLarge, excerpt
 from opserve.dialects.mxnet.files.symbol import write_symbol
+from opserve.execution.point import Point
 from opserve.graph.graph import Graph
 from opserve.graph.interface import (
     infer_node_shapes,
@@ -181,46 +184,32 @@ def run(context: Context, job: Job, loaded: Loaded, inputs: dict[str, Any], **op
     return outcome
 
 
-def outputs_reply(outcome: Outcome, digest: str, with_grads: bool = False) -> m.GraphOutputs[Any]:
-    return m.GraphOutputs(
-        outputs=outcome.outputs,
-        output_names=outcome.output_names,
-        digest=digest,
-        versions=outcome.versions,
-        aux=outcome.aux or None,
-        seed=outcome.seed,
-        grads=outcome.grads if with_grads else None,
-        tangents=outcome.tangents,
-        profile=outcome.profile,
-    )
+def outputs_reply(outcome: Outcome, digest: str) -> m.GraphOutputs[Any]:
+    fields: dict[str, Any] = vars(outcome) | {"digest": digest, "aux": outcome.aux or None}
+    return m.GraphOutputs(**fields)
 
 
-@route("POST", "/v1/graphs/{name}/backward", body=m.GraphBackward, reply=m.GraphOutputs)
-def backward_graph(context: Context, job: Job, body: m.GraphBackward[Any]) -> m.GraphOutputs[Any]:
-    """Run a graph, and compute the gradients of the inputs and parameters in `wrt`."""
-    backward = (context.arrays(body.out_grads, "out_grads"), body.wrt)
-    return _run_as_asked(context, job, context.graph(job.name), body, backward)
+def answer(
+    context: Context, job: Job, body: m.GraphCall[Any], ask: Callable[[Point], Outcome]
+) -> m.GraphOutputs[Any]:
+    """The reply to a question about the graph at the request's inputs."""
+    loaded = context.graph(job.name)
+    loaded.require(job.name, body.digest, body.versions)
+    inputs, mapped = context.named_arrays(body.inputs, "inputs"), getattr(body, "mapped", None)
+    settings = body.outputs, bool(body.is_train), body.seed, mapped, partial(context.check_result, job)
+    outcome = ask(Point(loaded.runner, inputs, *settings, profile=bool(body.profile)))
+    context.check_result(job, outcome.outputs)
+    outcome.versions = loaded.versions or None
+    return outputs_reply(outcome, loaded.record.digest)
 
 
 @route("POST", "/v1/graphs/{name}/forward", body=m.GraphForward, reply=m.GraphOutputs)
 def forward_graph(context: Context, job: Job, body: m.GraphForward[Any]) -> Answer:
     """Run a graph."""
-    loaded = context.graph(job.name)
-    return answer_with(_run_as_asked(context, job, loaded, body, None), job.accept, target=loaded.record)
-
-
-def _run_as_asked(
-    context: Context, job: Job, loaded: Loaded, body: m.GraphForward[Any], backward: Any
-) -> m.GraphOutputs[Any]:
-    record = loaded.record
+    if body.mapped is not None:
+        return answer_with(answer(context, job, body, Point.forward), job.accept)
+    loaded, inputs = context.graph(job.name), context.named_arrays(body.inputs, "inputs")
     loaded.require(job.name, body.digest, body.versions)
-    options = {
-        "outputs": body.outputs,
-        "is_train": bool(body.is_train),
-        "seed": body.seed,
-        "profile": bool(body.profile),
-    }
-    outcome = run(
-        context, job, loaded, context.named_arrays(body.inputs, "inputs"), backward=backward, **options
-    )
-    return outputs_reply(outcome, record.digest, with_grads=backward is not None)
+    options = {"outputs": body.outputs, "is_train": bool(body.is_train), "seed": body.seed}
+    outcome = run(context, job, loaded, inputs, profile=bool(body.profile), **options)
+    return answer_with(outputs_reply(outcome, loaded.record.digest), job.accept, target=loaded.record)

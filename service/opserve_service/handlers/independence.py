@@ -12,7 +12,7 @@ from opserve.base.errors import InvalidGraph, InvalidInput, OpserveError, excerp
 from opserve.composites.subgraphs import draws
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import with_inner
-from opserve.graph.runner import Runner
+from opserve.graph.runner import GraphRunner
 from opserve.passes.inputs import random_inputs
 from opserve_service.handlers.context import Context, Loaded
 from opserve_service.handlers.jobs import unbatched
@@ -124,7 +124,7 @@ def check_graph(
     calls = (node.call for node in with_inner(graph.nodes) if node.op == "Custom")
     own_timeouts = sum(call.operator.call_timeout or 0 for call in calls if call is not None)
     context.set_timeout((context.settings.timeout + own_timeouts) * _TIMEOUTS_ALLOWED)
-    trials = _Trials(Runner(graph, open_device(context.device_name, context.settings.threads)))
+    trials = _Trials(GraphRunner(graph, open_device(context.device_name, context.settings.threads)))
     usual = trials.given(samples) if samples else trials.made_up(shapes)
     trials.check(usual, min(batch_size, _MOST_JOINED))
 
@@ -169,7 +169,7 @@ class _Case(NamedTuple):
 
 
 class _Trials:
-    def __init__(self, runner: Runner) -> None:
+    def __init__(self, runner: GraphRunner) -> None:
         self._runner, self._names = runner, runner.graph.output_names
 
     def _run(self, inputs: Inputs) -> Outputs:

@@ -2,11 +2,15 @@
 
 import math
 from contextlib import suppress
+from functools import partial
 from typing import Any
+
+import msgspec
 
 from opserve.base.arrays import TENSOR_DTYPES, Array
 from opserve.base.bare import settle_beside, settle_like
 from opserve.base.errors import Conflict, InvalidInput, NotFound, StoreFailed, unknown_name
+from opserve.execution.operators import CallPoint
 from opserve.operators.builtin import refuse_withheld
 from opserve.operators.call import Call, Forward
 from opserve.operators.registry import registry
@@ -112,6 +116,9 @@ def infer_op_shape(context: Context, job: Job, body: m.OpInfer) -> dict[str, Any
 @route("POST", "/v1/ops/{op}/forward", body=m.OpForward, reply=m.OpOutputs)
 def forward_op(context: Context, job: Job, body: m.OpForward[Any]) -> Answer:
     """Run an operator."""
+    if body.mapped is not None:
+        rows = read_point(context, job, body).forward()
+        return answer_with(m.OpOutputs(**msgspec.structs.asdict(rows)), job.accept)
     call, inputs = read_call(context, job, body)
     result = run(context, job, call, inputs, body.seed)
     return answer_with(reply(call, result), job.accept, target=call.operator)
@@ -120,6 +127,12 @@ def forward_op(context: Context, job: Job, body: m.OpForward[Any]) -> Answer:
 def read_call(context: Context, job: Job, body: Any, needs_data: bool = True) -> tuple[Call, list[Array]]:
     call = context.call(job.name, body, len(body.inputs))
     return call, settle_beside(context.arrays(body.inputs, "inputs", needs_data), call.texts)
+
+
+def read_point(context: Context, job: Job, body: Any) -> CallPoint:
+    call, inputs = read_call(context, job, body)
+    vet = partial(context.check_result, job)
+    return CallPoint(context.device.engine, call, inputs, body.seed, getattr(body, "mapped", None), vet)
 
 
 def run(context: Context, job: Job, call: Call, inputs: list[Array], seed: int | None = None) -> Forward:
@@ -142,6 +155,14 @@ def reply(call: Call, result: Forward) -> m.OpOutputs[Any]:
 @route("POST", "/v1/ops/{op}/backward", body=m.OpBackward, reply=m.OpGrads)
 def backward_op(context: Context, job: Job, body: m.OpBackward[Any]) -> m.OpGrads[Any]:
     """Compute the gradients of an operator's arguments."""
+    if body.mapped is not None:
+        point, out_grads = read_point(context, job, body), context.arrays(body.out_grads, "out_grads")
+        forward, grads = point.grad(body.wrt, out_grads, with_outputs=False)
+        if forward.seed is not None and body.seed is None:
+            raise InvalidInput(
+                f"{job.name}: draws random numbers, so backward needs the seed that forward returned"
+            )
+        return m.OpGrads(in_grads=grads, aux=forward.aux, version=forward.version)
     call, inputs = read_call(context, job, body, needs_data=False)
     expected = call.expect(inputs)
     out_grads = settle_like(context.arrays(body.out_grads, "out_grads", needs_data=False), expected)

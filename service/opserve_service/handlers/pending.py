@@ -6,9 +6,10 @@ from typing import Any, Protocol
 
 from opserve.base.arrays import Array
 from opserve.base.specs import Spec
+from opserve.execution.plan_cache import MAX_PLANS
+from opserve.execution.runner import Request
 from opserve.graph.inference import infer
 from opserve.graph.nodes import upstream, with_inner
-from opserve.graph.plan_cache import MAX_PLANS
 from opserve.operators.call import Call
 from opserve_service.handlers import graphs, operators
 from opserve_service.handlers.context import Context, Loaded
@@ -62,13 +63,12 @@ class GraphCall:
         graph, vet = self._loaded.graph, partial(self._context.check_result, self._job)
         if any(name in graph.args or name in graph.aux for name in self._named):
             return None
-        stage, plan, is_random, _ = self._loaded.runner.first_stage(
-            self._named, self._outputs, False, None, vet
-        )
-        if is_random or plan.program.states:
+        request = Request(None if self._outputs is None else tuple(self._outputs))
+        stage, _, is_random, states = self._loaded.runner.begin(self._named, request, vet)
+        if is_random or states:
             return None
         if stage.is_last:
-            return [plan.program.specs[value].shape for value in plan.program.outputs]
+            return [value.shape for value in stage.whole.outputs]
         # Sizes within may depend on the data, as a tokenizer's padding does, while the outputs' don't.
         known, key = self._loaded.batch_shapes, (self.key, *((x.shape, x.dtype) for x in self.inputs))
         if key not in known:

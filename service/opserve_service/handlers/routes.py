@@ -10,7 +10,7 @@ from opserve_service.handlers.usage import Kind
 
 Handler = TypeVar("Handler", bound=Callable[..., Any])
 
-_RUNNING = ("/forward", "/backward", "/jvp", "/jacobian", "/infer")
+_RUNNING = ("/forward", "/backward", "/grad", "/jvp", "/hvp", "/jacobian", "/hessian", "/infer")
 _KINDS: dict[str, tuple[Kind, ...]] = {
     "ops": ("operator",),
     "graphs": ("graph",),

@@ -17,7 +17,7 @@ from opserve.api.warm import warm_up
 from opserve.base.errors import Unavailable
 from opserve.base.limits import limits
 from opserve.base.progress import reporting
-from opserve.graph.plan_cache import plan_cache_counts
+from opserve.execution.plan_cache import plan_cache_counts
 from opserve.kernels.cpu import compiler
 from opserve.operators.plugins import load_plugins
 from opserve.operators.registry import Origins, registry

@@ -12,11 +12,12 @@ from opserve.graph.graph import Graph
 from opserve.operators.function import as_list
 from opserve.operators.shapes import Dim, Hole, maximum, require_rank, same
 from opserve.operators.solver import has_holes
-from opserve.tracing.contents import contents_of
+from opserve.program.folding import contents_of
+from opserve.program.form import Symbol
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.stand_in import apply, as_stand_in
 from opserve.tracing.symbolic import numpy as np
-from opserve.tracing.trace import Symbol, current_trace
+from opserve.tracing.trace import current_trace
 
 ENDLESS = 2**63 - 1
 _MOST_UNROLLED_STEPS = 32
@@ -72,15 +73,15 @@ class Loop:
         return count if has_holes(count) else maximum(count, 0)
 
     def _unrolled(self) -> list[Tensor] | None:
-        most, equations = self._most_steps, current_trace().equations
+        most, steps = self._most_steps, current_trace().steps
         if not isinstance(most, int) or (_MOST_UNROLLED_STEPS < most < ENDLESS // 2):
             return None
-        carried, rows, limit = [*self.carried.values()], [], len(equations) + _MOST_UNROLLED_CALLS
+        carried, rows, limit = [*self.carried.values()], [], len(steps) + _MOST_UNROLLED_CALLS
         for step in range(most):
             goes_on = truth(as_stand_in(carried[0]).symbol) if self.is_conditional else True
             if goes_on is False:
                 break
-            if goes_on is None or step == _MOST_UNROLLED_STEPS or len(equations) > limit:
+            if goes_on is None or step == _MOST_UNROLLED_STEPS or len(steps) > limit:
                 return None
             inputs = {**self.captured, **dict(zip(self.carried, carried, strict=True))}
             inputs |= {name: x[step, ...] for name, x in self.sliced.items()}

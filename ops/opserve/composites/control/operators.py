@@ -1,7 +1,8 @@
 """`np::branch` and `np::loop`, which run a subgraph's own plans where it can't be inlined."""
 
 import itertools
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -10,16 +11,21 @@ from opserve.base.arrays import Array
 from opserve.base.errors import InvalidInput, ShapeMismatch
 from opserve.base.limits import limits
 from opserve.base.specs import byte_count
-from opserve.composites.base import inner_seed, runner_for
+from opserve.composites.base import Holder, backward_chain, engine_of, run_transformed
 from opserve.composites.control.probing import probe, unknown
 from opserve.composites.subgraphs import draws, numbered_outputs
 from opserve.graph.graph import Graph
+from opserve.graph.runner import GraphRunner
 from opserve.operators.base import DTypes, EnvArguments, Shapes
+from opserve.operators.call import Call
 from opserve.operators.kwargs import Kwarg
-from opserve.operators.own import OwnOperator
 from opserve.operators.registry import registry
-from opserve.operators.resources import MAX_SEED, Random
-from opserve.tracing.trace import Symbol
+from opserve.operators.resources import MAX_SEED, Random, inner_seed
+from opserve.program.form import Symbol
+from opserve.tracing.stand_in import StandIn
+from opserve.tracing.trace import current_trace
+from opserve.transforms.chain import Chain, Jvp, Pick, varied_by
+from opserve.transforms.opaque import zeros
 
 NAMES = tuple[str, ...]
 
@@ -27,27 +33,28 @@ _BYTES_PER_ARRAY = 128  # so that a loop that stacks empty tensors reaches the l
 
 
 class _Subgraph:
-    """A graph on the caller's device. Inputs that it has as parameters too are passed only for gradients."""
+    """A graph on the caller's device, and a chain of transforms for it.
 
-    def __init__(self, env: EnvArguments, graph: Graph) -> None:
-        self._runner, self._is_train, self._seed = runner_for(env, graph), env.is_train, inner_seed(env)
+    Inputs that it has as parameters too are passed only for derivatives.
+    """
+
+    def __init__(self, env: EnvArguments, graph: Graph, chain: Chain = ()) -> None:
+        self._runner = engine_of(env).for_graph(graph, partial(GraphRunner, is_inner=True))
+        self._is_train, self._seed, self._chain = env.is_train, inner_seed(env), chain
         self._inputs = self._runner.variables.keys() - graph.args.keys()
 
-    def _step_seed(self, step: int) -> int | None:
-        return None if self._seed is None else (self._seed + step) % MAX_SEED
-
-    def forward(self, inputs: Mapping[str, Array], step: int = 0) -> list[Array]:
-        read = {name: inputs[name] for name in self._inputs if name in inputs}
-        return self._runner.execute(read, None, self._is_train, self._step_seed(step)).outputs
-
-    def backward(
-        self, inputs: Mapping[str, Array], out_grads: Sequence[Array], wrt: Sequence[str], step: int = 0
-    ) -> dict[str, Array]:
-        reached = [name for name in wrt if name in self._runner.variables]
-        read = {name: inputs[name] for name in (*self._inputs, *reached)}
-        request = (out_grads, reached)
-        grads = self._runner.execute(read, None, self._is_train, self._step_seed(step), request).grads
-        return {name: grads[name] if name in grads else np.zeros_like(inputs[name]) for name in wrt}
+    def run(self, inputs: Mapping[str, Array], step: int = 0, more: Chain = ()) -> list[Array]:
+        """The inputs that the chains add have a null character in their names."""
+        seed, chain = None if self._seed is None else (self._seed + step) % MAX_SEED, self._chain + more
+        if not chain:
+            read = {name: inputs[name] for name in self._inputs if name in inputs}
+            return self._runner.execute(read, None, self._is_train, seed).outputs
+        added, wanted = (
+            {name: x for name, x in inputs.items() if "\0" in name},
+            self._inputs.union(varied_by(chain)),
+        )
+        read = {name: x for name, x in inputs.items() if name in wanted and name not in added}
+        return run_transformed(self._runner, read, chain, added, self._is_train, seed)
 
 
 def _graphs(env: EnvArguments) -> list[Graph]:
@@ -60,17 +67,14 @@ def _is_true(condition: Array) -> bool:
     return bool(condition.item())
 
 
-class _Control(OwnOperator):
+class _Control(Holder):
     """Its first input steers it. The others are for the subgraphs' variables that its kwargs name."""
 
     trusted = True
+    copies = 1  # of each of a subgraph's outputs
 
     def names(self, env: EnvArguments) -> list[str]:
         return [name for group in ("carried", "sliced", "captured") for name in env.kwargs.get(group, ())]
-
-    def wanted(self, env: EnvArguments) -> list[str]:
-        roles = self.list_arguments(env)[1:]
-        return [name for name, role in zip(self.names(env), roles, strict=True) if role in env.wrt]
 
     def list_arguments(self, env: EnvArguments) -> Sequence[str]:
         names = self.names(env)
@@ -82,7 +86,7 @@ class _Control(OwnOperator):
         return ["control"]
 
     def list_outputs(self, env: EnvArguments) -> Sequence[str]:
-        count, *others = {len(graph.outputs) for graph in _graphs(env)}
+        count, *others = {len(graph.outputs) * self.copies for graph in _graphs(env)}
         if others or count < len(env.kwargs.get("carried", ())):
             raise InvalidInput("a subgraph has too few outputs")
         return numbered_outputs(count)
@@ -95,11 +99,6 @@ class _Control(OwnOperator):
         nothing = [None] * len(self.list_outputs(env))
         return nothing, nothing
 
-    def declare_backward_dependency(
-        self, env: EnvArguments, out_grads: list[str], inputs: list[str], outputs: list[str]
-    ) -> Sequence[str] | None:
-        return out_grads + inputs
-
 
 class Branch(_Control):
     """Run `if_true` or `if_false`, as the first input says."""
@@ -110,24 +109,19 @@ class Branch(_Control):
         graphs = [Kwarg.of(name, Graph) for name in ("if_true", "if_false")]
         return [*graphs, Kwarg.of("captured", NAMES, ())]
 
-    def _chosen(self, env: EnvArguments, inputs: Sequence[Array]) -> tuple[_Subgraph, dict[str, Array]]:
-        graph = env.kwargs["if_true" if _is_true(inputs[0]) else "if_false"]
-        return _Subgraph(env, graph), dict(zip(self.names(env), inputs[1:], strict=True))
+    def inner_names(self, env: EnvArguments) -> Sequence[str]:
+        return ["", *self.names(env)]
 
     def forward(self, env: EnvArguments, inputs: Sequence[Array], aux: Sequence[Array]) -> Sequence[Array]:
-        subgraph, named = self._chosen(env, inputs)
-        return subgraph.forward(named)
+        return self.run_inner(env, inputs, (), {})
 
-    def backward(
-        self,
-        env: EnvArguments,
-        out_grads: Sequence[Array],
-        inputs: Sequence[Array],
-        outputs: Sequence[Array],
-        aux: Sequence[Array],
-    ) -> Sequence[Array | None]:
-        subgraph, named = self._chosen(env, inputs)
-        return [None, *map(subgraph.backward(named, out_grads, self.wanted(env)).get, named)]
+    def run_inner(
+        self, env: EnvArguments, inputs: Sequence[Array], chain: Chain, added: Mapping[str, Array]
+    ) -> Sequence[Array]:
+        graph = env.kwargs["if_true" if _is_true(inputs[0]) else "if_false"]
+        return _Subgraph(env, graph, chain).run(
+            {**dict(zip(self.names(env), inputs[1:], strict=True)), **added}
+        )
 
 
 class Loop(_Control):
@@ -139,6 +133,10 @@ class Loop(_Control):
     """
 
     name = "np::loop"
+
+    def __init__(self, chain: Chain = ()) -> None:
+        """A loop that carries tangents has them added to its body by a chain, each beside its value."""
+        self._chain, self.copies = chain, 2 ** (len(chain) // 2)
 
     def list_kwargs(self) -> Sequence[Kwarg]:
         return [
@@ -160,7 +158,7 @@ class Loop(_Control):
             named = named | {name: whole[name][step, ...] for name in kwargs["sliced"]}
             named |= {name: whole[name][:0] for name in kwargs["appended"]}
             named[kwargs["counter"]] = np.array(step, "int64")
-            results = body.forward(named, step)
+            results = body.run(named, step)
             yield named, results
             named = named | dict(zip(kwargs["carried"], results, strict=False))
 
@@ -170,7 +168,7 @@ class Loop(_Control):
         pieces = {
             place: [finals[place]] for place in map(env.kwargs["carried"].index, env.kwargs["appended"])
         }
-        for _, results in self._steps(env, _Subgraph(env, env.kwargs["body"]), inputs):
+        for _, results in self._steps(env, _Subgraph(env, env.kwargs["body"], self._chain), inputs):
             finals = results[:count]
             if row := results[count:]:
                 rows.append(row)
@@ -188,7 +186,7 @@ class Loop(_Control):
     def _empty_stacks(self, env: EnvArguments, inputs: Sequence[Array]) -> list[Array]:
         """No step has run to show their shapes. A size that only a step could tell is 0."""
         kwargs, body = env.kwargs, env.kwargs["body"]
-        if len(body.outputs) == len(kwargs["carried"]):
+        if len(body.outputs) * self.copies == len(kwargs["carried"]):
             return []
         symbols = {kwargs["counter"]: Symbol((), np.dtype("int64"))}
         for name, x in zip(self.names(env), inputs[1:], strict=True):
@@ -197,6 +195,7 @@ class Loop(_Control):
                 Symbol(x.shape[1:], x.dtype) if is_sliced else Symbol(x.shape, x.dtype, None, x, True)
             )
         rows = probe(body, symbols, env.is_train) or unknown(len(body.outputs))
+        rows = [row for row in rows for _ in range(self.copies)]
         stacks = []
         for row, promised in itertools.islice(
             zip(rows, env.output_shapes, strict=True), len(kwargs["carried"]), None
@@ -215,24 +214,47 @@ class Loop(_Control):
         outputs: Sequence[Array],
         aux: Sequence[Array],
     ) -> Sequence[Array | None]:
-        carried, body = env.kwargs["carried"], _Subgraph(env, env.kwargs["body"])
+        carried, body = env.kwargs["carried"], _Subgraph(env, env.kwargs["body"], self._chain)
         whole, tape, held = dict(zip(self.names(env), inputs[1:], strict=True)), [], 0
         for named, results in self._steps(env, body, inputs):
             tape.append((named, {name: len(results[carried.index(name)]) for name in env.kwargs["appended"]}))
             held += byte_count([named[name] for name in carried]) + _BYTES_PER_ARRAY * len(named)
             limits.check_memory(held, "for its steps' gradients")
-        totals = {name: np.zeros_like(whole[name]) for name in self.wanted(env) if name not in carried}
+        wanted = (
+            name for name, role in zip(whole, self.list_arguments(env)[1:], strict=True) if role in env.wrt
+        )
+        totals = {name: np.zeros_like(whole[name]) for name in wanted if name not in carried}
         grads: dict[str, Any] = dict(zip(carried, out_grads, strict=False))
         for step, (named, lengths) in reversed(list(enumerate(tape))):
             earlier = {}
             for name, length in lengths.items():
                 earlier[name], grads[name] = np.split(grads[name], [len(grads[name]) - length])
             wrt = [*(name for name in carried if named[name].dtype.kind in "fc"), *totals]
-            rows = (stack[step, ...] for stack in out_grads[len(carried) :])
-            grads = body.backward(named, [*map(grads.get, carried), *rows], wrt, step) | earlier
+            rows = (stack if stack is None else stack[step, ...] for stack in out_grads[len(carried) :])
+            chain, seeds = backward_chain(wrt, [*map(grads.get, carried), *rows])
+            grads = dict(zip(wrt, body.run(named | seeds, step, chain), strict=True)) | earlier
             for name, total in totals.items():
                 total[step if name in env.kwargs["sliced"] else ...] += grads[name]
         return [None, *map((grads | totals).get, whole)]
+
+    def tangent_rule(self, env: EnvArguments) -> Callable[..., Sequence[Any]]:
+        return partial(self._with_tangents, env)
+
+    def _with_tangents(self, env: EnvArguments, inputs: Any, outputs: Any, tangents: Any) -> list[Any]:
+        """A loop over the body's `jvp`. Whatever is carried may come to move, so it all has a tangent."""
+        kwargs, mark, count = dict(env.kwargs), f"\0{self.copies}", len(outputs)
+        tensors = dict(zip(self.names(env), inputs[1:], strict=True))
+        for (name, x), tangent in zip([*tensors.items()], tangents[1:], strict=True):
+            if tangent is not None or name in kwargs["carried"]:
+                tensors[name + mark] = StandIn(zeros(x.symbol)) if tangent is None else tangent
+        for group in "carried", "sliced", "captured", "appended":
+            kwargs[group] = tuple(x for name in kwargs[group] for x in (name, name + mark) if x in tensors)
+        moving = tuple(name for name in self.names(env) if name + mark in tensors)
+        side_by_side = tuple(at + half for at in range(count) for half in (0, count))
+        loop = Loop((*self._chain, Jvp(moving, tuple(name + mark for name in moving)), Pick(side_by_side)))
+        call = Call(loop, kwargs, is_train=env.is_train)
+        symbols = [x.symbol for x in (inputs[0], *map(tensors.__getitem__, loop.names(call.env)))]
+        return current_trace().add(call, symbols, [y for y in outputs for _ in range(2)])[1::2]
 
 
 def _stacked(rows: Sequence[Array]) -> Array:

@@ -8,9 +8,10 @@ from opserve.expr.nodes import Undecidable
 from opserve.graph.graph import Graph
 from opserve.operators.shapes import Hole, Shape
 from opserve.operators.solver import Solver
-from opserve.tracing.contents import contents_of, is_plain
+from opserve.program.folding import contents_of, is_plain
+from opserve.program.form import Symbol
 from opserve.tracing.stand_in import StandIn
-from opserve.tracing.trace import Symbol, Trace
+from opserve.tracing.trace import Trace
 
 
 def probe(graph: Graph, inputs: Mapping[str, Symbol], is_train: bool) -> list[Symbol] | None:

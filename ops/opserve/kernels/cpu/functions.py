@@ -62,6 +62,7 @@ VECTOR_FUNCTIONS: dict[str, Callable[..., Staged]] = {
     "isinf": lambda x: where(abs(x).equals(math.inf), x.of(1), 0),
     "isfinite": lambda x: where(abs(x) < math.inf, x.of(1), 0),
     "logaddexp": _logaddexp,
+    "times": lambda x, y: where(x.equals(0) | y.equals(0), x.of(0), x * y),
     "arctan2": per_lane("atan2"),
     **{name: partial(intrinsic, name) for name in ("sqrt", "copysign", *_ROUNDINGS)},
     **{name: per_lane(name) for name in _FROM_LIBM},

@@ -99,6 +99,7 @@ def _normalize(
     **_OPTIONS
     | Options(
         keeps_rows=lambda data, axis: axis % len(data) != 0,
+        whole_gradient=lambda is_train: is_train,
         aliases=["BatchNorm_v1"],
         differs=f"{_DIFFERS} The `var` output of `BatchNorm_v1` is that of `BatchNorm`.",
     ),

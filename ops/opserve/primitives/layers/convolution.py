@@ -37,6 +37,8 @@ def _convolution_scratch(data: Shape, **kwargs: Any) -> int:
 
 @builtin(
     "Convolution",
+    whole_gradient=lambda: True,
+    linear_in=["data", "weight"],
     traits=Traits(is_layer=True),
     keeps_rows=lambda: True,
     aliases=["Convolution_v1"],
@@ -95,6 +97,8 @@ def _deconvolution_scratch(data: Shape, *, num_filter: int, **kwargs: Any) -> in
 
 @builtin(
     "Deconvolution",
+    whole_gradient=lambda: True,
+    linear_in=["data", "weight"],
     traits=Traits(is_layer=True),
     keeps_rows=lambda: True,
     arguments=layer_arguments,

@@ -18,7 +18,9 @@ def _rows(data: Array, flatten: bool) -> Array:
     return widened(data).reshape(math.prod(data.shape[:split]), math.prod(data.shape[split:]))
 
 
-@builtin("FullyConnected", arguments=layer_arguments)
+@builtin(
+    "FullyConnected", keeps_rows=lambda data, flatten: flatten or len(data) > 1, arguments=layer_arguments
+)
 def fully_connected(
     data: Array,
     weight: Array,

@@ -68,7 +68,12 @@ def _statistics_if_asked(output_mean_var: bool) -> Sequence[str]:
     return _STATISTICS if output_mean_var else _STATISTICS[:1]
 
 
-@builtin("LayerNorm", outputs=_STATISTICS, active_outputs=_statistics_if_asked)
+@builtin(
+    "LayerNorm",
+    keeps_rows=lambda data, axis: axis % len(data) != 0,
+    outputs=_STATISTICS,
+    active_outputs=_statistics_if_asked,
+)
 def layer_norm(
     data: Array,
     gamma: Array,

@@ -134,6 +134,7 @@ def _pooled_shape(data: Shape, **kwargs: Any) -> Shape:
 
 @builtin(
     "Pooling",
+    whole_gradient=lambda global_pool, pool_type: not global_pool or pool_type == "max",
     traits=Traits(is_layer=True),
     keeps_rows=lambda: True,
     scratch=_scratch,

@@ -7,6 +7,7 @@ import numpy as np
 
 from opserve.base.arrays import Array, DType, Namespace, widened
 from opserve.base.errors import InvalidInput
+from opserve.operators import batch as batches
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Shape, normalize_axis, require_rank, with_dim
 from opserve.primitives.layers.normalization import along
@@ -57,6 +58,7 @@ def _result_dtype(data: DType | None, dtype: DType | None) -> DType | None:
     "softmax",
     arguments=lambda use_length: ["data", "length"] if use_length else ["data"],
     indices=["length"],
+    maps=lambda batch: None if len(batch.inputs) > 1 else batches.along("axis")(batch),
     dtypes=_result_dtype,
 )
 def softmax(
@@ -114,7 +116,7 @@ def _relative(
         return data
 
     forward.__doc__ = doc
-    operator = builtin(name, dtypes=_result_dtype)(forward)
+    operator = builtin(name, dtypes=_result_dtype, maps=batches.along("axis"))(forward)
     operator.register_shape(shape)
     operator.register_backward(grad)
 

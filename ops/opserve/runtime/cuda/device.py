@@ -13,12 +13,10 @@ import numpy as np
 
 from opserve.base.arrays import Array, is_text
 from opserve.base.errors import TooLarge
-from opserve.graph.inference import blame
-from opserve.graph.nodes import Value
-from opserve.graph.program import Program, last_uses
-from opserve.graph.runner import Engine
+from opserve.execution.engine import Engine
 from opserve.kernels.formulas import compilable_formula
 from opserve.operators.call import Call, Context, Forward
+from opserve.program.form import Program, Symbol, blame, last_uses
 from opserve.runtime.constants import Constants, Shared
 from opserve.runtime.cuda import kernels
 from opserve.runtime.cuda.driver import Driver
@@ -37,28 +35,28 @@ class GpuPlan:
         self._dead = last_uses(self._calls, program.results)
         needed = {*program.results, *(value for call in self._calls for value in call.reads)}
         self._constants = {value: array for value, array in constants.items() if value in needed}
-        self.inputs = {name: value for name, value in program.variables.items() if value not in constants}
+        self.inputs = {name: value for name, value in program.inputs.items() if value not in constants}
         self.is_capturable = all(call.kind in ("kernel", "view") for call in self._calls)
-        self.is_capturable &= not any(is_text(program.specs[value].dtype) for value in self.inputs.values())
+        self.is_capturable &= not any(is_text(value.dtype) for value in self.inputs.values())
         self.runs = 0
         self.captured: tuple[list[Array], Callable[[], list[Array]]] | None = None
 
     def execute(self, inputs: Sequence[Array], seed: int | None = None, profile: Any = None) -> list[Array]:
-        """`inputs` are device arrays: the variables', then the outputs' gradients."""
-        supplied = zip([*self.inputs.values(), *self.program.out_grads], inputs, strict=True)
-        arrays: dict[Value, Array] = self._constants | dict(supplied)
+        """`inputs` are device arrays."""
+        supplied = zip(self.inputs.values(), inputs, strict=True)
+        arrays: dict[Symbol, Array] = self._constants | dict(supplied)
         context = Context(seed, self._driver.xp, self._engine)
         for call, dead in zip(self._calls, self._dead, strict=True):
             start = time.perf_counter()
-            with blame(call.node):
+            with blame(call.origin):
                 arrays.update(
                     zip(call.outputs, call.run([arrays[v] for v in call.reads], context), strict=True)
                 )
             for value in dead:
                 del arrays[value]
-            if profile is not None:
+            if profile is not None and call.origin:
                 self._driver.synchronize()
-                profile.append(call.node.timing(call.kind, time.perf_counter() - start))
+                profile.append(call.origin.timing(call.kind, time.perf_counter() - start))
         return [arrays[value] for value in self.program.results]
 
 
@@ -69,7 +67,7 @@ class Gpu:
     def __init__(self, driver: Driver) -> None:
         self._driver = driver
         self._weights: dict[str, Array] = {}
-        self._shared, self._engine = Shared(driver), Engine(partial(Gpu, driver))
+        self._shared, self.engine = Shared(driver), Engine(partial(Gpu, driver))
 
     @contextmanager
     def _working(self) -> Iterator[None]:
@@ -103,24 +101,26 @@ class Gpu:
 
     def plan(self, program: Program, parameters: Mapping[str, Array]) -> GpuPlan:
         with self._working():
-            used = [name for name in program.variables if name in parameters]
+            used = [name for name in program.inputs if name in parameters]
             self._weights |= {
                 name: self._uploaded([parameters[name]])[0] for name in used if name not in self._weights
             }
             constants = Constants(
-                program, {name: self._weights[name] for name in used}, self._shared, self._driver.upload
+                program,
+                {name: self._weights[name] for name in used},
+                self._shared,
+                lambda x: self._uploaded([x])[0],
             )
-            return GpuPlan(program, constants, self._driver, self._engine)
+            return GpuPlan(program, constants, self._driver, self.engine)
 
     def run(
         self,
         plan: GpuPlan,
         inputs: Mapping[str, Array],
-        out_grads: Sequence[Array],
         seed: int | None,
         profile: Any,
     ) -> list[Array]:
-        tensors = [*(inputs[name] for name in plan.inputs), *out_grads]
+        tensors = [inputs[name] for name in plan.inputs]
         with self._working():
             plan.runs += 1
             if (
@@ -134,13 +134,12 @@ class Gpu:
                 self._captured.append(weakref.ref(plan))
             fixed, replay = plan.captured
             for tensor, place in zip(tensors, fixed, strict=True):
-                if tensor is not None:
-                    self._driver.upload(tensor, place)
+                self._driver.upload(tensor, place)
             return self._downloaded(replay())
 
     def forward(self, call: Call, inputs: Sequence[Array], seed: int | None) -> Forward:
         if not call.operator.device_arrays:
-            return call.forward(inputs, seed, np, self._engine)
+            return call.forward(inputs, seed, np, self.engine)
         shape, formula = call.expect(inputs)[0].shape, compilable_formula(call, inputs)
         with self._working():
             arrays = self._uploaded(inputs)
@@ -156,7 +155,7 @@ class Gpu:
 
     def backward(self, call: Call, *request: Any) -> list[Array | None]:
         if not call.operator.device_arrays:
-            return call.backward(*request, engine=self._engine)  # type: ignore[misc]
+            return call.backward(*request, engine=self.engine)  # type: ignore[misc]
         *groups, wrt, seed = request
         with self._working():
             out_grads, inputs, outputs = (group and self._uploaded(group) for group in groups)

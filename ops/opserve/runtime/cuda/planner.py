@@ -6,12 +6,10 @@ from functools import partial
 from typing import Any, NamedTuple
 
 from opserve.base.arrays import FLOAT32, Array
-from opserve.graph.nodes import Node, Value
-from opserve.graph.program import Program
-from opserve.graph.steps import Forward, Step
 from opserve.operators.call import Context
 from opserve.passes.fuse_elementwise import Chain
 from opserve.primitives.layers.windows import Window
+from opserve.program.form import Origin, Program, Step, Symbol
 from opserve.runtime.constants import Constants
 from opserve.runtime.cuda import kernels
 from opserve.runtime.cuda.driver import Driver
@@ -19,10 +17,10 @@ from opserve.runtime.planner import Planner, parse, plane_of, pooling_plane
 
 
 class DeviceCall(NamedTuple):
-    node: Node
+    origin: Origin | None
     kind: str  # "kernel", "view", "reference", or "host" for a plugin that gets copies
-    reads: list[Value]
-    outputs: list[Value]
+    reads: list[Symbol]
+    outputs: list[Symbol]
     run: Callable[[Sequence[Array], Context], Sequence[Array]]
 
 
@@ -32,16 +30,16 @@ class GpuPlanner(Planner):
         self.driver = driver
         self.calls: list[DeviceCall] = []
         for step in self.steps:
-            self.node = step.node
-            if not (isinstance(step, Forward) and self._fits(step) and self._lower(step)):
+            self.origin = step.origin
+            if not (self._fits(step) and self._lower(step)):
                 self._reference(step)
 
-    def _fits(self, step: Forward) -> bool:
+    def _fits(self, step: Step) -> bool:
         if step.changes_state or not self.suits_kernels(step):
             return False
         return all(math.prod(self.shape(v)) < kernels.MAX_ELEMENTS for v in (*step.reads, *step.outputs))
 
-    def _lower(self, step: Forward) -> bool:
+    def _lower(self, step: Step) -> bool:
         rules = {
             "Convolution": self._convolution,
             "FullyConnected": self._fully_connected,
@@ -58,13 +56,13 @@ class GpuPlanner(Planner):
             self.defer(step.outputs[0], chain)
         return chain is not None
 
-    def _add(self, kind: str, reads: Sequence[Value], outputs: list[Value], run: Any) -> None:
+    def _add(self, kind: str, reads: Sequence[Symbol], outputs: list[Symbol], run: Any) -> None:
         for value in reads:
             self.materialize(value)
-        self.calls.append(DeviceCall(self.node, kind, list(reads), outputs, run))
+        self.calls.append(DeviceCall(self.origin, kind, list(reads), outputs, run))
 
     def _kernel(
-        self, function: Callable[..., Array], settings: Sequence[Any], reads: Sequence[Value], output: Value
+        self, function: Callable[..., Array], settings: Sequence[Any], reads: Sequence[Symbol], output: Symbol
     ) -> None:
         bound = partial(function, self.driver, *settings)
         self._add("kernel", reads, [output], lambda arrays, _: [bound(*arrays)])
@@ -75,34 +73,33 @@ class GpuPlanner(Planner):
             return step.run([value and next(given) for value in step.inputs], context)
 
         # These call no library and read nothing back, and so may be part of a CUDA graph.
-        is_view = isinstance(step, Forward) and step.call.traits.moves in ("reshape", "view")
+        is_view = step.call.traits.moves in ("reshape", "view")
         kind = "view" if is_view else "reference" if step.call.operator.device_arrays else "host"
         self._add(kind, step.reads, step.outputs, run)
 
-    def materialize(self, value: Value) -> None:
+    def materialize(self, value: Symbol) -> None:
         if (chain := self.deferred.pop(value, None)) is not None:
             names = [f"arg{index}" for index in range(len(chain.inputs))]
             self._kernel(kernels.formula, (self.shape(value), chain.formula, names), chain.inputs, value)
 
-    def _then(self, step: Forward, kernel: Any, settings: Any, reads: Any, formula: str, axis: int) -> bool:
+    def _then(self, step: Step, kernel: Any, settings: Any, reads: Any, formula: str, axis: int) -> bool:
         """A kernel, then a formula of its result `x` and the step's other inputs, which lie along an axis."""
         output, vectors = step.outputs[0], step.reads[len(reads) :]
-        raw = self.program.new_value(output) if vectors else output
+        raw = Symbol(*output.spec) if vectors else output
         self._kernel(kernel, settings, reads, raw)
-        operands: dict[str, Value | Chain] = {"x": raw}
+        operands: dict[str, Symbol | Chain] = {"x": raw}
         for name, vector in zip("ab", vectors, strict=False):
             shape = (
                 *self.shape(vector),
                 *[1] * (len(self.shape(output)) - 1 - axis % len(self.shape(output))),
             )
-            operands[name] = aligned = self.program.new_value(vector)
-            self.program.specs[aligned] = self.program.specs[vector]._replace(shape=shape)
+            operands[name] = aligned = Symbol(shape, vector.dtype)
             self._add("view", [vector], [aligned], lambda arrays, _, shape=shape: [arrays[0].reshape(shape)])
         if vectors:
             self.defer(output, Chain.link(parse(formula, tuple(operands)), operands))
         return True
 
-    def _convolution(self, step: Forward) -> bool:
+    def _convolution(self, step: Step) -> bool:
         kwargs, data, shape = step.call.kwargs, self.shape(step.inputs[0]), self.shape(step.outputs[0])
         window = Window.of_convolution(data, **kwargs)
         slides = plane_of(window)
@@ -117,12 +114,12 @@ class GpuPlanner(Planner):
             step, kernels.convolution, (shape, slides, kwargs["num_group"]), step.reads[:2], "x + a", 1
         )
 
-    def _fully_connected(self, step: Forward) -> bool:
+    def _fully_connected(self, step: Step) -> bool:
         return self._then(
             step, kernels.fully_connected, [self.shape(step.outputs[0])], step.reads[:2], "x + a", -1
         )
 
-    def _pooling(self, step: Forward) -> bool:
+    def _pooling(self, step: Step) -> bool:
         kwargs, kind = step.call.kwargs, step.call.kwargs["pool_type"]
         slides = pooling_plane(self.shape(step.inputs[0]), kwargs)
         if slides is None or any(slide.kernel * slide.stride >= 1 << 15 for slide in slides):
@@ -133,7 +130,7 @@ class GpuPlanner(Planner):
         )
         return True
 
-    def _softmax(self, step: Forward) -> bool:
+    def _softmax(self, step: Step) -> bool:
         kwargs, shape = step.call.kwargs, self.shape(step.inputs[0])
         if (
             kwargs["use_length"]
@@ -144,7 +141,7 @@ class GpuPlanner(Planner):
         self._kernel(kernels.over_rows, ("softmax", math.prod(shape[-1:]), ()), step.reads, step.outputs[0])
         return True
 
-    def _normalization(self, step: Forward) -> bool:
+    def _normalization(self, step: Step) -> bool:
         kwargs, shape = step.call.kwargs, self.shape(step.inputs[0])
         length, axis = (shape[-1], -1) if step.op == "LayerNorm" else (math.prod(shape[2:]), 1)
         if len(step.outputs) > 1 or kwargs.get("axis", -1) not in (-1, len(shape) - 1):
@@ -158,7 +155,7 @@ class GpuPlanner(Planner):
             axis,
         )
 
-    def _concat(self, step: Forward) -> bool:
+    def _concat(self, step: Step) -> bool:
         """By slices, since CuPy's own concatenation may upload a table, which a capture forbids."""
         shape = self.shape(step.outputs[0])
         axis = step.call.kwargs["dim"] % len(shape)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from opserve.graph.steps import Backward, Forward, Step
+from opserve.program.form import Step
 from opserve.runtime.loops import REDUCTIONS
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.rules import (
@@ -19,7 +19,7 @@ from opserve.runtime.rules import (
     training,
 )
 
-_FORWARD: dict[str, Callable[[Lowering, Forward], bool]] = {
+_IN_FLOAT32: dict[str, Callable[[Lowering, Step], bool]] = {
     "Convolution": lambda plan, step: layers.convolution(plan, step) or training.convolution(plan, step),
     "Deconvolution": layers.deconvolution,
     "FullyConnected": layers.fully_connected,
@@ -36,8 +36,11 @@ _FORWARD: dict[str, Callable[[Lowering, Forward], bool]] = {
     "RNN": sequences.rnn,
     "_contrib_interleaved_matmul_selfatt_qk": sequences.attention_scores,
     "_contrib_interleaved_matmul_selfatt_valatt": sequences.attention_values,
+    "Convolution::backward": training.convolution_gradients,
+    "BatchNorm::backward": statistics.batch_norm_gradients,
+    "Pooling::backward": resampling.pooling_gradient,
 }
-_FOR_ANY_DTYPE: dict[str, Callable[[Lowering, Forward], bool]] = {
+_FOR_ANY_DTYPE: dict[str, Callable[[Lowering, Step], bool]] = {
     "Concat": layout.concat,
     "np::broadcast_to": layout.broadcast,
     "np::update_slice": layout.update_slice,
@@ -46,21 +49,10 @@ _FOR_ANY_DTYPE: dict[str, Callable[[Lowering, Forward], bool]] = {
     **dict.fromkeys(REDUCTIONS, reductions.reduction),
 }
 _BY_MOVE = {"reshape": layout.reshape, "view": layout.view_of_input}
-_BACKWARD: dict[str, Callable[[Lowering, Backward], bool]] = {
-    "Convolution": training.convolution_gradients,
-    "BatchNorm": statistics.batch_norm_gradients,
-    "Pooling": resampling.pooling_gradient,
-    **dict.fromkeys(("Activation", "relu"), pointwise.relu_gradient),
-    **dict.fromkeys(("elemwise_add", "add_n"), pointwise.sum_gradients),
-}
 
 
 def lower(plan: Lowering, step: Step) -> bool:
-    if isinstance(step, Backward):
-        return step.op in _BACKWARD and plan.suits_kernels(step) and _BACKWARD[step.op](plan, step)
-    if not isinstance(step, Forward):
-        return False
-    if step.op in _FORWARD:
-        return plan.suits_kernels(step) and _FORWARD[step.op](plan, step)
+    if step.op in _IN_FLOAT32:
+        return plan.suits_kernels(step) and _IN_FLOAT32[step.op](plan, step)
     rule = _FOR_ANY_DTYPE.get(step.op) or _BY_MOVE.get(step.call.traits.moves or "", pointwise.elementwise)
     return rule(plan, step)

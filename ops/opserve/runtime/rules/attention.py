@@ -6,11 +6,10 @@ from typing import NamedTuple
 
 from opserve.base.arrays import FLOAT32
 from opserve.expr.nodes import FLOAT, Var
-from opserve.graph.nodes import Value
-from opserve.graph.steps import Forward, Step
 from opserve.kernels.cpu.attention import MOST_FEATURES, MOST_KEYS, Adjustment, attend
 from opserve.kernels.cpu.views import View
 from opserve.passes.fuse_elementwise import Chain
+from opserve.program.form import Step, Symbol
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.rules.products import order_read_in
 from opserve.runtime.rules.spellings import softmax_steps
@@ -22,13 +21,13 @@ _MOST_STEPS = 6  # on each side of the softmax
 class _Adjusted(NamedTuple):
     """Elementwise steps, whose `chain` leads from `first` to `last`."""
 
-    first: Value
-    last: Value
+    first: Symbol
+    last: Symbol
     steps: list[Step]
     chain: Chain
 
 
-def attention(plan: Lowering, product: Forward) -> bool:
+def attention(plan: Lowering, product: Step) -> bool:
     """The kernel takes the place of the second product, when the mask and the values have been computed."""
     if not plan.suits_kernels(product) or not all(2 <= len(plan.shape(x)) <= 4 for x in product.reads):
         return False
@@ -51,15 +50,14 @@ def attention(plan: Lowering, product: Forward) -> bool:
     return True
 
 
-def _adjusted(plan: Lowering, first: Value) -> _Adjusted:
+def _adjusted(plan: Lowering, first: Symbol) -> _Adjusted:
     """The longest run of formulas from a value, which ends in one value that alone is read afterwards."""
     chains = {first: Chain(Var("arg0", FLOAT), [first])}
     found, unread = _Adjusted(first, first, [], chains[first]), {first: plan.all_readers(first)}
     steps: list[Step] = []
     while len(steps) < _MOST_STEPS and all(unread.values()):
         step = min((readers[0] for readers in unread.values()), key=plan.position)
-        is_ours = isinstance(step, Forward) and step not in plan.absorbed
-        formula = plan.formula(step) if is_ours and isinstance(step, Forward) else None
+        formula = None if step in plan.absorbed else plan.formula(step)
         output = step.outputs[0]
         if not formula or formula.precision != FLOAT32 or plan.shape(output) != plan.shape(first):
             break
@@ -74,7 +72,7 @@ def _adjusted(plan: Lowering, first: Value) -> _Adjusted:
     return found
 
 
-def _softmax_of(plan: Lowering, scores: Value) -> Sequence[Step]:
+def _softmax_of(plan: Lowering, scores: Symbol) -> Sequence[Step]:
     """The steps that alone read the scores, if they are a softmax over the last axis."""
     readers, axis = plan.all_readers(scores), len(plan.shape(scores)) - 1
     if (step := plan.only_consumer(scores)) and step.op == "softmax":
@@ -85,7 +83,7 @@ def _softmax_of(plan: Lowering, scores: Value) -> Sequence[Step]:
     return spelled[1] if spelled and spelled[0] == axis else []
 
 
-def _emit(plan: Lowering, product: Forward, before: _Adjusted, after: _Adjusted, last: Forward) -> None:
+def _emit(plan: Lowering, product: Step, before: _Adjusted, after: _Adjusted, last: Step) -> None:
     output = last.outputs[0]
     batch = (1, 1, *plan.shape(output))[-4:-2]
 
@@ -106,7 +104,7 @@ def _emit(plan: Lowering, product: Forward, before: _Adjusted, after: _Adjusted,
     plan.emit(attend(*views, adjustment(before), adjustment(after), plan.threads))
 
 
-def _by_key(plan: Lowering, mask: Value) -> View:
+def _by_key(plan: Lowering, mask: Symbol) -> View:
     """With the queries adjacent, as the kernel's lanes are. Layers with the same mask share the copy."""
     view = plan.view(mask)
     rank = len(view.shape)

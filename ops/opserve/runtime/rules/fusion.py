@@ -7,10 +7,9 @@ import numpy as np
 
 from opserve.base.arrays import Array
 from opserve.expr.nodes import Apply, FloatImm, PrimExpr, Var
-from opserve.graph.nodes import Value
-from opserve.graph.steps import Forward
 from opserve.kernels.cpu.epilogue import Epilogue
 from opserve.kernels.cpu.views import View
+from opserve.program.form import Step, Symbol
 from opserve.runtime.lowering import Lowering
 
 
@@ -18,16 +17,16 @@ from opserve.runtime.lowering import Lowering
 class Fused:
     """A layer with constant weights, and the steps after it that it has absorbed."""
 
-    output: Value
+    output: Symbol
     weight: Array
     scale: Array
     bias: Array
-    sources: list[Value]  # the constants that these three come from
+    sources: list[Symbol]  # the constants that these three come from
     epilogue: Epilogue = field(default_factory=Epilogue)
     key: tuple[Any, ...] = ()
 
     @classmethod
-    def of(cls, plan: Lowering, step: Forward, axis: int) -> "Fused | None":
+    def of(cls, plan: Lowering, step: Step, axis: int) -> "Fused | None":
         """`axis` is that of the layer's output channels."""
         sources = step.reads[1:]
         if not all(value in plan.constants for value in sources):
@@ -45,7 +44,7 @@ class Fused:
                 fused.output = following.outputs[0]
         return fused
 
-    def _addend(self, plan: Lowering, step: Forward) -> Value | None:
+    def _addend(self, plan: Lowering, step: Step) -> Symbol | None:
         """What the step adds to the output."""
         others = [value for value in step.reads if value is not self.output]
         match _tree(plan, step):
@@ -53,7 +52,7 @@ class Fused:
                 return others[0]
         return None
 
-    def _bias(self, plan: Lowering, step: Forward, axis: int) -> bool:
+    def _bias(self, plan: Lowering, step: Step, axis: int) -> bool:
         addend, trailing = self._addend(plan, step), len(plan.shape(self.output)) - 1 - axis
         if addend is None or addend not in plan.constants:
             return False
@@ -67,7 +66,7 @@ class Fused:
         )
         return True
 
-    def _batchnorm(self, plan: Lowering, step: Forward, axis: int) -> bool:
+    def _batchnorm(self, plan: Lowering, step: Step, axis: int) -> bool:
         affine = plan.affine(step)
         if affine is None or affine[0] != axis:
             return False
@@ -75,14 +74,14 @@ class Fused:
         self.sources, self.key = self.sources + step.reads[1:], (*self.key, *_key(step))
         return True
 
-    def _residual(self, plan: Lowering, step: Forward, axis: int) -> bool:
+    def _residual(self, plan: Lowering, step: Step, axis: int) -> bool:
         addend = self._addend(plan, step)
         if not plan.is_ready(addend) or plan.shape(addend) != plan.shape(self.output):
             return False
         self.epilogue = replace(self.epilogue, residual=plan.view(addend))
         return True
 
-    def _activation(self, plan: Lowering, step: Forward, axis: int) -> bool:
+    def _activation(self, plan: Lowering, step: Step, axis: int) -> bool:
         changes: dict[str, Any] = {}
         slope = None
         if step.op == "LeakyReLU" and step.call.kwargs["act_type"] == "leaky":
@@ -100,23 +99,23 @@ class Fused:
         self.epilogue = replace(self.epilogue, **changes)
         return bool(changes)
 
-    def _ceiling(self, plan: Lowering, step: Forward, axis: int) -> bool:
+    def _ceiling(self, plan: Lowering, step: Step, axis: int) -> bool:
         if (high := _bound(plan, step, "min")) is not None:
             self.epilogue = replace(self.epilogue, high=min(high, self.epilogue.high))
         return high is not None
 
 
-def _key(step: Forward) -> tuple[Any, ...]:
+def _key(step: Step) -> tuple[Any, ...]:
     """The same for a step of any plan, though an expansion makes new calls for each."""
     return step.op, repr(step.call.kwargs)
 
 
-def _tree(plan: Lowering, step: Forward) -> PrimExpr | None:
+def _tree(plan: Lowering, step: Step) -> PrimExpr | None:
     formula = plan.formula(step)
     return formula and formula.tree
 
 
-def _bound(plan: Lowering, step: Forward, function: str) -> float | None:
+def _bound(plan: Lowering, step: Step, function: str) -> float | None:
     """The number in `max(x, number)` or `min(x, number)`."""
     match _tree(plan, step):
         case Apply(function=name, operands=(FloatImm(value=bound), Var()) | (Var(), FloatImm(value=bound))):

@@ -2,26 +2,28 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
 
 import numpy as np
 
 from opserve.base.arrays import Array
 from opserve.base.errors import InvalidInput
-from opserve.graph.steps import Forward, Step
+from opserve.base.specs import Spec
 from opserve.kernels.cpu.gather import gather as gather_rows
 from opserve.operators.call import Context
 from opserve.primitives.positions import checked
+from opserve.program.form import Step
+from opserve.program.routines import Routine
 from opserve.runtime.lowering import Lowering
 
 
-@dataclass(eq=False)
-class CheckIndices(Step):
+class _CheckIndices(Routine):
     """Has no outputs. It is a step of its own, since a kernel can't raise."""
 
-    sizes: Sequence[int]
+    def __init__(self, sizes: Sequence[int]) -> None:
+        super().__init__("check indices", len(sizes), [], [])
+        self.sizes = sizes
 
-    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+    def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:
         for index, size in zip(inputs, self.sizes, strict=True):
             # Unsigned, a negative index is a large one, so one pass clears the usual case.
             if index.view(f"u{index.itemsize}").max() >= min(size, 2 ** (8 * index.itemsize - 1)):
@@ -29,14 +31,14 @@ class CheckIndices(Step):
         return []
 
 
-def gather(plan: Lowering, step: Forward) -> bool:
+def gather(plan: Lowering, step: Step) -> bool:
     (data, *indices), output, first = step.reads, step.outputs[0], step.call.kwargs["axis"]
     shape, end = plan.shape(data), first + len(indices)
     if any(plan.dtype(index).kind not in "iu" for index in indices):
         return False
     if plan.is_from_reference(data) and data not in plan.constants:
         return False
-    check = CheckIndices(step.node, step.call, [*indices], [], shape[first:end])
+    check = Step(_CheckIndices(shape[first:end]), indices, [], step.origin)
     if all(index in plan.constants for index in indices):
         try:
             check.run([plan.constants[index] for index in indices], Context(None, np))

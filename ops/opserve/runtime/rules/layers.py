@@ -10,13 +10,13 @@ from typing import Any
 import numpy as np
 
 from opserve.base.arrays import Array
-from opserve.graph.steps import Forward
 from opserve.kernels.cpu import sliding, winograd
 from opserve.kernels.cpu.convolution import MAX_TAPS, Filters, Taps, convolve
 from opserve.kernels.cpu.epilogue import Epilogue
 from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import Address, View
 from opserve.primitives.layers.windows import Slide, Window
+from opserve.program.form import Step
 from opserve.runtime.lowering import CHANNELS_LAST, Lowering, channels_last
 from opserve.runtime.planner import plane_of
 from opserve.runtime.rules.fusion import Fused
@@ -67,7 +67,7 @@ def _pack(weight: Array, scale: Array, bias: Array) -> Filters:
     return replace(packed, readers=readers)
 
 
-def convolution(plan: Lowering, step: Forward) -> bool:
+def convolution(plan: Lowering, step: Step) -> bool:
     slides = planar_slides(Window.of_convolution(plan.shape(step.inputs[0]), **step.call.kwargs))
     fused = slides and Fused.of(plan, step, axis=1)
     if slides and fused:
@@ -121,7 +121,7 @@ def convolve_with(
         )
 
 
-def deconvolution(plan: Lowering, step: Forward) -> bool:
+def deconvolution(plan: Lowering, step: Step) -> bool:
     slides = planar_slides(Window.of_deconvolution(plan.shape(step.inputs[0]), **step.call.kwargs))
     fused = slides and slides[0].stride * slides[1].stride <= MAX_TAPS and Fused.of(plan, step, axis=1)
     if slides and fused:
@@ -181,7 +181,7 @@ def as_pixels(matrix: View) -> View:
     return View(matrix.address, (1, columns, 1, rows), (0, 1, 0, row_stride))
 
 
-def fully_connected(plan: Lowering, step: Forward) -> bool:
+def fully_connected(plan: Lowering, step: Step) -> bool:
     fused = Fused.of(plan, step, axis=-1)
     if fused is not None:
         dense_layer(plan, fused, fused.weight, plan.view(step.inputs[0]))

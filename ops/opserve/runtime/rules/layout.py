@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 
 from opserve.base.arrays import placeholder
-from opserve.graph.steps import Forward
 from opserve.kernels.cpu.views import View
 from opserve.operators.call import Context
 from opserve.primitives.slices import window_of
+from opserve.program.form import Step
 from opserve.runtime.lowering import CHANNELS_LAST, Lowering
 
 
-def reshape(plan: Lowering, step: Forward) -> bool:
+def reshape(plan: Lowering, step: Step) -> bool:
     if plan.is_from_reference(step.inputs[0]):
         return False
     if plan.reshape_deferred(step.reads[0], step.outputs[0]):
@@ -25,7 +25,7 @@ def reshape(plan: Lowering, step: Forward) -> bool:
     return True
 
 
-def view_of_input(plan: Lowering, step: Forward) -> bool:
+def view_of_input(plan: Lowering, step: Step) -> bool:
     """Run the reference on a stand-in for the input, and see where its results lie."""
     if plan.is_from_reference(step.inputs[0]):
         return False
@@ -36,17 +36,17 @@ def view_of_input(plan: Lowering, step: Forward) -> bool:
     return True
 
 
-def broadcast(plan: Lowering, step: Forward) -> bool:
+def broadcast(plan: Lowering, step: Step) -> bool:
     if plan.is_from_reference(step.inputs[0]):
         return False
     plan.views[step.outputs[0]] = plan.view(step.inputs[0]).broadcast(plan.shape(step.outputs[0]))
     return True
 
 
-def update_slice(plan: Lowering, step: Forward) -> bool:
+def update_slice(plan: Lowering, step: Step) -> bool:
     """In place if the data is dead. The update is computed straight into its window where that is safe."""
     (data, update), output, index = step.reads, step.outputs[0], window_of(**step.call.kwargs)
-    if plan.dtype(update) != plan.dtype(data) or placeholder(*plan.program.specs[data])[index].size == 0:
+    if plan.dtype(update) != plan.dtype(data) or placeholder(*data.spec)[index].size == 0:
         return False
     source = plan.view(data)
     window = source.following(source.stand_in()[index])
@@ -81,7 +81,7 @@ def _copy_around(plan: Lowering, source: View, target: View, window: Sequence[An
     return target
 
 
-def concat(plan: Lowering, step: Forward) -> bool:
+def concat(plan: Lowering, step: Step) -> bool:
     if all(map(plan.is_from_reference, step.inputs)):
         return False
     output, sources = step.outputs[0], [view for part in step.reads for view in plan.sources_of(part)]
@@ -122,7 +122,7 @@ def pad_into(
             )
 
 
-def pad(plan: Lowering, step: Forward) -> bool:
+def pad(plan: Lowering, step: Step) -> bool:
     kwargs, shape = step.call.kwargs, plan.shape(step.inputs[0])
     widths = kwargs["pad_width"]
     if len(shape) != 4 or any(width >= shape[place // 2] for place, width in enumerate(widths)):
@@ -132,7 +132,7 @@ def pad(plan: Lowering, step: Forward) -> bool:
     return True
 
 
-def upsampling(plan: Lowering, step: Forward) -> bool:
+def upsampling(plan: Lowering, step: Step) -> bool:
     if step.call.kwargs["sample_type"] != "nearest" or len(step.inputs) > 1:
         return False
     source, target = plan.view(step.inputs[0]), plan.output(step.outputs[0], CHANNELS_LAST)

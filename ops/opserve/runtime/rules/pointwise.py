@@ -3,9 +3,9 @@
 import numpy as np
 
 from opserve.expr.nodes import variables
-from opserve.graph.steps import Backward, Forward
 from opserve.kernels.cpu.elementwise import apply_formula
 from opserve.kernels.cpu.views import View
+from opserve.program.form import Step
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.planner import parse
 
@@ -23,7 +23,7 @@ def compute(plan: Lowering, text: str, target: View, **operands: View | float) -
     plan.emit(apply_formula(formula, views, target, plan.threads))
 
 
-def elementwise(plan: Lowering, step: Forward) -> bool:
+def elementwise(plan: Lowering, step: Step) -> bool:
     chain, output = plan.chain(step), step.outputs[0]
     if chain is None:
         return False
@@ -31,25 +31,7 @@ def elementwise(plan: Lowering, step: Forward) -> bool:
     return True
 
 
-def relu_gradient(plan: Lowering, step: Backward) -> bool:
-    grad, _, output = step.inputs
-    if grad is None or output is None or step.call.kwargs.get("act_type", "relu") != "relu":
-        return False
-    operands = {"grad": plan.view(grad), "output": plan.view(output)}
-    target = plan.output(step.outputs[0], operands["output"].order)
-    compute(plan, "grad * where(output > 0, 1, 0)", target, **operands)
-    return True
-
-
-def sum_gradients(plan: Lowering, step: Backward) -> bool:
-    """Each term's gradient is the sum's own."""
-    if step.inputs[0] is None:
-        return False
-    plan.views.update(dict.fromkeys(step.outputs, plan.view(step.inputs[0])))
-    return True
-
-
-def short_sum(plan: Lowering, step: Forward) -> bool:
+def short_sum(plan: Lowering, step: Step) -> bool:
     """A sum over one short axis, as a formula of its slices."""
     axes, shape = step.call.kwargs["axis"], plan.shape(step.inputs[0])
     if (

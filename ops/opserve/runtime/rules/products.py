@@ -6,13 +6,12 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from opserve.base.arrays import FLOAT32
-from opserve.graph.nodes import Value
-from opserve.graph.steps import Forward
 from opserve.kernels.cpu.convolution import PANEL, convolve
 from opserve.kernels.cpu.reduction import reduce
 from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import View, round_up
 from opserve.passes.fuse_elementwise import Chain
+from opserve.program.form import Step, Symbol
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.planner import parse
 from opserve.runtime.rules.fusion import Fused
@@ -26,7 +25,7 @@ _MOST_LAUNCHES = 64
 _PACKED_FLOATS = 1 << 16  # of right sides at a time, so that they are still in cache when they are read
 
 
-def matmul(plan: Lowering, step: Forward) -> bool:
+def matmul(plan: Lowering, step: Step) -> bool:
     (lhs, rhs), output = step.reads, step.outputs[0]
     if not plan.suits_kernels(step):
         return False
@@ -66,7 +65,7 @@ def matmul(plan: Lowering, step: Forward) -> bool:
     return True
 
 
-def _unroll(plan: Lowering, left: View, right: View, shape: tuple[int, ...], output: Value) -> None:
+def _unroll(plan: Lowering, left: View, right: View, shape: tuple[int, ...], output: Symbol) -> None:
     """A few terms are a formula, whose loop runs across the rows or the batch."""
     views = {
         f"{name}{term}": _as(view.sliced(axis, term, 1).broadcast(shape), plan.shape(output))
@@ -83,7 +82,7 @@ def _as(view: View, shape: Sequence[int]) -> View:
     return result
 
 
-def order_read_in(plan: Lowering, value: Value) -> Sequence[int] | None:
+def order_read_in(plan: Lowering, value: Symbol) -> Sequence[int] | None:
     """If its axes are about to change places, as attention's heads do, they are written in that order."""
     step, rank = plan.only_consumer(value), len(plan.shape(value))
     axes = [axis % rank for axis in step.call.kwargs["axes"]] if step and step.op == "transpose" else []

@@ -5,16 +5,16 @@ from typing import Any
 
 from opserve.base.arrays import FLOAT32, FLOAT64
 from opserve.expr.nodes import FLOAT, Apply, FloatImm
-from opserve.graph.steps import Forward
 from opserve.kernels.cpu.reduction import reduce
 from opserve.operators.shapes import normalize_axes
+from opserve.program.form import Step
 from opserve.runtime.loops import PRECISIONS, REDUCTIONS, is_real
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.planner import BOOL
 from opserve.runtime.rules.spellings import layer_norm, softmax
 
 
-def reduction(plan: Lowering, step: Forward) -> bool:
+def reduction(plan: Lowering, step: Step) -> bool:
     data, output = step.reads[0], step.outputs[0]
     shape, dtype, result = plan.shape(data), plan.dtype(data), plan.dtype(output)
     if not is_real(dtype) or not (result in (*PRECISIONS, BOOL) or dtype == BOOL):

@@ -3,14 +3,14 @@
 import numpy as np
 
 from opserve.dialects.mxnet.operators.sampling.resize import neighbours
-from opserve.graph.steps import Backward, Forward
 from opserve.kernels.cpu import resampling, sliding
+from opserve.program.form import Step
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.planner import pooling_plane
 from opserve.runtime.rules.layers import image_output, planar, taps_of
 
 
-def pooling(plan: Lowering, step: Forward) -> bool:
+def pooling(plan: Lowering, step: Step) -> bool:
     kwargs = step.call.kwargs
     slides = pooling_plane(plan.shape(step.inputs[0]), kwargs)
     if slides is None:
@@ -22,7 +22,7 @@ def pooling(plan: Lowering, step: Forward) -> bool:
     return True
 
 
-def adaptive_pooling(plan: Lowering, step: Forward) -> bool:
+def adaptive_pooling(plan: Lowering, step: Step) -> bool:
     if plan.shape(step.outputs[0])[2:] != (1, 1):
         return False
     source = plan.image(plan.view(step.inputs[0]))
@@ -30,7 +30,7 @@ def adaptive_pooling(plan: Lowering, step: Forward) -> bool:
     return True
 
 
-def pooling_gradient(plan: Lowering, step: Backward) -> bool:
+def pooling_gradient(plan: Lowering, step: Step) -> bool:
     grad, data = step.inputs[:2]
     if grad is None or step.call.kwargs["pool_type"] != "max":
         return False
@@ -43,7 +43,7 @@ def pooling_gradient(plan: Lowering, step: Backward) -> bool:
     return True
 
 
-def bilinear_resize(plan: Lowering, step: Forward) -> bool:
+def bilinear_resize(plan: Lowering, step: Step) -> bool:
     sizes = list(zip(plan.shape(step.inputs[0])[2:], plan.shape(step.outputs[0])[2:], strict=True))
     if any(old == new for old, new in sizes):
         return False  # such an axis is left as it is, with its infinities

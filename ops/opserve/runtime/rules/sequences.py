@@ -7,13 +7,13 @@ from functools import partial
 import numpy as np
 
 from opserve.base.arrays import Array
-from opserve.graph.steps import Forward
 from opserve.kernels.cpu import rows
 from opserve.kernels.cpu.convolution import Filters, convolve
 from opserve.kernels.cpu.launch import Launch
 from opserve.kernels.cpu.views import View
 from opserve.primitives.layers.normalization import along
 from opserve.primitives.layers.rnn.weights import GATES, Layout, Weights
+from opserve.program.form import Step
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.rules.layers import as_pixels
 from opserve.runtime.rules.pointwise import compute
@@ -42,7 +42,7 @@ def over_rows(plan: Lowering, kernel: Callable[[View, View, int], Launch], sourc
     return target
 
 
-def softmax(plan: Lowering, step: Forward) -> bool:
+def softmax(plan: Lowering, step: Step) -> bool:
     kwargs, shape = step.call.kwargs, plan.shape(step.inputs[0])
     if kwargs["temperature"] not in (None, 1) or not shape:
         return False
@@ -63,7 +63,7 @@ def softmax(plan: Lowering, step: Forward) -> bool:
     return True
 
 
-def layer_norm(plan: Lowering, step: Forward) -> bool:
+def layer_norm(plan: Lowering, step: Step) -> bool:
     if len(step.outputs) > 1:
         return False
     gamma, beta = (plan.dense(plan.view(value)) for value in step.inputs[1:])
@@ -80,7 +80,7 @@ def _heads(plan: Lowering, projection: View, heads: int, parts: int) -> list[Vie
     return [View(dense.address + part * size, shape, strides) for part in range(parts)]
 
 
-def attention_scores(plan: Lowering, step: Forward) -> bool:
+def attention_scores(plan: Lowering, step: Step) -> bool:
     queries, keys, _ = _heads(plan, plan.view(step.inputs[0]), step.call.kwargs["heads"], 3)
     scores = plan.output(step.outputs[0], in_place=False)
     scaled = View.empty(queries.shape)
@@ -89,7 +89,7 @@ def attention_scores(plan: Lowering, step: Forward) -> bool:
     return True
 
 
-def attention_values(plan: Lowering, step: Forward) -> bool:
+def attention_values(plan: Lowering, step: Step) -> bool:
     heads = step.call.kwargs["heads"]
     *_, values = _heads(plan, plan.view(step.inputs[0]), heads, 3)
     attention = plan.dense(plan.view(step.inputs[1]))
@@ -107,7 +107,7 @@ def _pack_cell(weights: Weights) -> tuple[Filters, Filters]:
     return from_input, _dense_filters(weights.hidden, weights.hidden_bias)
 
 
-def rnn(plan: Lowering, step: Forward) -> bool:
+def rnn(plan: Lowering, step: Step) -> bool:
     kwargs, parameters = step.call.kwargs, step.reads[1]
     layout, (steps, batch, features) = Layout.of(kwargs), plan.shape(step.inputs[0])
     unusual = (

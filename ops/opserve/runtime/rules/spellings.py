@@ -5,11 +5,10 @@ from functools import partial
 from typing import Any
 
 from opserve.expr.nodes import Apply, FloatImm, Var
-from opserve.graph.nodes import Value
-from opserve.graph.steps import Forward, Step
 from opserve.kernels.cpu import rows
 from opserve.kernels.cpu.target import LANES
 from opserve.operators.shapes import normalize_axes
+from opserve.program.form import Step, Symbol
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.rules.sequences import over_rows
 
@@ -20,7 +19,7 @@ def _axis_of(plan: Lowering, step: Step) -> int | None:
     return axes[0] if len(axes) == 1 and step.call.kwargs["keepdims"] and plan.suits_kernels(step) else None
 
 
-def _only(plan: Lowering, step: Step | None, op: str, reads: list[Value] | None = None) -> Forward | None:
+def _only(plan: Lowering, step: Step | None, op: str, reads: list[Symbol] | None = None) -> Step | None:
     """The one step that reads this one's output, if it is that operator, and on those values."""
     following = plan.only_consumer(step.outputs[0]) if step else None
     return following if following and following.op == op and reads in (None, following.reads) else None
@@ -43,7 +42,7 @@ def softmax_steps(plan: Lowering, largest: Step) -> tuple[int, list[Any]] | None
     )
 
 
-def softmax(plan: Lowering, largest: Forward) -> bool:
+def softmax(plan: Lowering, largest: Step) -> bool:
     if not (found := softmax_steps(plan, largest)):
         return False
     (axis, steps), x = found, largest.reads[0]
@@ -55,7 +54,7 @@ def softmax(plan: Lowering, largest: Forward) -> bool:
 
 
 def _is_square(plan: Lowering, step: Step) -> bool:
-    formula = plan.formula(step) if isinstance(step, Forward) and plan.suits_kernels(step) else None
+    formula = plan.formula(step) if plan.suits_kernels(step) else None
     match formula and formula.tree:
         case (
             Apply(function="**", operands=(Var(), FloatImm(value=2)))
@@ -65,7 +64,7 @@ def _is_square(plan: Lowering, step: Step) -> bool:
     return False
 
 
-def _added_number(plan: Lowering, step: Forward | None) -> float | None:
+def _added_number(plan: Lowering, step: Step | None) -> float | None:
     formula = step and plan.formula(step)
     match formula and formula.tree:
         case Apply(operands=(Var(), FloatImm(value=number)) | (FloatImm(value=number), Var())):
@@ -73,9 +72,7 @@ def _added_number(plan: Lowering, step: Forward | None) -> float | None:
     return None
 
 
-def _with_vector(
-    plan: Lowering, step: Step, op: str, trailing: Sequence[int]
-) -> tuple[Forward, Value] | None:
+def _with_vector(plan: Lowering, step: Step, op: str, trailing: Sequence[int]) -> tuple[Step, Symbol] | None:
     """The step that alone takes this one's output, and the vector along the normalized axis that it has."""
     following, output = _only(plan, step, op), step.outputs[0]
     others = [x for x in following.reads if x is not output] if following else []
@@ -86,7 +83,7 @@ def _with_vector(
     return (following, others[0]) if is_vector and len(shape) <= len(plan.shape(output)) else None
 
 
-def layer_norm(plan: Lowering, mean: Forward) -> bool:
+def layer_norm(plan: Lowering, mean: Step) -> bool:
     """`c = x - x.mean(axis); c / sqrt((c ** 2).mean(axis) + eps) * gain + shift`."""
     x, axis = mean.reads[0], _axis_of(plan, mean)
     centred = _only(plan, mean, "np::subtract", [x, *mean.outputs])

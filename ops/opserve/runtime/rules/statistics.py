@@ -1,15 +1,16 @@
 """Layers that standardize images by their own mean and variance: InstanceNorm, and BatchNorm in training."""
 
 import math
+from typing import cast
 
-from opserve.graph.nodes import Value
-from opserve.graph.steps import Backward, Forward, Step
 from opserve.kernels.cpu.sums import sum_rows
 from opserve.kernels.cpu.views import View
 from opserve.passes.fuse_elementwise import Chain
+from opserve.program.form import Step, Symbol
 from opserve.runtime.lowering import CHANNELS_LAST, Lowering
 from opserve.runtime.planner import parse
 from opserve.runtime.rules.pointwise import compute
+from opserve.transforms.opaque import Pullback
 
 
 def channel_sums(plan: Lowering, text: str, per_image: bool = False, **operands: View) -> View:
@@ -28,7 +29,7 @@ def as_vector(sums: View) -> View:
     return View(sums.address, sums.shape[1:2], sums.strides[1:2])
 
 
-def _per_channel(plan: Lowering, value: Value | None) -> View:
+def _per_channel(plan: Lowering, value: Symbol | None) -> View:
     vector = plan.view(value)
     return View(vector.address, (1, *vector.shape, 1, 1), (0, *vector.strides, 0, 0))
 
@@ -52,11 +53,11 @@ def _scaled(plan: Lowering, factor: View | float, variance: View, step: Step) ->
     return _derived(plan, "factor / sqrt(variance + eps)", variance=variance, factor=factor, eps=eps)
 
 
-def _gain(plan: Lowering, step: Step, gamma: Value | None) -> View | float:
+def _gain(plan: Lowering, step: Step, gamma: Symbol | None) -> View | float:
     return 1 if step.call.kwargs.get("fix_gamma") else _per_channel(plan, gamma)
 
 
-def _standardize(plan: Lowering, step: Forward, per_image: bool) -> tuple[View, View]:
+def _standardize(plan: Lowering, step: Step, per_image: bool) -> tuple[View, View]:
     x = plan.image(plan.view(step.inputs[0]))
     mean, variance = _moments(plan, x, per_image)
     scale = _scaled(plan, _gain(plan, step, step.inputs[1]), variance, step)
@@ -66,20 +67,27 @@ def _standardize(plan: Lowering, step: Forward, per_image: bool) -> tuple[View, 
     return mean, variance
 
 
-def instance_norm(plan: Lowering, step: Forward) -> bool:
+def instance_norm(plan: Lowering, step: Step) -> bool:
     if len(plan.shape(step.inputs[0])) != 4:
         return False
     _standardize(plan, step, per_image=True)
     return True
 
 
-def batch_norm(plan: Lowering, step: Forward) -> bool:
+def _is_plain_training(step: Step) -> bool:
     kwargs = step.call.kwargs
-    if not step.call.is_train or kwargs["use_global_stats"] or kwargs["output_mean_var"]:
+    return (
+        step.call.is_train
+        and kwargs["axis"] == 1
+        and not (kwargs["use_global_stats"] or kwargs["output_mean_var"])
+    )
+
+
+def batch_norm(plan: Lowering, step: Step) -> bool:
+    kwargs = step.call.kwargs
+    if not _is_plain_training(step) or len(plan.shape(step.inputs[0])) != 4:
         return False
-    if len(plan.shape(step.inputs[0])) != 4 or kwargs["axis"] != 1:
-        return False
-    plan.for_backward[step] = moments = _standardize(plan, step, per_image=False)
+    plan.for_backward[step.inputs[0]] = moments = _standardize(plan, step, per_image=False)
     shares = {"kept": kwargs["momentum"], "taken": 1 - kwargs["momentum"]}
     for before, moment, after in zip(step.inputs[3:], moments, step.outputs[1:], strict=True):
         old = _per_channel(plan, before)
@@ -89,14 +97,14 @@ def batch_norm(plan: Lowering, step: Forward) -> bool:
     return True
 
 
-def batch_norm_gradients(plan: Lowering, step: Backward) -> bool:
-    if step.forward not in plan.for_backward or step.inputs[0] is None:
+def batch_norm_gradients(plan: Lowering, step: Step) -> bool:
+    if step.inputs[1] not in plan.for_backward or step.inputs[0] is None or not _is_plain_training(step):
         return False
-    mean, variance = plan.for_backward[step.forward]
+    mean, variance = plan.for_backward[step.inputs[1]]
     grad, x = (plan.image(plan.view(value)) for value in step.inputs[:2])
     total = channel_sums(plan, "x", x=grad)
     product = channel_sums(plan, "grad * (x - mean)", grad=grad, x=x, mean=mean)
-    for name, result in zip(step.wrt, step.outputs, strict=True):
+    for name, result in zip(cast(Pullback, step.call).wrt, step.outputs, strict=True):
         if name == "beta":
             plan.views[result] = as_vector(total)
         elif name == "gamma" and step.call.kwargs["fix_gamma"]:

@@ -2,10 +2,10 @@
 
 import itertools
 from dataclasses import replace
+from typing import cast
 
 import numpy as np
 
-from opserve.graph.steps import Backward, Step
 from opserve.kernels.cpu import winograd
 from opserve.kernels.cpu.convolution import PANEL, Filters, Taps, convolve
 from opserve.kernels.cpu.epilogue import Epilogue
@@ -13,6 +13,7 @@ from opserve.kernels.cpu.outliers import LEAST_IMPORTANCE, PlainFilters
 from opserve.kernels.cpu.reduction import reduce
 from opserve.kernels.cpu.views import Address, View, round_up
 from opserve.primitives.layers.windows import Slide, Window
+from opserve.program.form import Step
 from opserve.runtime.lowering import CHANNELS_LAST, Lowering
 from opserve.runtime.planner import parse
 from opserve.runtime.rules.layers import as_pixels, phase_of, phases, planar_slides, taps_of
@@ -20,11 +21,12 @@ from opserve.runtime.rules.layout import pad_into
 from opserve.runtime.rules.packing import pack_at_run_time
 from opserve.runtime.rules.pointwise import compute
 from opserve.runtime.rules.statistics import as_vector, channel_sums
+from opserve.transforms.opaque import Pullback
 
 
 def _slides(plan: Lowering, step: Step) -> tuple[Slide, Slide] | None:
     """The window of a two-dimensional convolution without groups, whose padding is no wider than it is."""
-    shape = plan.shape((step.forward if isinstance(step, Backward) else step).inputs[0])
+    shape = plan.shape((step.call.primal if isinstance(step.call, Pullback) else step).inputs[0])
     slides = planar_slides(Window.of_convolution(shape, **step.call.kwargs))
     if not slides or len(shape) != 4 or step.call.kwargs["num_group"] > 1:
         return None
@@ -90,12 +92,12 @@ def _winograd_filters(plan: Lowering, tile: int, weight: View, bias: View) -> wi
     return winograd.WinogradFilters(tile, filters, bias.address, plain)
 
 
-def convolution_gradients(plan: Lowering, step: Backward) -> bool:
+def convolution_gradients(plan: Lowering, step: Step) -> bool:
     slides = _slides(plan, step)
     if slides is None or step.inputs[0] is None:
         return False
     grad = plan.image(plan.view(step.inputs[0]))
-    for name, result in zip(step.wrt, step.outputs, strict=True):
+    for name, result in zip(cast(Pullback, step.call).wrt, step.outputs, strict=True):
         if name == "data":
             _data_gradient(plan, slides, grad, plan.view(step.inputs[2]), plan.output(result, CHANNELS_LAST))
         elif name == "weight":

@@ -12,7 +12,7 @@ from opserve.operators.shapes import maximum
 from opserve.tracing.dispatch import Tensor, elementwise, implements
 from opserve.tracing.functions.elements import promoted, result_type
 from opserve.tracing.functions.views import as_size, as_sizes, broadcast_arrays, broadcast_to
-from opserve.tracing.stand_in import apply, as_stand_in, detached, is_number, is_traced
+from opserve.tracing.stand_in import StandIn, apply, as_stand_in, detached, is_number, is_traced
 
 
 @implements(np.full, view=True)
@@ -152,3 +152,29 @@ def _cosine_window(*weights: float) -> Callable[[Any], Tensor]:
 implements(np.hanning)(_cosine_window(0.5, 0.5))
 implements(np.hamming)(_cosine_window(0.54, 0.46))
 implements(np.blackman)(_cosine_window(0.42, 0.5, 0.08))
+
+
+class _Namespace:
+    """NumPy, but its new arrays are stand-ins, so that traced values can be assigned into them."""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(np, name)
+
+    def full(self, shape: Any, fill_value: Any, dtype: Any = None) -> Tensor:
+        return full(as_sizes(shape), fill_value, dtype)
+
+    def zeros(self, shape: Any, dtype: Any = float) -> Tensor:
+        return self.full(shape, 0, dtype)
+
+    def ones(self, shape: Any, dtype: Any = float) -> Tensor:
+        return self.full(shape, 1, dtype)
+
+    empty = zeros
+
+    def asarray(self, value: Any, dtype: Any = None) -> Tensor:
+        if not is_traced(value):
+            return np.asarray(value, dtype)
+        return as_stand_in(value) if dtype is None else as_stand_in(value).astype(dtype, copy=False)
+
+
+StandIn.namespace = _Namespace()

@@ -96,6 +96,7 @@ def _scratch(data: Any, label: Any) -> int:
 
 @builtin(
     "CTCLoss",
+    whole_gradient=lambda: True,
     aliases=["ctc_loss", "_contrib_CTCLoss", "_contrib_ctc_loss"],
     arguments=_arguments,
     outputs=["output0"],

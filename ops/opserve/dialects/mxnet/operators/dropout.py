@@ -27,6 +27,7 @@ def _drop(values: Array, p: float, axes: tuple[int, ...], rng: Random | None) ->
 @builtin(
     "Dropout",
     random_when=_drops,
+    linear_in=["data"],
     formula=lambda p, mode, is_train: None if _drops(p, mode, is_train) else "data",
     differs="With `p=1` the result is zero, not NaN.",
 )

@@ -15,7 +15,7 @@ from opserve.graph.inference import Inference, declared_spec, infer
 from opserve.graph.nodes import ONNX_INPUT, Node, Value
 from opserve.operators.shapes import Hole
 from opserve.operators.solver import plain
-from opserve.tracing.trace import Symbol
+from opserve.program.form import Symbol
 
 
 class Aliases:

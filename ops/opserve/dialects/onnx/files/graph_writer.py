@@ -45,7 +45,8 @@ from opserve.graph.inference import Inference, declared_spec
 from opserve.graph.interface import listed
 from opserve.graph.nodes import ONNX_INPUT, WAS_CONSTANT, Node, Value, name_key, upstream
 from opserve.operators.call import Call
-from opserve.tracing.trace import Equation, Symbol, Trace
+from opserve.program.form import Step, Symbol
+from opserve.tracing.trace import Trace
 
 _UNKNOWN = Spec(None, None)
 
@@ -228,13 +229,13 @@ class GraphWriter:
             elif is_plugin(node.call):
                 self._write_plugin(node.name, node.call, node.stated, inputs, outputs)
             else:
-                self._lower(node, self._equation(node), outputs)
+                self._lower(node, self._step(node), outputs)
         except OpserveError as error:
             self.file.refusals[f"{node.place}, {node.shown_op}"] = str(error)
         for value, name in zip(node.outputs, outputs, strict=True) if needs_rules else ():
             self._note(self.inferred.symbol(value), name)
 
-    def _equation(self, node: Node) -> Equation:
+    def _step(self, node: Node) -> Step:
         call, read, symbol = node.bind(), node.forward_inputs(), self.inferred.symbol
         inputs = [symbol(x) if x in read and role not in call.labels else None for role, x in node.roles()]
         if unknown := [x.name for x in read if symbol(x).shape is None]:
@@ -244,13 +245,11 @@ class GraphWriter:
             raise InvalidGraph("complex numbers can be written only inside one traced operator")
         for value in read:
             self._note(symbol(value), self.names[value])
-        equation = Equation(
-            call, [*inputs, *[None] * (len(call.inputs) - len(inputs))], [*map(symbol, node.outputs)]
-        )
-        if equation.is_pure and call.traits.moves and all(x.is_known for x in equation.reads):
-            for output in equation.outputs:  # so that a rule may read parameters that are only rearranged
-                output.source, output.is_known = equation, True
-        return equation
+        step = Step(call, [*inputs, *[None] * (len(call.inputs) - len(inputs))], [*map(symbol, node.outputs)])
+        if step.is_pure and call.traits.moves and all(x.is_known for x in step.reads):
+            for output in step.outputs:  # so that a rule may read parameters that are only rearranged
+                output.source, output.is_known = step, True
+        return step
 
     def _note(self, symbol: Symbol, name: str) -> None:
         self.symbols.setdefault(symbol, name)
@@ -258,37 +257,37 @@ class GraphWriter:
             if not isinstance(size, int) and name:
                 self.sizes.setdefault(size, (symbol, axis))
 
-    def _lower(self, node: Node, equation: Equation, outputs: list[str]) -> None:
+    def _lower(self, node: Node, step: Step, outputs: list[str]) -> None:
         """Write a call whose inputs are written, with these names for its outputs."""
-        call = equation.call
+        call = step.call
         if is_plugin(call) or isinstance(call.own, OnnxOperator):
-            inputs = ["" if x is None else self._name_of(x) for x in equation.inputs]
+            inputs = ["" if x is None else self._name_of(x) for x in step.inputs]
             if is_plugin(call):
                 self._write_plugin(node.name, call, (), inputs, outputs)
                 return
-            if draft := self._draft(call, (), inputs, lambda place: _spec(equation.reads[place])):
-                self._write_subgraphs(draft, call, inputs, equation.reads)
+            if draft := self._draft(call, (), inputs, lambda place: _spec(step.reads[place])):
+                self._write_subgraphs(draft, call, inputs, step.reads)
                 self._write_draft(node.name, draft, outputs)
                 return
         token = target.set(Target(self.file.opset, self.sizes))
         try:
-            expansion = lowered(equation)
+            expansion = lowered(step)
         finally:
             target.reset(token)
-        for given, seen in zip(equation.inputs, expansion.inputs, strict=True):
+        for given, seen in zip(step.inputs, expansion.inputs, strict=True):
             if given and seen and seen is not given and seen.digest is None:
                 self.symbols[seen] = self._name_of(given)
         wanted: dict[Symbol, str] = {}
         for symbol, name in zip(expansion.outputs or (), outputs, strict=False):
             wanted.setdefault(symbol, name)
-        for inner in expansion.equations:
+        for inner in expansion.steps:
             key = (inner.call, *(x and (self._name_of(x), x.dtype) for x in inner.inputs))
             names = self.earlier.get(key) if inner.is_pure else None
             if names is None:
-                names = [wanted.get(x) or self.file.unique(f"{node.name}/value") for x in inner.outputs]
+                names = [wanted.get(x) or self.file.unique(f"{node.name}/value") for x in inner.results]
                 self._lower(node, inner, names)
                 self.earlier[key] = names
-            for symbol, name in zip(inner.outputs, names, strict=True):
+            for symbol, name in zip(inner.results, names, strict=True):
                 self._note(symbol, name)
         for symbol, name in zip(expansion.outputs or (), outputs, strict=False):
             if self._name_of(symbol) != name:

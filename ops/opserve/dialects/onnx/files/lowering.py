@@ -14,11 +14,12 @@ from opserve.expr.nodes import Undecidable
 from opserve.operators.function import as_list
 from opserve.operators.registry import registry
 from opserve.operators.shapes import product
-from opserve.tracing.contents import contents_of
+from opserve.program.folding import contents_of
+from opserve.program.form import Step, Symbol
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.expansion import Expanding, Expansion
 from opserve.tracing.stand_in import StandIn, as_stand_in
-from opserve.tracing.trace import Equation, Symbol, Trace, current_trace
+from opserve.tracing.trace import Trace, current_trace
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -39,7 +40,7 @@ target: ContextVar[Target] = ContextVar("target")
 def exports(*ops: str) -> Callable[[F], F]:
     """Register a rule. It takes the inputs by position, None if absent, and the kwargs that it names.
 
-    It may also name `equation`, or its `call` and its `outputs`, which have the shapes and dtypes to give.
+    It may also name the `whole` step, or its `call` and its `outputs`, which have the specs to give.
     Results are cast.
     """
 
@@ -69,37 +70,37 @@ def emit(op_type: str, /, *inputs: Tensor, output_count: int = 1, **attributes: 
     assert isinstance(call.own, OnnxOperator)
     is_shaped = all(x.shape is not None and x.dtype is not None for x in symbols)
     found = call.guard(call.own.expand, call.env, symbols).outputs if is_shaped else None
-    equation = Equation(call, [*symbols], [])
+    step = Step(call, [*symbols], [])
     for like in found or [Symbol(None, None)] * output_count:
-        equation.outputs.append(Symbol(like.shape, like.dtype, equation))
-    trace.equations.append(equation)
-    results = tuple(map(StandIn, equation.outputs))
+        step.outputs.append(Symbol(like.shape, like.dtype, step))
+    trace.steps.append(step)
+    results = tuple(map(StandIn, step.outputs))
     return results[0] if output_count == 1 else results
 
 
-def lowered(equation: Equation) -> Expansion:
-    """One call as simpler ones, by its rule or its own body. Its `inputs` stand for the equation's."""
-    call = equation.call
+def lowered(step: Step) -> Expansion:
+    """One call as simpler ones, by its rule or its own body. Its `inputs` stand for the step's."""
+    call = step.call
     rule = RULES.get(call.operator.name) if call.trusted else None
     if rule is None and isinstance(call.own, Expanding):
-        expansion: Expansion = call.guard(call.own.expand, call.env, equation.inputs)
+        expansion: Expansion = call.guard(call.own.expand, call.env, step.inputs)
         if expansion.outputs is None or expansion.wanted:
             no_form("it depends on shapes or values that aren't known; give `shapes` as numbers")
         return _folded(expansion)
-    if any(x.shape is None for x in equation.outputs):
+    if any(x.shape is None for x in step.outputs):
         no_form("the rank of its result isn't known; give `shapes` as numbers")
-    if any(map(is_complex, (*equation.reads, *equation.outputs))):
+    if any(map(is_complex, (*step.reads, *step.outputs))):
         rule = RULES[COMPLEX]
-    if all(x.is_static and 0 in (x.shape or ()) for x in equation.outputs):  # which not every node may give
+    if all(x.is_static and 0 in (x.shape or ()) for x in step.outputs):  # which not every node may give
         rule = _empty
-    symbols = [x and _as_written(x) for x in equation.inputs]
+    symbols = [x and _as_written(x) for x in step.inputs]
     with Trace() as trace:
         inputs = [None if x is None else StandIn.of_input(x) for x in symbols]
         try:
-            results = as_list(_apply(rule or RULES[OTHERS], equation, inputs))
+            results = as_list(_apply(rule or RULES[OTHERS], step, inputs))
         except Undecidable as error:
             no_form(f"{error}; give `shapes` as numbers")
-        pairs = zip(map(as_stand_in, results), map(_as_written, equation.outputs), strict=False)
+        pairs = zip(map(as_stand_in, results), map(_as_written, step.outputs), strict=False)
         outputs = [
             x if like.dtype is None or x.symbol.dtype is None else x.astype(like.dtype, copy=False)
             for x, like in pairs
@@ -127,23 +128,23 @@ def _as_written(symbol: Symbol) -> Symbol:
 def _folded(expansion: Expansion) -> Expansion:
     """The expansion, with small results that depend only on constants replaced by constants."""
     kept = []
-    for equation in expansion.equations:
-        is_constant = equation.is_pure and equation.is_static and all(x.digest for x in equation.reads)
-        if is_constant and all(x.is_known and _is_small(x) for x in equation.outputs):
-            for symbol in equation.outputs:
+    for step in expansion.steps:
+        is_constant = step.is_pure and step.is_static and all(x.digest for x in step.reads)
+        if is_constant and all(x.is_known and _is_small(x) for x in step.outputs):
+            for symbol in step.outputs:
                 symbol.digest = Trace().constant(np.asarray(contents_of(symbol))).digest
         else:
-            kept.append(equation)
-    return replace(expansion, equations=kept)
+            kept.append(step)
+    return replace(expansion, program=expansion.program and replace(expansion.program, steps=kept))
 
 
 def _is_small(symbol: Symbol) -> bool:
     return symbol.is_static and int(product(symbol.shape or ())) <= _MOST_FOLDED
 
 
-def _apply(rule: Callable[..., Any], equation: Equation, inputs: Sequence[Any]) -> Any:
-    call, parameters = equation.call, inspect.signature(rule).parameters.values()
-    offered = {**call.kwargs, "call": call, "outputs": equation.outputs, "equation": equation}
+def _apply(rule: Callable[..., Any], step: Step, inputs: Sequence[Any]) -> Any:
+    call, parameters = step.call, inspect.signature(rule).parameters.values()
+    offered = {**call.kwargs, "call": call, "outputs": step.outputs, "whole": step}
     keywords = {x.name: offered[x.name] for x in parameters if x.kind == x.KEYWORD_ONLY}
     others = call.kwargs if any(x.kind == x.VAR_KEYWORD for x in parameters) else {}
     return rule(*inputs, **others | keywords)

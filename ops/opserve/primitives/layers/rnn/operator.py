@@ -98,6 +98,7 @@ def _scratch(data: tuple[int, ...], *, is_train: bool, **kwargs: Any) -> int:
 
 @builtin(
     "RNN",
+    whole_gradient=lambda: True,
     arguments=_arguments,
     outputs=_OUTPUTS,
     active_outputs=_active_outputs,

@@ -10,10 +10,10 @@ from opserve.dialects.onnx.files.rules.core import shaped_like
 from opserve.dialects.onnx.files.rules.elements import as_dtype
 from opserve.operators.shapes import maximum
 from opserve.primitives.elementwise import Elementwise
+from opserve.program.form import Step
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.stand_in import apply
 from opserve.tracing.symbolic import numpy as np
-from opserve.tracing.trace import Equation
 
 _LINEAR = ("np::sum", "np::mean", "np::cumsum")
 
@@ -91,16 +91,16 @@ def _transform(name: str, data: Tensor, n: Any, axis: int, norm: str) -> Tensor:
     return found[..., 0] if name == "irfft" else found
 
 
-def on_parts(*inputs: Tensor, equation: Equation) -> Tensor:
-    call, (output, *_) = equation.call, equation.outputs
+def on_parts(*inputs: Tensor, whole: Step) -> Tensor:
+    call, (output, *_) = whole.call, whole.outputs
     op, name = call.operator.name, call.operator.name.removeprefix("np::")
     if name in ("fft", "ifft", "rfft", "irfft"):
         return _transform(name, inputs[0][..., None] if name == "rfft" else inputs[0], **call.kwargs)
-    given = [_Pair.of(x) if is_complex(like) else x for x, like in zip(inputs, equation.reads, strict=True)]
+    given = [_Pair.of(x) if is_complex(like) else x for x, like in zip(inputs, whole.reads, strict=True)]
     if (call.traits.moves or op in _LINEAR) and call.kwargs.get("combine", "set") in ("set", "add"):
         sides = ([x[side] if isinstance(x, _Pair) else x for x in given] for side in (0, 1))
         return _Pair(*(apply(op, *side, **call.kwargs) for side in sides)).written()
-    widest = np.result_type(*(x.dtype for x in (*equation.reads, output) if is_complex(x)))
+    widest = np.result_type(*(x.dtype for x in (*whole.reads, output) if is_complex(x)))
     operands = call.own.operands(call.env, given) if isinstance(call.own, Elementwise) else given
     pairs = [_as_pair(x, np.zeros((), widest).real.dtype) for x in operands]
     if name == "cast" and is_complex(output):

@@ -4,7 +4,7 @@ Where a size has a name, contents are an object array of numbers and expressions
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -14,15 +14,28 @@ from opserve.base.arrays import Array
 from opserve.base.errors import OpserveError
 from opserve.base.specs import is_fixed
 from opserve.expr.nodes import FloatImm, IntImm, PrimExpr
+from opserve.operators.call import HOST, Context
 from opserve.operators.own import Env
 from opserve.operators.shapes import Hole
 from opserve.primitives.elementwise import Elementwise
-from opserve.tracing.size_arithmetic import ON_SIZES, cast_size
-from opserve.tracing.trace import Equation, Symbol
+from opserve.program.form import Program, Step, Symbol, needed
+from opserve.program.interpreter import Interpreted
+from opserve.program.size_arithmetic import ON_SIZES, cast_size
 
 _MOST_SIZES = 64  # elements of a tensor that might hold sizes
 _REDUCED_BY = {"max": "maximum", "min": "minimum", "any": "logical_or", "all": "logical_and"}
 _FAILURES = (OpserveError, ArithmeticError, TypeError, ValueError)
+
+
+def folded(
+    steps: Sequence[Step], wanted: Sequence[Symbol], known: Mapping[Symbol, Array], context: Context = HOST
+) -> list[Array]:
+    """Compute some symbols from those that are known, within the memory limit."""
+    steps, read = needed(steps, wanted, known)
+    inputs = {str(at): symbol for at, symbol in enumerate(read & known.keys())}
+    program = Program(inputs, steps, [*wanted])
+    program.check_memory("for its constants")
+    return Interpreted(program)({name: known[symbol] for name, symbol in inputs.items()}, context)
 
 
 def contents_of(symbol: Symbol) -> Array | None:
@@ -38,7 +51,7 @@ def contents_of(symbol: Symbol) -> Array | None:
             pending += lacking
         elif pending.pop() not in found:
             results = _evaluate(source, [x and found[x] for x in source.inputs])
-            for output, result in zip(source.outputs, results, strict=True):
+            for output, result in zip(source.results, results, strict=True):
                 found[output] = result
                 if output.is_known:
                     output.contents = result
@@ -71,19 +84,19 @@ def _objects(items: Any) -> Array:
     return array
 
 
-def _evaluate(equation: Equation, inputs: list[Array | None]) -> list[Array | None]:
-    given = [array for array, symbol in zip(inputs, equation.inputs, strict=True) if symbol is not None]
-    if all(map(is_plain, given)) and not equation.expressions:
-        return list(equation.call.forward(inputs).outputs)
-    if all(array is not None for array in given) and all(map(_is_small, equation.outputs)):
+def _evaluate(step: Step, inputs: list[Array | None]) -> list[Array | None]:
+    given = [array for array, symbol in zip(inputs, step.inputs, strict=True) if symbol is not None]
+    if all(map(is_plain, given)) and not step.expressions:
+        return list(step.call.forward(inputs).outputs)
+    if all(array is not None for array in given) and all(map(_is_small, step.outputs)):
         with suppress(*_FAILURES):
-            results = _on_expressions(equation, inputs)
-            return [_tidied(x, output) for x, output in zip(results, equation.outputs, strict=True)]
-    return [*map(_holes, equation.outputs)]
+            results = _on_expressions(step, inputs)
+            return [_tidied(x, output) for x, output in zip(results, step.outputs, strict=True)]
+    return [*map(_holes, step.outputs)]
 
 
-def _on_expressions(equation: Equation, inputs: list[Any]) -> list[Any]:
-    call, name = equation.call, equation.call.operator.name.removeprefix("np::")
+def _on_expressions(step: Step, inputs: list[Any]) -> list[Any]:
+    call, name = step.call, step.call.operator.name.removeprefix("np::")
     if name == "sizes":
         return [_objects(call.kwargs["values"])]
     if name == "cast":
@@ -93,11 +106,11 @@ def _on_expressions(equation: Equation, inputs: list[Any]) -> list[Any]:
     if name in _REDUCED_BY:
         combine = np.frompyfunc(ON_SIZES[_REDUCED_BY[name]], 2, 1, identity=None)
         return [combine.reduce(inputs[0].astype(object), call.kwargs["axis"])]
-    if not (call.traits.moves or name in ("sum", "prod", "cumsum", "cumprod")) or equation.expressions:
+    if not (call.traits.moves or name in ("sum", "prod", "cumsum", "cumprod")) or step.expressions:
         raise TypeError(name)
     data_count = {"gather": 1, "scatter": 2}.get(name, len(inputs))
     arrays = [x if place >= data_count else x.astype(object) for place, x in enumerate(inputs)]
-    env = Env(kwargs=dict(call.kwargs), output_shapes=[symbol.shape for symbol in equation.outputs])
+    env = Env(kwargs=dict(call.kwargs), output_shapes=[symbol.shape for symbol in step.outputs])
     return list(call.operator.forward(env, arrays, []))
 
 

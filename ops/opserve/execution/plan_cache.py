@@ -1,4 +1,4 @@
-"""The plans of one graph."""
+"""The plans of one graph or call."""
 
 import threading
 from collections import Counter
@@ -6,7 +6,7 @@ from collections.abc import Callable, Hashable
 from typing import Any, NamedTuple
 
 from opserve.base.budget import Cache, Cost
-from opserve.graph.stages import Stage
+from opserve.execution.stages import Stage
 
 MAX_PLANS = 256  # a text model sees every length
 BYTES_PER_STEP = 2048
@@ -21,12 +21,12 @@ def plan_cache_counts() -> tuple[int, int] | None:
 
 class Planned(NamedTuple):
     stage: Stage
-    plan: Any  # None for the last stage of a gradient's forward, which never runs on its own
+    plan: Any  # None for the last stage of a derivative, which runs only once it is transformed
     is_random: bool
-    output_names: list[str]
+    states: list[str]  # whose values end its results
 
     def cost(self) -> Cost:
-        steps = self.stage.step_count + (len(self.plan.program.steps) if self.plan else 0)
+        steps = len(self.stage.whole.steps) + (len(self.plan.program.steps) if self.plan else 0)
         return Cost(BYTES_PER_STEP * steps, [*self.stage.arrays, *(self.plan.arrays if self.plan else ())])
 
 

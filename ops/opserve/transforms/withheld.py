@@ -2,17 +2,14 @@
 
 from collections.abc import Sequence
 
-from opserve.graph.inference import blame
-from opserve.graph.nodes import Value
-from opserve.graph.program import Program
-from opserve.graph.steps import Step
 from opserve.operators.builtin import refuse_withheld, withheld
 from opserve.operators.call import Call
+from opserve.program.form import Program, Step, Symbol, blame
 
 
 def _owner(step: Step) -> Call:
     """A composite withholds a gradient with a BlockGrad, which stands for it once it is inlined."""
-    return step.node.bind(step.call.is_train) if step.op == "BlockGrad" else step.call
+    return (step.origin and step.op == "BlockGrad" and step.origin.call) or step.call
 
 
 def require_gradients(program: Program, wrt: Sequence[str]) -> None:
@@ -20,7 +17,7 @@ def require_gradients(program: Program, wrt: Sequence[str]) -> None:
     if not any(withheld(_owner(step)) for step in program.steps):
         return
     reached = set(program.outputs)
-    blocked: dict[Value | None, tuple[Step, Sequence[str]]] = {}
+    blocked: dict[Symbol | None, tuple[Step, Sequence[str]]] = {}
     for step in reversed(program.steps):
         is_reached = not reached.isdisjoint(step.outputs)
         culprit = next((blocked[value] for value in step.outputs if value in blocked), None)
@@ -31,8 +28,8 @@ def require_gradients(program: Program, wrt: Sequence[str]) -> None:
             elif value is not None and name not in step.call.without_gradient:
                 reached.update([value] * is_reached)
                 blocked.update({value: culprit} if culprit else {})
-    for value in map(program.variables.get, wrt):
+    for value in map(program.inputs.get, wrt):
         if value in blocked and value not in reached:
             step, names = blocked[value]
-            with blame(step.node):
+            with blame(step.origin):
                 refuse_withheld(_owner(step), names)

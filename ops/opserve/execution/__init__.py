@@ -1,0 +1,1 @@
+"""From a request to its result: stages, cached plans, and derivatives at a point. Devices plug in."""

@@ -1,0 +1,212 @@
+"""A program: steps in order, each a pure call of an operator on symbols.
+
+Tracing records one, transforms turn one into another, and planners compile one. A size may be an expression
+of names, which the inputs or earlier results give numbers. An index or a condition is a plain symbol.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Protocol
+
+from opserve.base.arrays import Array, DType
+from opserve.base.errors import OpserveError
+from opserve.base.limits import limits
+from opserve.base.specs import Spec, byte_count, is_fixed
+from opserve.expr.nodes import PrimExpr
+from opserve.operators.call import Call, Context
+from opserve.operators.solver import has_holes
+
+PAUSE = "pause"  # the one step that has an effect: the caller waits there between forward and backward
+
+
+class Origin(Protocol):
+    """What a step came from, as errors and profiles name it: a graph's node."""
+
+    op: str
+
+    @property
+    def place(self) -> str: ...
+
+    @property
+    def call(self) -> Call | None: ...
+
+    def timing(self, kind: str, seconds: float) -> dict[str, Any]: ...
+
+
+@dataclass(eq=False, slots=True)
+class Symbol:
+    """One value, which never changes. None is unknown. A constant has contents and no source."""
+
+    shape: Any
+    dtype: DType | None
+    source: Step | None = None
+    contents: Array | None = None  # given, or worked out once they were asked for
+    is_known: bool = False  # whether they can be worked out
+    digest: bytes | None = None  # of a constant that traced code brought
+
+    @property
+    def spec(self) -> Spec:
+        return Spec(self.shape, self.dtype)
+
+    @property
+    def is_static(self) -> bool:
+        """Whether its dtype is known, and its sizes are numbers."""
+        return is_fixed(self.shape) and self.dtype is not None
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether it is static once the names among its sizes have numbers."""
+        if self.shape is None or self.dtype is None:
+            return False
+        return is_fixed(self.shape) or not any(size is None or has_holes(size) for size in self.shape)
+
+
+@dataclass(eq=False)
+class Step:
+    """One call. If it may change its auxiliary states, their new values follow its results.
+
+    Programs share steps, so none is changed.
+    """
+
+    call: Call
+    inputs: Sequence[Symbol | None]
+    outputs: list[Symbol]
+    origin: Origin | None = None
+    stream: int = 0  # that it draws from, under the run's seed
+    reads: list[Symbol] = field(init=False)
+    op: str = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.reads, self.op = [x for x in self.inputs if x is not None], self.call.op
+
+    @property
+    def results(self) -> list[Symbol]:
+        return self.outputs[: len(self.call.outputs)]
+
+    @cached_property
+    def specs(self) -> list[Spec]:
+        return [x.spec for x in self.results]
+
+    @property
+    def input_specs(self) -> tuple[Spec | None, ...]:
+        return tuple([None if x is None else x.spec for x in self.inputs])
+
+    @property
+    def changes_state(self) -> bool:
+        return self.call.may_change_states
+
+    @property
+    def expressions(self) -> list[PrimExpr]:
+        """The symbolic sizes among its kwargs."""
+        values = self.call.kwargs.values()
+        items = (item for value in values for item in (value if isinstance(value, tuple) else [value]))
+        return [item for item in items if isinstance(item, PrimExpr)]
+
+    @property
+    def is_pure(self) -> bool:
+        return self.call.trusted and not self.call.is_random and not self.changes_state
+
+    @property
+    def is_static(self) -> bool:
+        return all(symbol.is_static for symbol in self.reads) and not self.expressions
+
+    def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
+        call = self.call
+        if call.is_random:
+            context = context._replace(stream=self.stream)
+        if not self.changes_state:
+            return call.run(inputs, self.specs, context)
+        count = len(call.arguments)
+        states = [state.copy() for state in inputs[count:]]
+        return call.run([*inputs[:count], *states], self.specs, context) + states
+
+
+@dataclass(eq=False)
+class Program:
+    inputs: dict[str, Symbol]
+    steps: list[Step]
+    outputs: list[Symbol]
+    states: dict[str, Symbol] = field(default_factory=dict)  # auxiliary states, as they are afterwards
+
+    @property
+    def results(self) -> list[Symbol]:
+        return [*self.outputs, *self.states.values()]
+
+    @property
+    def constants(self) -> list[Symbol]:
+        read = dict.fromkeys([*(x for step in self.steps for x in step.reads), *self.results])
+        given = set(self.inputs.values())
+        return [x for x in read if x.source is None and x.contents is not None and x not in given]
+
+    @property
+    def is_random(self) -> bool:
+        return any(step.call.is_random for step in self.steps)
+
+    def pruned(self) -> Program:
+        """Without the steps that no result needs."""
+        return replace(self, steps=needed(self.steps, self.results)[0])
+
+    def given(self, known: Mapping[str, Symbol]) -> Program:
+        """What is left to do when these symbols are inputs too. It has only the inputs that it reads."""
+        steps, read = needed(self.steps, self.results, set(known.values()))
+        read.difference_update(x for step in steps for x in step.outputs)
+        inputs = {symbol: name for name, symbol in {**known, **self.inputs}.items() if symbol in read}
+        return replace(self, inputs={name: symbol for symbol, name in inputs.items()}, steps=steps)
+
+    def check_memory(self, purpose: str = "") -> None:
+        """Refuse a program whose live values would, at any step, pass the limit."""
+        sizes = {x: byte_count([x]) for step in self.steps for x in step.outputs}
+        live, peak, scratches = 0, 0, dict[Any, int]()
+        for step, dead in zip(self.steps, last_uses(self.steps, self.results), strict=True):
+            live += sum([sizes[x] for x in step.outputs])
+            kind = (step.call, *step.input_specs, *step.specs)
+            if kind not in scratches or live + scratches[kind] > peak:
+                with blame(step.origin):
+                    is_sized = all(x.is_static for x in step.outputs)
+                    scratches[kind] = step.call.scratch(step.inputs, step.specs) if is_sized else 0
+                    limits.check_memory(peak := max(peak, live + scratches[kind]), purpose)
+            live -= sum([sizes.get(x, 0) for x in dead])
+
+
+def new_step(
+    call: Call, inputs: Sequence[Symbol | None], likes: Iterable[Any], origin: Origin | None, stream: int = 0
+) -> Step:
+    """A step whose outputs are new symbols. Its results have the shapes and dtypes of `likes`."""
+    step = Step(call, inputs, [], origin, stream)
+    states = step.reads[len(step.reads) - len(call.aux) :] if call.may_change_states else []
+    step.outputs += [Symbol(like.shape, like.dtype, step) for like in (*likes, *states)]
+    return step
+
+
+@contextmanager
+def blame(origin: Origin | None) -> Iterator[None]:
+    """Name the node in any error."""
+    try:
+        yield
+    except OpserveError as error:
+        raise (error.at(origin.place) if origin else error) from error.__cause__
+
+
+def last_uses(steps: Sequence[Any], results: Iterable[Symbol]) -> list[list[Symbol]]:
+    """For each step, or anything with `reads` and `outputs`, the symbols that nothing after it needs."""
+    later, dead = set(results), []
+    for step in reversed(steps):
+        dead.append([x for x in dict.fromkeys(step.reads + step.outputs) if x not in later])
+        later.update(step.reads)
+    return dead[::-1]
+
+
+def needed(
+    steps: Sequence[Step], results: Iterable[Symbol], known: Any = frozenset()
+) -> tuple[list[Step], set[Symbol]]:
+    """Those of the steps that the results depend on, short of what is known, and all that is read."""
+    read, kept = set(results), []
+    for step in reversed(steps):
+        if step.op == PAUSE or any(x in read and x not in known for x in step.outputs):
+            kept.append(step)
+            read.update(step.reads)
+    return kept[::-1], read

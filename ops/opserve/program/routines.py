@@ -1,0 +1,63 @@
+"""Calls that transforms and planners make. No operator is registered for them, and no file holds one."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from opserve.base.arrays import Array
+from opserve.base.specs import Spec
+from opserve.operators.base import EnvArguments
+from opserve.operators.call import Call, Context
+from opserve.operators.own import OwnOperator
+from opserve.program.form import PAUSE, Program, Step, Symbol, needed
+
+
+class _Unregistered(OwnOperator):
+    def __init__(self, name: str, input_count: int, output_count: int) -> None:
+        self.name, self._counts = name, (input_count, output_count)
+
+    def list_arguments(self, env: EnvArguments) -> Sequence[str]:
+        return [f"x{place}" for place in range(self._counts[0])]
+
+    def list_outputs(self, env: EnvArguments) -> Sequence[str]:
+        return [f"y{place}" for place in range(self._counts[1])]
+
+    def declare_backward_dependency(
+        self, env: EnvArguments, out_grads: list[str], inputs: list[str], outputs: list[str]
+    ) -> Sequence[str]:
+        return out_grads + inputs
+
+
+class Routine(Call):
+    """It is made for inputs of certain specs, and gives `specs`. A subclass defines `run`."""
+
+    body: Program | None = None
+    reason = ""  # why nothing faster stands here
+
+    def __init__(self, name: str, input_count: int, specs: Sequence[Spec], around: Sequence[Call]) -> None:
+        """It is as trusted, as random and as fit for a device as the calls that it runs."""
+        operator = _Unregistered(name, input_count, max(len(specs), 1))
+        operator.trusted = all(call.trusted for call in around)
+        operator.device_arrays = all(call.operator.device_arrays for call in around)
+        super().__init__(operator, {}, is_train=any(call.is_train for call in around))
+        self.op, self.specs, self.outputs = name, list(specs), self.outputs[: len(specs)]
+        self.is_random = any(call.is_random for call in around)
+
+    def expect(self, inputs: Sequence[Any]) -> list[Spec]:
+        return self.specs
+
+    def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:
+        raise NotImplementedError
+
+
+def paused(program: Program, handed_out: Sequence[Symbol], brought: Mapping[str, Symbol]) -> Program:
+    """The program with a step at which the caller takes some values, and later brings some of the inputs."""
+    first, _ = needed(program.steps, handed_out)
+    call = Routine(PAUSE, len(handed_out), [x.spec for x in brought.values()], [])
+    call.trusted, early = False, set(first)  # so that it is neither folded nor fused
+    steps = [
+        *first,
+        Step(call, handed_out, [*brought.values()]),
+        *(x for x in program.steps if x not in early),
+    ]
+    inputs = {name: x for name, x in program.inputs.items() if name not in brought}
+    return Program(inputs, steps, program.outputs, program.states)

@@ -1,0 +1,1 @@
+"""Functions from program to program: `vjp`, `jvp`, `mapped`, and smaller rewrites. They compose."""
