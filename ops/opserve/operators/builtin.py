@@ -39,6 +39,8 @@ class Options(TypedDict, total=False):
     labels: Sequence[str]  # the same, and None in inference
     # Arguments that the outputs vary with, and that MXNet gives no gradient. Asking for one is an error.
     withheld: Sequence[str] | Callable[..., Sequence[str]]
+    # For `@derived`: the inputs and outputs that its gradient needs, beside the indices. Takes `wrt` too.
+    reads: Sequence[str] | Callable[..., Sequence[str]]
     mixed: Sequence[str]  # inputs whose dtype may differ from the others'
     # Takes inputs' dtypes by name too, and gives one dtype or a list. By default, the inputs' own.
     dtypes: Callable[..., Any]
@@ -81,7 +83,7 @@ class Builtin(FunctionOperator):
     def _ask(self, option: str, env: EnvArguments) -> Any:
         return self._hooks[option](env.kwargs, self._fields(env))
 
-    def names_in(self, option: Literal["indices", "withheld"], env: EnvArguments) -> Any:
+    def names_in(self, option: Literal["indices", "withheld", "reads"], env: EnvArguments) -> Any:
         return self._ask(option, env) if option in self._hooks else self.options.get(option, ())
 
     def gradient(self, only: str | None = None, when: Callable[..., bool] | None = None) -> Callable[[F], F]:

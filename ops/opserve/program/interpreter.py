@@ -2,6 +2,8 @@
 
 from collections.abc import Mapping
 
+import numpy as np
+
 from opserve.base.arrays import Array
 from opserve.base.errors import OpserveError
 from opserve.operators.call import HOST, Context
@@ -19,6 +21,8 @@ class Interpreted:
     def __call__(self, inputs: Mapping[str, Array], context: Context = HOST) -> list[Array]:
         """The results may be views of the inputs or of each other."""
         values = self._constants | {symbol: inputs[name] for name, symbol in self.program.inputs.items()}
+        if context.xp is not np:
+            values.update((symbol, context.xp.asarray(x)) for symbol, x in self._constants.items())
         for step, dead in self._steps:
             try:
                 results = step.run([x and values[x] for x in step.inputs], context)

@@ -2,13 +2,13 @@
 
 from opserve.base.arrays import Array, Namespace
 from opserve.base.errors import InvalidInput
-from opserve.operators.builtin import builtin
+from opserve.composites.derived import derived
 from opserve.operators.kwargs import Positive
 from opserve.operators.own import Traits
 from opserve.operators.shapes import Shape, exact_quotient, normalize_axis, require_rank
 
 
-@builtin(
+@derived(
     "SwapAxis",
     identity_when=lambda dim1, dim2: dim1 == dim2,
     traits=Traits(moves="view"),
@@ -28,10 +28,7 @@ def _(data: Shape, *, dim1: int, dim2: int) -> Shape:
     return tuple(dims)
 
 
-swap_axes.register_backward(lambda grad, dim1, dim2: grad.swapaxes(dim1, dim2))
-
-
-@builtin("reverse", aliases=["flip"], accepts="anything")
+@derived("reverse", aliases=["flip"], accepts="anything")
 def reverse(data: Array, *, axis: tuple[int, ...], xp: Namespace) -> Array:
     """Reverse the order of the elements along the given axes."""
     return xp.flip(data, axis)
@@ -44,52 +41,22 @@ def _(data: Shape, *, axis: tuple[int, ...]) -> Shape:
     return data
 
 
-reverse.register_backward(lambda grad, axis, xp: xp.flip(grad, axis))
-
-
-def _to_space(data: Array, block: int) -> Array:
-    batch, channels, height, width = data.shape
-    depth = channels // block**2
-    blocks = data.reshape(batch, block, block, depth, height, width)
-    return blocks.transpose(0, 3, 4, 1, 5, 2).reshape(batch, depth, height * block, width * block)
-
-
-def _to_depth(data: Array, block: int) -> Array:
-    batch, depth, height, width = data.shape
-    rows, columns = height // block, width // block
-    blocks = data.reshape(batch, depth, rows, block, columns, block)
-    return blocks.transpose(0, 3, 5, 1, 2, 4).reshape(batch, depth * block**2, rows, columns)
-
-
-@builtin("depth_to_space", accepts="anything")
+@derived("depth_to_space", accepts="anything")
 def depth_to_space(data: Array, *, block_size: Positive) -> Array:
     """Spread the channels of NCHW data over square blocks of pixels, as ONNX's DepthToSpace in DCR mode."""
-    return _to_space(data, block_size)
-
-
-@depth_to_space.register_shape
-def _(data: Shape, *, block_size: int) -> Shape:
-    require_rank(data, "data", 4)
-    batch, channels, height, width = data
+    require_rank(data.shape, "data", 4)
+    batch, channels, height, width = data.shape
     depth = exact_quotient(channels, block_size**2, "the number of channels")
-    return batch, depth, height * block_size, width * block_size
+    blocks = data.reshape(batch, block_size, block_size, depth, height, width)
+    return blocks.transpose(0, 3, 4, 1, 5, 2).reshape(batch, depth, height * block_size, width * block_size)
 
 
-depth_to_space.register_backward(lambda grad, block_size: _to_depth(grad, block_size))
-
-
-@builtin("space_to_depth", accepts="anything")
+@derived("space_to_depth", accepts="anything")
 def space_to_depth(data: Array, *, block_size: Positive) -> Array:
     """Gather square blocks of pixels of NCHW data into channels: the inverse of `depth_to_space`."""
-    return _to_depth(data, block_size)
-
-
-@space_to_depth.register_shape
-def _(data: Shape, *, block_size: int) -> Shape:
-    require_rank(data, "data", 4)
-    batch, channels, height, width = data
+    require_rank(data.shape, "data", 4)
+    batch, depth, height, width = data.shape
     rows = exact_quotient(height, block_size, "the height")
-    return batch, channels * block_size**2, rows, exact_quotient(width, block_size, "the width")
-
-
-space_to_depth.register_backward(lambda grad, block_size: _to_space(grad, block_size))
+    columns = exact_quotient(width, block_size, "the width")
+    blocks = data.reshape(batch, depth, rows, block_size, columns, block_size)
+    return blocks.transpose(0, 3, 5, 1, 2, 4).reshape(batch, depth * block_size**2, rows, columns)
