@@ -1,18 +1,23 @@
+import itertools
+
 import numpy as np
 import pytest
 
 import opserve
-from opserve.expr.functions import FUNCTIONS
+from opserve.composites.formulas import DefinedOperator
+from opserve.execution.interpreter import interpreted
+from opserve.execution.operators import CallPoint
+from opserve.expr.functions import FUNCTIONS, operand_count
 from opserve.operators.call import Call
-from opserve.operators.formula import DefinedOperator, as_formula
+from opserve.operators.formula import as_formula
 from opserve.runtime.device import open_device
 from opserve.testing import check_op
 from tests.graphs import floats
 from tests.operators import table
 
 SPELLED = {
-    name: f"{name}({', '.join('xyx'[: len(f.gradients)])})" if name.isidentifier() else f"x {name} y"
-    for name, f in FUNCTIONS.items()
+    name: f"{name}({', '.join('xyx'[: operand_count(name)])})" if name.isidentifier() else f"x {name} y"
+    for name in FUNCTIONS
 }
 FORMULAS = [*(SPELLED | {"neg": "-x"}).values(), "x ** 3 / y ** -2", "x * sigmoid(beta * x) + pi"]
 EDGES = np.float32([0, -0.0, 1, -1, 1e-40, 1e-20, 87, 89, -87, -110, 3e38, np.inf, -np.inf, np.nan])
@@ -87,3 +92,33 @@ def test_a_broadcast_gradient_of_float16_is_summed_in_float32():
     call, ones = Call(DefinedOperator("f", ["x", "y"], "x * y", {}), {}), np.ones((5000, 2), "float16")
     grad = call.backward([ones], [ones, ones[0]])[1]
     np.testing.assert_array_equal(grad, np.float16([5000, 5000]), strict=True)
+
+
+def derivatives(text, x):
+    """The first and the second, by x."""
+    ones = np.ones_like(x)
+    call = Call(DefinedOperator("f", ["x"], text, {}), {})
+    second = CallPoint(interpreted, call, [x]).hvp([ones], None, [ones])[1][0]
+    return call.backward([ones], [x])[0], second
+
+
+@pytest.mark.parametrize(
+    ("text", "x", "first", "second"),
+    [
+        ("sqrt(max(x, 0))", [-1, 4], [0, 1 / 4], [0, -1 / 32]),
+        ("(x > 0) * sqrt(abs(x))", [0, 4], [0, 1 / 4], [0, -1 / 32]),
+        ("where(x > 0, log(x), x * x)", [0, -1, 2], [0, -2, 1 / 2], [2, 2, -1 / 4]),
+        ("x * sigmoid(x)", [0], [1 / 2], [1 / 2]),
+        ("max(x * x, 1) + min(1, x ** 3)", [1], [2], [2]),
+        ("x", [3], [1], [0]),
+        ("2", [3], [0], [0]),
+    ],
+)
+def test_two_derivatives_at_kinks_and_beside_infinite_slopes(text, x, first, second):
+    np.testing.assert_allclose(derivatives(text, np.float64(x)), [first, second], atol=1e-15)
+
+
+def test_a_derivative_may_be_deeper_than_any_formula():
+    first, _ = derivatives("sin(" * 100 + "x" + ")" * 100, np.float64([0.5]))
+    inner = [*itertools.accumulate(range(99), lambda x, _: np.sin(x), initial=0.5)]
+    np.testing.assert_allclose(first, np.cos(inner).prod())

@@ -11,7 +11,7 @@ import opserve
 from opserve.base.bare import as_inputs
 from opserve.base.limits import limits
 from opserve.base.specs import Spec
-from opserve.expr.functions import FUNCTIONS
+from opserve.expr.functions import FUNCTIONS, operand_count
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
 from opserve_client import AsyncClient
@@ -135,7 +135,7 @@ def test_a_curve_is_fitted(server):
 
 @pytest.mark.parametrize("function", [name for name in FUNCTIONS if name.isidentifier() and name != "neg"])
 def test_a_formula_is_exact(function):
-    operands = ", ".join(["arg0 / 2", "arg1", "2"][: len(FUNCTIONS[function].gradients)])
+    operands = ", ".join(["arg0 / 2", "arg1", "2"][: operand_count(function)])
     assert_forward_mode(at("_formula", X, X[0], formula=f"{function}({operands}) * arg1 ** arg0"))
 
 

@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 import opserve
+from opserve.composites.formulas import DefinedOperator
 from opserve.dialects.onnx.files.writing import write_onnx
-from opserve.operators.formula import DefinedOperator
 from opserve.operators.registry import registry
 from opserve.primitives.ufuncs import SPECIAL, UFUNCS
 from opserve.tracing.dispatch import elementwise

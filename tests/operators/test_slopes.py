@@ -11,9 +11,9 @@ from scipy import special
 
 import opserve
 from opserve.base.arrays import to_host
+from opserve.composites.formulas import DefinedOperator
 from opserve.expr.functions import FUNCTIONS
 from opserve.operators.call import Call
-from opserve.operators.formula import DefinedOperator
 from opserve.operators.registry import registry
 from opserve.primitives.ufuncs import UFUNCS
 from opserve.testing import strict

@@ -58,7 +58,7 @@ def _floating(function: str, operands: tuple[PrimExpr, ...]) -> PrimExpr:
     constants = [np.float64(operand.value) for operand in operands if isinstance(operand, FloatImm)]
     if len(constants) == len(operands):
         with np.errstate(all="ignore"):
-            return FloatImm(float(FUNCTIONS[function].compute(*constants)))
+            return FloatImm(float(FUNCTIONS[function](*constants)))
     pattern: Any = (function, *operands)
     match pattern:
         case ("*" | "/" | "**", kept, FloatImm(value=1)) | ("*", FloatImm(value=1), kept):

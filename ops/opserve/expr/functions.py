@@ -1,72 +1,45 @@
-"""Everything that a formula may call: how each is computed, and its derivatives."""
+"""Everything that a formula may call, and a formula's value on arrays.
 
-from collections.abc import Callable
-from dataclasses import dataclass
+Each function is NumPy's or SciPy's, so on stand-ins it is recorded as a primitive, which has its derivatives.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Any
 
 import numpy as np
 
-from opserve.base.arrays import Array, special
+from opserve.base.arrays import Array, DType, Namespace, special
+from opserve.expr.nodes import PrimExpr, Var, fold
+
+FUNCTIONS: dict[str, Callable[..., Array]] = {
+    "+": np.add, "-": np.subtract, "*": np.multiply, "/": np.divide, "**": np.power, "neg": np.negative,
+    "==": np.equal, "!=": np.not_equal, "<": np.less, "<=": np.less_equal, ">": np.greater,
+    ">=": np.greater_equal, "where": lambda condition, x, y: np.where(condition != 0, x, y),
+    "min": np.minimum, "max": np.maximum, "abs": np.abs, "sqrt": np.sqrt,
+    "exp": np.exp, "expm1": np.expm1, "log": np.log, "log1p": np.log1p,
+    "sigmoid": lambda x: special(x).expit(x), "erf": lambda x: special(x).erf(x),
+    "sin": np.sin, "cos": np.cos, "tan": np.tan, "asin": np.arcsin, "acos": np.arccos, "atan": np.arctan,
+    "sinh": np.sinh, "cosh": np.cosh, "tanh": np.tanh,
+}  # fmt: skip
+# NumPy's own names serve too.
+SYNONYMS = {"pow": "**"} | {FUNCTIONS[name].__name__: name for name in ("asin", "acos", "atan", "min", "max")}
 
 
-@dataclass(frozen=True)
-class Function:
-    compute: Callable[..., Array]
-    # One formula per operand, for its share of `grad`. The operands are x, y and z; the result is `out`.
-    gradients: tuple[str | None, ...]
+def operand_count(name: str) -> int:
+    function = FUNCTIONS[name]
+    return function.nin if isinstance(function, np.ufunc) else function.__code__.co_argcount
 
 
-def _row(compute: Callable[..., Array], *gradients: str | None) -> Function:
-    return Function(compute, gradients)
-
-
-def _flag(comparison: np.ufunc) -> Function:
-    return _row(lambda x, y: comparison(x, y).astype(np.result_type(x.dtype, y.dtype)), None, None)
-
-
-FUNCTIONS = {
-    "+": _row(np.add, "grad", "grad"),
-    "-": _row(np.subtract, "grad", "-grad"),
-    "*": _row(np.multiply, "grad * y", "grad * x"),
-    "/": _row(np.divide, "grad / y", "-grad * out / y"),
-    "**": _row(
-        np.power,
-        "where(y == 0, 0, grad * y * x ** (y - 1))",
-        "where((x == 0) + (out == 0), 0, grad * out * log(x))",
-    ),
-    "neg": _row(np.negative, "-grad"),
-    "==": _flag(np.equal),
-    "!=": _flag(np.not_equal),
-    "<": _flag(np.less),
-    "<=": _flag(np.less_equal),
-    ">": _flag(np.greater),
-    ">=": _flag(np.greater_equal),
-    "where": _row(lambda x, y, z: np.where(x != 0, y, z), None, "where(x, grad, 0)", "where(x, 0, grad)"),
-    # A tie goes to the first operand.
-    "min": _row(np.minimum, "where(x <= y, grad, 0)", "where(x <= y, 0, grad)"),
-    "max": _row(np.maximum, "where(x >= y, grad, 0)", "where(x >= y, 0, grad)"),
-    "abs": _row(np.abs, "grad * ((x > 0) - (x < 0))"),
-    "sqrt": _row(np.sqrt, "0.5 * grad / out"),
-    "exp": _row(np.exp, "grad * out"),
-    "expm1": _row(np.expm1, "grad * exp(x)"),
-    "log": _row(np.log, "grad / x"),
-    "log1p": _row(np.log1p, "grad / (1 + x)"),
-    "sigmoid": _row(lambda x: special(x).expit(x), "grad * sigmoid(x) * sigmoid(-x)"),
-    "erf": _row(lambda x: special(x).erf(x), "grad * 1.1283791670955126 * exp(-x * x)"),
-    "sin": _row(np.sin, "grad * cos(x)"),
-    "cos": _row(np.cos, "-grad * sin(x)"),
-    "tan": _row(np.tan, "grad * (1 + out * out)"),
-    "asin": _row(np.arcsin, "grad / sqrt((1 - x) * (1 + x))"),
-    "acos": _row(np.arccos, "-grad / sqrt((1 - x) * (1 + x))"),
-    "atan": _row(np.arctan, "grad / (1 + x * x)"),
-    "sinh": _row(np.sinh, "grad * cosh(x)"),
-    "cosh": _row(np.cosh, "grad * sinh(x)"),
-    "tanh": _row(np.tanh, "grad / cosh(x) / cosh(x)"),
-}
-SYNONYMS = {
-    "arcsin": "asin",
-    "arccos": "acos",
-    "arctan": "atan",
-    "minimum": "min",
-    "maximum": "max",
-    "pow": "**",
-}
+def evaluate(
+    formula: PrimExpr,
+    values: Mapping[str, Any],
+    xp: Namespace,
+    dtype: DType,
+    functions: Mapping[str, Callable[..., Array]] = FUNCTIONS,
+) -> Array:
+    """Each part has this dtype, so a comparison gives 1 or 0. Equal parts are computed once."""
+    return fold(
+        formula,
+        lambda leaf: xp.asarray(values[leaf.name] if isinstance(leaf, Var) else float(leaf), dtype),
+        lambda function, *operands: xp.asarray(functions[function](*operands), dtype),
+    )

@@ -9,7 +9,7 @@ from functools import lru_cache, reduce
 
 from opserve.base.errors import InvalidInput, TooLarge, excerpt, unknown_name
 from opserve.expr.algebra import apply, is_integer
-from opserve.expr.functions import FUNCTIONS, SYNONYMS
+from opserve.expr.functions import FUNCTIONS, SYNONYMS, operand_count
 from opserve.expr.nodes import FLOAT, MAX_DEPTH, FloatImm, IntImm, PrimExpr, Var
 
 MAX_LENGTH = 4096
@@ -126,7 +126,7 @@ class _Parser:
         function = SYNONYMS.get(name, name)
         if function not in FUNCTIONS:
             raise self.error(node.col_offset, unknown_name("function", name, FUNCTIONS))
-        wanted, given = len(FUNCTIONS[function].gradients), len(node.args)
+        wanted, given = operand_count(function), len(node.args)
         if given != wanted and not (function in ("min", "max") and given > wanted):
             raise self.error(node.col_offset, f"{name} takes {wanted} operand(s), got {given}")
         return function

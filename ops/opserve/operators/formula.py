@@ -1,29 +1,27 @@
-"""Operators made from formulas, whose gradients and backward dependencies are derived."""
+"""An operator as a formula. composites/formulas.py has the operators that are made from one."""
 
-import hashlib
 import keyword
 import re
-from collections.abc import Mapping, Sequence
-from functools import cached_property, lru_cache
+from collections.abc import Sequence
+from functools import lru_cache
 from typing import Any
 
-from opserve.base.arrays import FLOAT32, Array, sum_to_shape
+from opserve.base.arrays import FLOAT32, Array, DType
 from opserve.base.errors import InvalidInput, TooLarge, excerpt
 from opserve.expr.algebra import substitute
-from opserve.expr.calculus import evaluate, gradients
-from opserve.expr.nodes import FLOAT, PrimExpr, Var, variables
+from opserve.expr.functions import evaluate
+from opserve.expr.nodes import PrimExpr, variables
 from opserve.expr.parser import parse_formula
 from opserve.operators.base import DTypes, EnvArguments, Shapes
 from opserve.operators.batch import Batch, broadcasting
 from opserve.operators.call import Call
-from opserve.operators.kwargs import REQUIRED, Kwarg
 from opserve.operators.own import OwnOperator
 from opserve.operators.shapes import broadcast
 
 MAX_NAMES = 32
 
 _IDENTIFIER = re.compile(r"[A-Za-z_][A-Za-z0-9_]{0,63}")
-_GRAD, _OUTPUT = "output_grad", "output"
+GRAD, OUTPUT = "output_grad", "output"
 # Fields of a call or of a node, which a kwarg of the same name would be mistaken for.
 _RESERVED_KWARGS = ("op_type", "is_train", "seed")
 
@@ -38,23 +36,17 @@ class Formula:
         if not arguments:
             raise InvalidInput("a formula needs at least one argument")
         for name in names:
-            reserved = name in (_GRAD, _OUTPUT) or (name in kwargs and name in _RESERVED_KWARGS)
+            reserved = name in (GRAD, OUTPUT) or (name in kwargs and name in _RESERVED_KWARGS)
             if not _IDENTIFIER.fullmatch(name) or keyword.iskeyword(name) or name[:2] == "__" or reserved:
                 raise InvalidInput(f"{excerpt(name)} can't name an argument or a kwarg")
             if names.count(name) > 1:
                 raise InvalidInput(f"the name {name!r} is used twice")
-        self.text, self.arguments = text, list(arguments)
-        self.value = parse_formula(text, names)
+        self.arguments, self.names, self.value = list(arguments), names, parse_formula(text, names)
 
-    @cached_property
-    def gradients(self) -> dict[str, PrimExpr]:
-        wrt = [Var(name, FLOAT) for name in self.arguments]
-        # The output is worth keeping only if it spares keeping an input, as with exp or sqrt.
-        choices = [
-            gradients(self.value, wrt, Var(_GRAD, FLOAT), out) for out in (self.value, Var(_OUTPUT, FLOAT))
-        ]
-        best = min(choices, key=lambda found: len(frozenset().union(*map(variables, found))))
-        return dict(zip(self.arguments, best, strict=True))
+
+def working_dtype(dtype: DType) -> DType:
+    """Intermediate results would overflow float16."""
+    return FLOAT32 if dtype.itemsize < 4 else dtype
 
 
 class FormulaOperator(OwnOperator):
@@ -81,60 +73,11 @@ class FormulaOperator(OwnOperator):
             )
         return known[:1] or [None]
 
-    def _compute(self, env: EnvArguments, formulas: list[PrimExpr], tensors: Mapping[str, Array]) -> Array:
-        dtype = next(iter(tensors.values())).dtype
-        wide = FLOAT32 if dtype.itemsize < 4 else dtype  # intermediate results would overflow float16
-        return evaluate(formulas, {**env.kwargs, **tensors}, env.xp, wide)
-
     def forward(self, env: EnvArguments, inputs: Sequence[Array], aux: Sequence[Array]) -> Sequence[Array]:
         formula = self.formula(env)
-        (result,) = self._compute(env, [formula.value], dict(zip(formula.arguments, inputs, strict=True)))
+        values = {**env.kwargs, **dict(zip(formula.arguments, inputs, strict=True))}
+        result = evaluate(formula.value, values, env.xp, working_dtype(inputs[0].dtype))
         return [env.xp.broadcast_to(result, env.output_shapes[0])]
-
-    def declare_backward_dependency(
-        self, env: EnvArguments, out_grads: list[str], inputs: list[str], outputs: list[str]
-    ) -> Sequence[str]:
-        derived = self.formula(env).gradients
-        used = {variable.name for name in env.wrt for variable in variables(derived[name])}
-        return [name for name in out_grads + inputs + outputs if name in used]
-
-    def backward(
-        self,
-        env: EnvArguments,
-        out_grads: Sequence[Array],
-        inputs: Sequence[Array],
-        outputs: Sequence[Array],
-        aux: Sequence[Array],
-    ) -> Sequence[Array | None]:
-        formula = self.formula(env)
-        tensors = dict(
-            zip([*formula.arguments, _GRAD, _OUTPUT], [*inputs, *out_grads, *outputs], strict=True)
-        )
-        results = self._compute(env, [formula.gradients[name] for name in env.wrt], tensors)
-        grads = {
-            name: sum_to_shape(env.xp.broadcast_to(result, outputs[0].shape), tensors[name].shape)
-            for name, result in zip(env.wrt, results, strict=True)
-        }
-        return [grads.get(name) for name in formula.arguments]
-
-
-class DefinedOperator(FormulaOperator):
-    """A formula that a client has given a name."""
-
-    def __init__(self, name: str, arguments: Sequence[str], text: str, kwargs: Mapping[str, float | None]):
-        self._formula = Formula(text, arguments, list(kwargs))
-        _ = self._formula.gradients  # so that one which grows too large is refused now
-        self._kwargs = [
-            Kwarg.of(key, float, REQUIRED if value is None else value) for key, value in kwargs.items()
-        ]
-        self.name, self.__doc__ = name, f"{name}({', '.join(arguments)}) = {' '.join(text.split())}"
-        self.version = hashlib.sha256(repr((self.__doc__, sorted(kwargs.items()))).encode()).hexdigest()[:12]
-
-    def formula(self, env: EnvArguments) -> Formula:
-        return self._formula
-
-    def list_kwargs(self) -> Sequence[Kwarg]:
-        return self._kwargs
 
 
 _parse = lru_cache(maxsize=1024)(parse_formula)

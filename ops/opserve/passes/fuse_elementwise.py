@@ -15,7 +15,7 @@ from opserve.passes.custom import builtin_pass
 from opserve.passes.pattern import replace_node
 
 MAX_PARTS = 100
-MAX_DEPTH = 20  # its derivative is several times as deep
+MAX_DEPTH = 20
 MAX_INPUTS = 12
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 
 from opserve.base.errors import Conflict, InvalidInput, NotFound, StoreFailed, unknown_name
+from opserve.composites.formulas import DefinedOperator
 from opserve.graph.interface import listed
-from opserve.operators.formula import DefinedOperator
 from opserve.operators.registry import registry
 from opserve_service.store.folder import Folder, check_name
 from opserve_service.store.graphs import Graphs

@@ -9,27 +9,10 @@ from opserve.expr.nodes import COMPARISONS, PrimExpr, Var, fold
 
 LAYERS = Path(__file__).with_name("layers.cu").read_text()
 
-_LIBM = (
-    "sqrt",
-    "exp",
-    "expm1",
-    "log",
-    "log1p",
-    "erf",
-    "sin",
-    "cos",
-    "tan",
-    "asin",
-    "acos",
-    "atan",
-    "sinh",
-    "cosh",
-    "tanh",
-)
+# Any other function is CUDA's own of that name, as `expf` is `exp`.
 SPELLINGS = {
     **{symbol: f"{{0}} {symbol} {{1}}" for symbol in "+-*/"},
     **{symbol: f"{{0}} {symbol} {{1}} ? 1.0f : 0.0f" for symbol in COMPARISONS},
-    **{name: f"{name}f({{0}})" for name in _LIBM},
     "**": "powf({0}, {1})",
     "neg": "-{0}",
     "abs": "fabsf({0})",
@@ -67,7 +50,8 @@ def formula_source(formula: PrimExpr, broadcasts: tuple[bool, ...], constants: i
 
     def combine(function: str, *operands: str) -> str:
         name = f"t{len(statements)}"
-        statements.append(f"float {name} = {SPELLINGS[function].format(*operands)};")
+        spelling = SPELLINGS.get(function, f"{function}f({', '.join(operands)})")
+        statements.append(f"float {name} = {spelling.format(*operands)};")
         return name
 
     statements.append(f"result[index] = {fold(formula, leaf, combine)};")

@@ -15,13 +15,12 @@ from opserve.dialects.onnx.files.scopes import all_nodes, reads, renamed
 from opserve.dialects.onnx.files.tensors import from_text, is_external, tensors_in, uploaded
 from opserve.graph.nodes import Node
 from opserve.operators.call import Call
-from opserve.operators.formula import FormulaOperator
 from opserve.operators.kwargs import to_native
 from opserve.tracing.expansion import Expanding
 
 
 def is_plugin(call: Call) -> bool:
-    return not call.trusted and not isinstance(call.own, Expanding | FormulaOperator)
+    return not call.trusted and not isinstance(call.own, Expanding)
 
 
 def is_original(node: Node) -> bool:

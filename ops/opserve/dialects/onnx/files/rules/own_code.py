@@ -4,35 +4,21 @@ from typing import Any
 
 from opserve.base.errors import OpserveError
 from opserve.dialects.onnx.files.lowering import OTHERS, RULES, no_form
-from opserve.expr.functions import FUNCTIONS
-from opserve.expr.nodes import PrimExpr, Undecidable, Var, fold
+from opserve.expr.functions import evaluate
+from opserve.expr.nodes import PrimExpr, Undecidable, Var
 from opserve.operators.builtin import Builtin
 from opserve.operators.call import Call
 from opserve.operators.formula import as_formula
 from opserve.operators.own import Env
-from opserve.tracing.dispatch import Tensor, elementwise
-from opserve.tracing.stand_in import as_stand_in
+from opserve.tracing.dispatch import Tensor
+from opserve.tracing.stand_in import StandIn, as_stand_in
 from opserve.tracing.symbolic import numpy as np
-
-_SPECIAL = {"sigmoid": "expit", "erf": "erf"}
 
 
 def _formula(expression: PrimExpr, named: dict[str, Tensor], output: Any) -> Tensor:
     is_one_step = all(isinstance(x, Var) for x in getattr(expression, "operands", ()))
     dtype = np.promote_types(output.dtype, "float16" if is_one_step else "float32")  # float16 would overflow
-
-    def leaf(part: PrimExpr) -> Tensor:
-        if not isinstance(part, Var):
-            return np.array(float(part), dtype)
-        return named[part.name].astype(np.promote_types(named[part.name].dtype, dtype), copy=False)
-
-    def combine(function: str, *operands: Tensor) -> Tensor:
-        operands = tuple(map(as_stand_in, operands))
-        if function in _SPECIAL:
-            return elementwise(_SPECIAL[function], *operands).astype(dtype, copy=False)
-        return FUNCTIONS[function].compute(*operands).astype(dtype, copy=False)
-
-    return np.broadcast_to(as_stand_in(fold(expression, leaf, combine)), output.shape)
+    return np.broadcast_to(as_stand_in(evaluate(expression, named, StandIn.namespace, dtype)), output.shape)
 
 
 def own_code(*inputs: Tensor, call: Call, outputs: Any) -> Any:
