@@ -187,6 +187,13 @@ class Graph(Facade, GraphValued):
                 self._output_index.setdefault(value, []).append(place)
         return self._output_index
 
+    def is_used(self, value: Value) -> bool:
+        return bool(value.uses) or value in self.output_places()
+
+    def all_readers(self, value: Value) -> list[Node]:
+        """None at all for an output, which must be kept regardless."""
+        return [] if value in self.output_places() else value.consumers
+
     @property
     def declared_inputs(self) -> list[str]:
         return [name for name, _ in self.metadata.get("inputs", ())]

@@ -7,16 +7,18 @@ import numpy as np
 
 from opserve.base.arrays import Array
 from opserve.base.limits import limits
-from opserve.base.specs import Spec, byte_count, is_fixed
+from opserve.base.specs import byte_count
 from opserve.graph.containers import containers
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import Node
 from opserve.operators.kwargs import Count
+from opserve.operators.solver import Solver
 from opserve.passes.custom import builtin_pass
 from opserve.passes.known import Known
 from opserve.passes.pattern import replace_node
-from opserve.program.folding import is_plain
-from opserve.program.form import blame
+from opserve.program.folding import contents_of, is_plain
+from opserve.program.form import Symbol, blame
+from opserve.tracing.trace import Trace
 
 
 def is_pure(node: Node) -> bool:
@@ -42,11 +44,19 @@ def fold_constants(graph: Graph, *, max_growth: Count = 1 << 20) -> None:
     not_tensors = {value.node for value in containers(graph.nodes)}
     for node in graph.nodes:
         if is_pure(node) and node not in not_tensors:
-            with blame(node):
-                if known.expansion(node):
-                    folder.fold_composite(node, known)
-                else:
-                    folder.fold(node)
+            with blame(node), Solver(is_cautious=True):
+                folder.fold(node, known.symbols(node) if known.expansion(node) else _as_step(graph, node))
+
+
+def _as_step(graph: Graph, node: Node) -> list[Symbol]:
+    """The results of a node that reads parameters alone, which may be new ones. None for any other."""
+    arrays: list[Any] = [*map(graph.constant, node.inputs)]
+    if any(array is None for array in arrays):
+        return []
+    results = Trace().record(node.bind(), [Symbol(x.shape, x.dtype, None, x, is_known=True) for x in arrays])
+    if not all(x.is_static for x in results):
+        graph.skipped.append((node.name, "its shape doesn't follow from its inputs' shapes"))
+    return results
 
 
 class _Folder:
@@ -55,28 +65,14 @@ class _Folder:
         self._made: dict[str, int] = {}  # the sizes of the new parameters that are in use
         self._total = 0
 
-    def fold(self, node: Node) -> None:
-        arrays: list[Any] = [self._graph.constant(value) for value in node.inputs]
-        if any(array is None for array in arrays):
-            return
-        call = node.bind()
-        inferred = call.infer([x.shape for x in arrays], [x.dtype for x in arrays])
-        if not all(map(is_fixed, inferred.outputs)):
-            self._graph.skipped.append((node.name, "its shape doesn't follow from its inputs' shapes"))
-        elif self._is_worth_it(node, [*map(Spec, inferred.outputs, inferred.output_dtypes)]):
-            self._replace(node, call.forward(arrays).outputs)
-
-    def fold_composite(self, node: Node, known: Known) -> None:
+    def fold(self, node: Node, outputs: list[Symbol]) -> None:
         """Arithmetic on sizes is folded too, as far as those are numbers."""
-        specs = [Spec(known.shape(value), value.dtype) for value in node.outputs]
-        if not all(is_fixed(spec.shape) for spec in specs) or not all(map(known.is_constant, node.outputs)):
-            return
-        if self._is_worth_it(node, specs):
-            results = [*map(known.contents, node.outputs)]
+        if outputs and all(x.is_known and x.is_static for x in outputs) and self._is_worth_it(node, outputs):
+            results = [*map(contents_of, outputs)]
             if all(map(is_plain, results)):
                 self._replace(node, results)
 
-    def _is_worth_it(self, node: Node, outputs: list[Spec]) -> bool:
+    def _is_worth_it(self, node: Node, outputs: list[Symbol]) -> bool:
         arrays = [array for value in node.inputs if (array := self._graph.constant(value)) is not None]
         growth = byte_count(outputs) - byte_count(arrays)
         if growth > self._max_growth:
@@ -96,6 +92,6 @@ class _Folder:
         self._made |= {value.name: byte_count([value]) for value in values}
         self._total += byte_count(values)
         for value in sources:
-            if value.name in self._made and not value.consumers and value not in graph.output_places():
+            if value.name in self._made and not graph.is_used(value):
                 self._total -= self._made.pop(value.name)
                 del graph.args[value.name]

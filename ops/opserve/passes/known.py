@@ -1,6 +1,6 @@
 """What holds of a graph's values for every input that it accepts, whatever `shapes` a pass was given."""
 
-from opserve.base.arrays import Array, DType
+from opserve.base.arrays import Array
 from opserve.base.specs import Spec
 from opserve.expr.nodes import Var
 from opserve.graph.containers import containers
@@ -10,6 +10,7 @@ from opserve.graph.nodes import DTYPE, ONNX_INPUT, Node, Value
 from opserve.operators.shapes import Shape
 from opserve.operators.solver import Solver
 from opserve.program.folding import contents_of
+from opserve.program.form import Symbol
 from opserve.tracing.expansion import Expansion
 
 
@@ -36,6 +37,10 @@ class Known:
         is_certain = node.call and node.call.trusted and all(map(self._has_dtype, node.outputs))
         return expansion if expansion and is_certain else None
 
+    def symbols(self, node: Node) -> list[Symbol]:
+        """Its outputs, as the expansions have them."""
+        return [*map(self._inferred.symbol, node.outputs)]
+
     def shape(self, value: Value) -> Shape | None:
         return self._inferred.symbol(value).shape if value in self._inferred.specs else None
 
@@ -51,9 +56,6 @@ class Known:
         is_spelled = op == "Reshape" and min(kwargs["shape"] or [-2]) >= -1
         return len(kwargs["shape"]) if is_spelled else None
 
-    def dtype(self, value: Value) -> DType | None:
-        return self._inferred.specs[value].dtype if value in self._inferred.specs else None
-
     def contents(self, value: Value) -> Array | None:
         """Numbers, or expressions of sizes. Of a tensor that depends on the data, holes or None."""
         symbol = self._inferred.symbols.get(value)
@@ -67,7 +69,7 @@ class Known:
         return value in self._inferred.symbols and self._inferred.symbols[value].is_known
 
     def _has_dtype(self, value: Value) -> bool:
-        return self.dtype(value) is not None
+        return value in self._inferred.specs and self._inferred.specs[value].dtype is not None
 
 
 def _keeps_rank(node: Node) -> bool:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import Any
 
 from opserve.base.errors import InvalidInput, unknown_name
 from opserve.graph.graph import Graph
@@ -10,6 +10,7 @@ from opserve.graph.nodes import VARIABLE, Node, Value, name_key
 from opserve.operators.base import Operator
 from opserve.operators.registry import registry
 from opserve.passes.attributes import as_written, has_attribute, read_for
+from opserve.program.matching import Fit, Matcher, Tree
 
 
 @dataclass
@@ -32,21 +33,6 @@ class Match:
         self.graph.skipped.append((self.node.name, reason))
 
 
-class _Fit(NamedTuple):
-    """One way in which a pattern fits, as far as it has been followed."""
-
-    named: dict[str, Value]
-    nodes: tuple[Node, ...]
-    private: tuple[Value, ...]  # outputs of inner nodes, which only the matched nodes may use
-
-    def leak(self, graph: Graph) -> Value | None:
-        """A private value that is used elsewhere too."""
-        for value in self.private:
-            if value in graph.output_places() or not all(user in self.nodes for user in value.uses):
-                return value
-        return None
-
-
 def replace_node(graph: Graph, node: Node, values: Sequence[Value]) -> None:
     """Replace a node's outputs, and unhook what that leaves unused, so that `consumers` stays true."""
     heir = values[0].node
@@ -65,8 +51,7 @@ def replace_node(graph: Graph, node: Node, values: Sequence[Value]) -> None:
 
 
 def _is_unused(graph: Graph, node: Node) -> bool:
-    outputs = graph.output_places()
-    return not any(value.uses or value in outputs for value in node.outputs)
+    return not any(map(graph.is_used, node.outputs))
 
 
 class Pattern:
@@ -87,7 +72,9 @@ class Pattern:
         **kwargs: Any,
     ) -> None:
         self._ops = [op] if isinstance(op, str) else list(op)
-        self._inputs, self._name, self._shared = inputs, name, shared
+        self._parts = [x for x in inputs if isinstance(x, Pattern)]
+        trees = [x._tree if isinstance(x, Pattern) else x for x in inputs]
+        self._tree: Tree = Tree(self._accepts, trees, name, shared)
         self._kwargs = {key: as_written(value) for key, value in kwargs.items()}
 
     def find(self, graph: Graph) -> Iterator[Match]:
@@ -100,21 +87,22 @@ class Pattern:
             graph.skipped += [
                 (inner.name, f"it matches, but is inside {node.name}") for inner in self._inside(node)
             ]
-            fits = list(self._fits(graph, node.outputs[0], _Fit({}, (), ())))
-            if not fits or _is_unused(graph, node):
+            found = self._fits(graph, node)
+            if not found or _is_unused(graph, node):
                 continue
-            for fit in fits:
-                if (leak := fit.leak(graph)) is None:
-                    yield Match(graph, node, fit.named)
-                    break
+            leaks = [*map(_matcher(graph).leak, found)]
+            if None in leaks:
+                yield Match(graph, node, found[leaks.index(None)].named)
             else:
-                assert leak is not None
-                graph.skipped.append((node.name, f"{leak.name} is used elsewhere too"))
+                graph.skipped.append((node.name, f"{leaks[-1].name} is used elsewhere too"))
+
+    def _fits(self, graph: Graph, node: Node) -> list[Fit]:
+        return [*_matcher(graph).fits(self._tree, node.outputs[0])]
 
     def _inside(self, node: Node) -> Iterator[Node]:
         for body in node.subgraphs.values():
             for inner in body.nodes:
-                if any(self._fits(body, inner.outputs[0], _Fit({}, (), ()))):
+                if self._fits(body, inner):
                     yield inner
                 yield from self._inside(inner)
 
@@ -135,37 +123,20 @@ class Pattern:
             refusals = [operator and _refusal(operator, name, wanted) for operator in operators]
             if refusals and all(refusals):
                 raise InvalidInput(f"a pattern can never match: {refusals[0]}")
-        for part in self._inputs:
-            if isinstance(part, Pattern):
-                yield from part._check(missing_ops)
+        for part in self._parts:
+            yield from part._check(missing_ops)
 
     def _accepts(self, graph: Graph, node: Node) -> bool:
-        ops = (registry.builtins[op].name if op in registry.builtins else op for op in self._ops)
-        plugin = node.kwargs["op_type"] if node.op == "Custom" else None
-        return (
-            (
-                node.op in ops
-                or (plugin is not None and bool({plugin, _without_domain(plugin)} & {*self._ops}))
-            )
-            and len(node.inputs) >= len(self._inputs)
-            and all(has_attribute(graph, node, name, wanted) for name, wanted in self._kwargs.items())
-        )
+        names = {node.op}
+        if node.op == "Custom":
+            names |= {node.shown_op, _without_domain(node.shown_op)}
+        canonical = (registry.builtins[op].name for op in self._ops if op in registry.builtins)
+        is_named = node.op in canonical or not names.isdisjoint(self._ops)
+        return is_named and all(has_attribute(graph, node, *pair) for pair in self._kwargs.items())
 
-    def _fits(self, graph: Graph, value: Value, so_far: _Fit) -> Iterator[_Fit]:
-        """Each way to go on from `so_far`, so that this pattern gives `value`."""
-        node = value.node
-        if value.index or not self._accepts(graph, node):
-            return
-        private = (value,) if so_far.nodes and not self._shared else ()
-        start = _Fit(so_far.named, (*so_far.nodes, node), so_far.private + private)
-        for inputs in [node.inputs, node.inputs[::-1]] if node.traits.commutative else [node.inputs]:
-            parts = list(zip(self._inputs, inputs, strict=False))
-            if self._name:
-                parts.append((self._name, value))
-            fits = [start]
-            for part, source in parts:
-                fits = [longer for fit in fits for longer in _extend(graph, fit, part, source)]
-            yield from fits
+
+def _matcher(graph: Graph) -> Matcher:
+    return Matcher(graph, lambda value: None if value.index else value.node)
 
 
 def _without_domain(op: str) -> str:
@@ -178,10 +149,3 @@ def _refusal(operator: Operator, name: str, wanted: Any) -> str | None:
     except InvalidInput as error:
         return str(error)
     return None
-
-
-def _extend(graph: Graph, fit: _Fit, part: Pattern | str, value: Value) -> Iterator[_Fit]:
-    if isinstance(part, Pattern):
-        yield from part._fits(graph, value, fit)
-    elif fit.named.get(part, value) is value:
-        yield fit._replace(named=fit.named | {part: value})

@@ -100,7 +100,7 @@ class _Control(Holder):
         return nothing, nothing
 
 
-class Branch(_Control):
+class BranchOperator(_Control):
     """Run `if_true` or `if_false`, as the first input says."""
 
     name = "np::branch"
@@ -124,7 +124,7 @@ class Branch(_Control):
         )
 
 
-class Loop(_Control):
+class LoopOperator(_Control):
     """Run `body` at most as often as the first input says.
 
     Its first outputs are the next step's `carried`, and the others are stacked. Each step gets a row of each
@@ -251,7 +251,9 @@ class Loop(_Control):
             kwargs[group] = tuple(x for name in kwargs[group] for x in (name, name + mark) if x in tensors)
         moving = tuple(name for name in self.names(env) if name + mark in tensors)
         side_by_side = tuple(at + half for at in range(count) for half in (0, count))
-        loop = Loop((*self._chain, Jvp(moving, tuple(name + mark for name in moving)), Pick(side_by_side)))
+        loop = LoopOperator(
+            (*self._chain, Jvp(moving, tuple(name + mark for name in moving)), Pick(side_by_side))
+        )
         call = Call(loop, kwargs, is_train=env.is_train)
         symbols = [x.symbol for x in (inputs[0], *map(tensors.__getitem__, loop.names(call.env)))]
         return current_trace().add(call, symbols, [y for y in outputs for _ in range(2)])[1::2]
@@ -263,5 +265,5 @@ def _stacked(rows: Sequence[Array]) -> Array:
     return np.stack(rows)
 
 
-registry.add_builtin(Branch())
-registry.add_builtin(Loop())
+registry.add_builtin(BranchOperator())
+registry.add_builtin(LoopOperator())

@@ -4,12 +4,9 @@ from collections.abc import Callable
 from functools import cache, partial
 from typing import Any
 
-import numpy as np
-
-from opserve.base.arrays import Array
-from opserve.dialects.onnx.passes.affine import are_held, fold_onnx_affine
+from opserve.dialects.onnx.passes.affine import fold_onnx_affine
 from opserve.graph.graph import Graph
-from opserve.graph.nodes import Node
+from opserve.passes.affine import absorbed
 from opserve.passes.custom import builtin_pass
 from opserve.passes.known import Known
 from opserve.passes.pattern import Match, Pattern
@@ -32,24 +29,18 @@ def fold_batchnorm(graph: Graph) -> None:
             match.skip(obstacle)
             continue
         norm, layer = match.node, match["layer"].node
-        weight, *bias = (graph.constant(value) for value in layer.inputs[1:])
-        assert weight is not None
+        weights: list[Any] = [*map(graph.constant, layer.inputs[1:])]
         scale, shift = batchnorm_affine(norm.kwargs, *map(graph.constant, norm.inputs[1:]))
-        folded = {"weight": _scaled(layer, weight, scale), "bias": shift + scale * bias[0] if bias else shift}
-        if not are_held(folded["weight"], folded["bias"], weight.dtype):
-            match.skip(f"the weights would leave the range of {weight.dtype}")
-            continue
-        # Always new parameters: another node may share the old ones.
-        inputs = [
-            graph.alloc_arg(f"{norm.name}_{role}", x.astype(weight.dtype)) for role, x in folded.items()
-        ]
-        kwargs: dict[str, Any] = {**layer.kwargs, "no_bias": False}
-        match.replace(graph.add(layer.op, layer.inputs[0], *inputs, **kwargs))
+        axis = 0 if layer.op != "Deconvolution" else -1 if is_channels_last(layer.kwargs["layout"]) else 1
+        if folded := absorbed(match, weights, scale, shift, axis, layer.kwargs.get("num_group", 1)):
+            # Always new parameters: another node may share the old ones.
+            inputs = map(graph.alloc_arg, (f"{norm.name}_weight", f"{norm.name}_bias"), folded)
+            match.replace(graph.add(layer.op, layer.inputs[0], *inputs, **layer.kwargs | {"no_bias": False}))
 
 
 def _obstacle(match: Match, known: Callable[[], Known]) -> str | None:
     graph, norm, layer = match.graph, match.node, match["layer"].node
-    if any(value.consumers or value in graph.output_places() for value in norm.outputs[1:]):
+    if any(map(graph.is_used, norm.outputs[1:])):
         return "its mean or variance is used"
     for value in *layer.inputs[1:], *norm.inputs[1:]:
         if graph.constant(value) is None:
@@ -66,14 +57,3 @@ def _obstacle(match: Match, known: Callable[[], Known]) -> str | None:
     if rank and axis % rank != channels % rank:
         return f"it normalizes axis {axis}, not the layer's channels"
     return None
-
-
-def _scaled(layer: Node, weight: Array, scale: Array) -> Array:
-    if layer.op != "Deconvolution":
-        return weight * scale.reshape(-1, *[1] * (weight.ndim - 1))
-    # A Deconvolution's weight is (inputs, outputs of one group, *kernel), or has the outputs last.
-    groups = layer.kwargs["num_group"]
-    per_input = np.repeat(scale.reshape(groups, -1), len(weight) // groups, axis=0)
-    shape = [len(weight), *[1] * (weight.ndim - 1)]
-    shape[-1 if is_channels_last(layer.kwargs["layout"]) else 1] = -1
-    return weight * per_input.reshape(shape)

@@ -13,7 +13,7 @@ from opserve.primitives.layers.windows import is_channels_last
 @builtin_pass
 def simplify(graph: Graph) -> None:
     """Remove identities, merge chains of reshapes and of transposes, and move Pad into Convolution."""
-    for rewrite in _drop_identities, _merge_reshapes, _merge_transposes, _pad_in_convolution, simplify_onnx:
+    for rewrite in _drop_identities, _merge_reshapes, simplify_onnx, _merge_transposes, _pad_in_convolution:
         rewrite(graph)
 
 
@@ -51,11 +51,13 @@ def _merge_reshapes(graph: Graph) -> None:
 
 
 def _merge_transposes(graph: Graph) -> None:
-    for match in Pattern("transpose", Pattern("transpose", "x", name="inner", shared=True)).find(graph):
-        first, second = match["inner"].node.kwargs["axes"], match.node.kwargs["axes"]
-        reverse = range(len(first or second or ()))[::-1]  # what a transpose without axes does
-        axes = [(first or reverse)[axis] for axis in second or reverse]
-        match.replace(graph.add("transpose", match["x"], axes=axes) if axes else match["x"])
+    for op, order in ("transpose", "axes"), ("onnx::Transpose", "perm"):
+        for match in Pattern(op, Pattern(op, "x", name="inner", shared=True)).find(graph):
+            first, second = match["inner"].node.kwargs[order], match.node.kwargs[order]
+            reverse = range(len(first or second or ()))[::-1]  # what a transpose without an order does
+            axes = [(first or reverse)[axis] % len(reverse) for axis in second or reverse]
+            kwargs = {name: x for name, x in match.node.kwargs.items() if name == "opset"} | {order: axes}
+            match.replace(match["x"] if axes == sorted(axes) else graph.add(op, match["x"], **kwargs))
     for match in Pattern("transpose", "x").find(graph):
         axes = match.node.kwargs["axes"]
         if axes and all(axis % len(axes) == place for place, axis in enumerate(axes)):

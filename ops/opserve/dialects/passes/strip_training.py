@@ -19,7 +19,7 @@ def strip_training(graph: Graph) -> None:
     for match in Pattern("onnx::Dropout", "x").find(graph):
         mode = dict(match.node.roles()).get("training_mode")
         is_on = mode is not None and (graph.constant(mode) is None or graph.constant(mode))
-        if is_on or any(mask.consumers or mask in graph.output_places() for mask in match.node.outputs[1:]):
+        if is_on or any(map(graph.is_used, match.node.outputs[1:])):
             match.skip("its training_mode may be on, or its mask is used")
         else:
             match.replace(match["x"])

@@ -12,7 +12,7 @@ from opserve.passes.fuse_elementwise import Chain
 from opserve.program.form import Step, Symbol
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.rules.products import order_read_in
-from opserve.runtime.rules.spellings import softmax_steps
+from opserve.runtime.rules.spellings import spelled_softmax
 
 _FEWEST_QUERIES = 4  # they fill a vector's lanes
 _MOST_STEPS = 6  # on each side of the softmax
@@ -79,8 +79,8 @@ def _softmax_of(plan: Lowering, scores: Symbol) -> Sequence[Step]:
         kwargs = step.call.kwargs
         is_plain = kwargs["temperature"] in (None, 1) and not kwargs["use_length"]
         return [step] if is_plain and kwargs["axis"] in (-1, axis) else []
-    spelled = softmax_steps(plan, readers[0]) if len(readers) == 2 else None
-    return spelled[1] if spelled and spelled[0] == axis else []
+    spelled = spelled_softmax(plan, readers[0]) if len(readers) == 2 else None
+    return spelled[0].calls[::-1] if spelled and spelled[1] == axis else []
 
 
 def _emit(plan: Lowering, product: Step, before: _Adjusted, after: _Adjusted, last: Step) -> None:

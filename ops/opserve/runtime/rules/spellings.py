@@ -1,56 +1,19 @@
 """Layers that have a kernel, recognised where an exporter or a NumPy function has spelled them out."""
 
-from collections.abc import Sequence
 from functools import partial
-from typing import Any
 
 from opserve.expr.nodes import Apply, FloatImm, Var
 from opserve.kernels.cpu import rows
 from opserve.kernels.cpu.target import LANES
 from opserve.operators.shapes import normalize_axes
 from opserve.program.form import Step, Symbol
+from opserve.program.matching import Fit, Tree, fit_from
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.rules.sequences import over_rows
 
 
-def _axis_of(plan: Lowering, step: Step) -> int | None:
-    """The one axis that a reduction takes, if it keeps it."""
-    axes = normalize_axes(step.call.kwargs["axis"], len(plan.shape(step.reads[0])))
-    return axes[0] if len(axes) == 1 and step.call.kwargs["keepdims"] and plan.suits_kernels(step) else None
-
-
-def _only(plan: Lowering, step: Step | None, op: str, reads: list[Symbol] | None = None) -> Step | None:
-    """The one step that reads this one's output, if it is that operator, and on those values."""
-    following = plan.only_consumer(step.outputs[0]) if step else None
-    return following if following and following.op == op and reads in (None, following.reads) else None
-
-
-def softmax_steps(plan: Lowering, largest: Step) -> tuple[int, list[Any]] | None:
-    """The axis and the steps of `e = exp(x - x.max(axis)); e / e.sum(axis)`, from its first."""
-    axis = _axis_of(plan, largest) if largest.op == "np::max" else None
-    shifted = _only(plan, largest, "np::subtract", largest.reads + largest.outputs)
-    weights = _only(plan, shifted, "np::exp")
-    readers = plan.all_readers(weights.outputs[0]) if weights else []
-    if axis is None or not weights or [step.op for step in readers] != ["np::sum", "np::divide"]:
-        return None
-    total, divided = readers
-    is_divided = _only(plan, total, "np::divide", weights.outputs + total.outputs) is divided
-    return (
-        (axis, [largest, shifted, weights, *readers])
-        if is_divided and _axis_of(plan, total) == axis
-        else None
-    )
-
-
-def softmax(plan: Lowering, largest: Step) -> bool:
-    if not (found := softmax_steps(plan, largest)):
-        return False
-    (axis, steps), x = found, largest.reads[0]
-    if plan.shape(x)[axis] < 2 * LANES or not plan.view(x).has_adjacent(axis):
-        return False
-    plan.absorbed.update(steps)
-    plan.views[steps[-1].outputs[0]] = over_rows(plan, rows.softmax, plan.view(x), axis)
-    return True
+def _np(op: str, *inputs: Tree | str, name: str | None = None) -> Tree:
+    return Tree(lambda plan, step: step.op == f"np::{op}" and plan.suits_kernels(step), inputs, name)
 
 
 def _is_square(plan: Lowering, step: Step) -> bool:
@@ -64,48 +27,71 @@ def _is_square(plan: Lowering, step: Step) -> bool:
     return False
 
 
-def _added_number(plan: Lowering, step: Step | None) -> float | None:
-    formula = step and plan.formula(step)
+_WEIGHTS = _np("exp", _np("subtract", "x", _np("max", "x")), name="weights")
+_SOFTMAX = _np("divide", _WEIGHTS, _np("sum", "weights"))
+
+_CENTRED = _np("subtract", "x", _np("mean", "x"), name="centred")
+_STEADIED = _np("add", _np("mean", Tree(_is_square, ["centred"])), name="steadied")
+_SCORES = _np("divide", _CENTRED, _np("sqrt", _STEADIED), name="scores")
+_LAYER_NORM = _np("add", _np("multiply", _SCORES, "gain"), "shift")
+
+
+def _along_axis(plan: Lowering, tree: Tree, first: Step) -> tuple[Fit, int] | None:
+    """A fit whose reductions all take one axis, and keep it."""
+    fit = fit_from(tree, plan, first)
+    if fit is None or not plan.absorbed.isdisjoint(fit.calls):
+        return None
+    reductions = [step.call.kwargs for step in fit.calls if "keepdims" in step.call.kwargs]
+    axes, *others = {normalize_axes(x["axis"], len(plan.shape(first.reads[0]))) for x in reductions}
+    is_along_one = len(axes) == 1 and not others and all(x["keepdims"] for x in reductions)
+    return (fit, axes[0]) if is_along_one else None
+
+
+def spelled_softmax(plan: Lowering, largest: Step) -> tuple[Fit, int] | None:
+    """The steps and the axis of `e = exp(x - x.max(axis)); e / e.sum(axis)`."""
+    return _along_axis(plan, _SOFTMAX, largest)
+
+
+def softmax(plan: Lowering, largest: Step) -> bool:
+    if not (found := spelled_softmax(plan, largest)):
+        return False
+    (fit, axis), x = found, largest.reads[0]
+    if plan.shape(x)[axis] < 2 * LANES or not plan.view(x).has_adjacent(axis):
+        return False
+    plan.absorbed.update(fit.calls)
+    plan.views[fit.calls[0].outputs[0]] = over_rows(plan, rows.softmax, plan.view(x), axis)
+    return True
+
+
+def _added_number(plan: Lowering, fit: Fit) -> float | None:
+    formula = next(plan.formula(step) for step in fit.calls if fit.named["steadied"] in step.outputs)
     match formula and formula.tree:
         case Apply(operands=(Var(), FloatImm(value=number)) | (FloatImm(value=number), Var())):
             return number
     return None
 
 
-def _with_vector(plan: Lowering, step: Step, op: str, trailing: Sequence[int]) -> tuple[Step, Symbol] | None:
-    """The step that alone takes this one's output, and the vector along the normalized axis that it has."""
-    following, output = _only(plan, step, op), step.outputs[0]
-    others = [x for x in following.reads if x is not output] if following else []
-    if not following or len(others) != 1 or not plan.is_ready(others[0]):
-        return None
-    shape = plan.shape(others[0])
-    is_vector = shape[-len(trailing) :] == trailing and set(shape[: -len(trailing)]) <= {1}
-    return (following, others[0]) if is_vector and len(shape) <= len(plan.shape(output)) else None
+def _is_vector(plan: Lowering, vector: Symbol, x: Symbol, axis: int) -> bool:
+    """Whether it has been computed, and broadcasts along that axis of `x` alone."""
+    shape, rank = plan.shape(vector), len(plan.shape(x))
+    along = tuple(size if place == axis else 1 for place, size in enumerate(plan.shape(x)))
+    return plan.is_ready(vector) and (1,) * (rank - len(shape)) + shape == along
 
 
 def layer_norm(plan: Lowering, mean: Step) -> bool:
     """`c = x - x.mean(axis); c / sqrt((c ** 2).mean(axis) + eps) * gain + shift`."""
-    x, axis = mean.reads[0], _axis_of(plan, mean)
-    centred = _only(plan, mean, "np::subtract", [x, *mean.outputs])
-    readers = list(dict.fromkeys(plan.all_readers(centred.outputs[0]))) if centred else []
-    if axis is None or not centred or len(readers) != 2 or not _is_square(plan, readers[0]):
+    if not (found := _along_axis(plan, _LAYER_NORM, mean)):
         return False
-    variance = _only(plan, readers[0], "np::mean")
-    steadied = _only(plan, variance, "np::add")
-    spread, eps = _only(plan, steadied, "np::sqrt"), _added_number(plan, steadied)
-    divided = spread and _only(plan, spread, "np::divide", centred.outputs + spread.outputs)
-    if not (variance and divided) or eps is None or _axis_of(plan, variance) != axis:
+    (fit, axis), x = found, mean.reads[0]
+    eps, vectors = _added_number(plan, fit), (fit.named["gain"], fit.named["shift"])
+    if eps is None or fit.named["scores"].shape != x.shape:  # a constant of one element may add axes
         return False
-    if plan.shape(divided.outputs[0]) != plan.shape(x):  # a constant of one element may add axes
+    if plan.shape(x)[axis] < LANES or not all(_is_vector(plan, vector, x, axis) for vector in vectors):
         return False
-    trailing = (plan.shape(x)[axis], *[1] * (len(plan.shape(x)) - 1 - axis))
-    scaled = _with_vector(plan, divided, "np::multiply", trailing)
-    shifted = scaled and _with_vector(plan, scaled[0], "np::add", trailing)
-    if not (scaled and shifted) or trailing[0] < LANES or not plan.view(x).has_adjacent(axis):
+    if not plan.view(x).has_adjacent(axis):
         return False
-    steps: list[Any] = [centred, *readers, variance, steadied, spread, scaled[0], shifted[0]]
-    plan.absorbed.update(steps)
-    gamma, beta = (plan.dense(plan.view(vector)) for _, vector in (scaled, shifted))
+    plan.absorbed.update(fit.calls)
+    gamma, beta = (plan.dense(plan.view(vector)) for vector in vectors)
     kernel = partial(rows.layer_norm, gamma=gamma, beta=beta, eps=eps)
-    plan.views[shifted[0].outputs[0]] = over_rows(plan, kernel, plan.view(x), axis)
+    plan.views[fit.calls[0].outputs[0]] = over_rows(plan, kernel, plan.view(x), axis)
     return True

@@ -211,7 +211,7 @@ class GraphWriter:
     def _was_left_out(self, value: Value) -> bool:
         """Whether it is an optional output to which the file gave no name."""
         is_unnamed = bool(value.node.attrs) and name_key(value.index) not in value.node.attrs
-        return is_unnamed and not value.consumers and value not in self.graph.outputs
+        return is_unnamed and not self.graph.is_used(value)
 
     def _write_node(self, node: Node, draft: Draft | None, needs_rules: bool) -> None:
         inputs, outputs = [self.names.get(x, "") for x in node.inputs], [self.names[x] for x in node.outputs]

@@ -4,10 +4,11 @@ from typing import Any
 
 import numpy as np
 
-from opserve.base.arrays import Array, DType
+from opserve.base.arrays import Array
 from opserve.dialects.onnx.passes.editing import add_beside, attributes, onnx_pattern
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import Node
+from opserve.passes.affine import absorbed
 from opserve.passes.pattern import Match
 
 _LAYER = onnx_pattern(("Conv", "ConvTranspose", "Gemm"), name="layer")
@@ -28,15 +29,6 @@ def fold_onnx_affine(graph: Graph) -> None:
         )
         if affine is not None:
             _absorb(match, layer, weights, *affine)
-
-
-def are_held(weight: Array, bias: Array, dtype: DType) -> bool:
-    """Whether folded weights stay finite in the layer's dtype, and don't shrink to where it loses digits."""
-    if dtype.kind != "f":
-        return False
-    info, largest = np.finfo(dtype), np.abs(weight).max(initial=0)
-    is_finite = largest <= info.max and np.abs(bias).max(initial=0) <= info.max
-    return bool(is_finite and not 0 < largest < info.smallest_normal)
 
 
 def _statistics(match: Match, arrays: list[Any]) -> tuple[Array, Array] | None:
@@ -60,24 +52,13 @@ def _per_channel(node: Node, array: Any, rank: int) -> tuple[Array, Array] | Non
 
 
 def _absorb(match: Match, layer: Node, weights: list[Any], scale: Array, shift: Array) -> None:
-    (weight, *bias), kwargs, op_type = weights, attributes(layer), layer.op.removeprefix("onnx::")
+    kwargs, op_type, groups = attributes(layer), layer.op.removeprefix("onnx::"), layer.kwargs.get("group", 1)
     if op_type == "Gemm":
-        channels = weight.shape[0 if layer.kwargs["transB"] else 1]
-        bias, kwargs["beta"] = [layer.kwargs["beta"] * x for x in bias], 1.0
-    else:
-        channels = len(weight) if op_type == "Conv" else weight.shape[1] * layer.kwargs["group"]
+        weights, kwargs["beta"] = [weights[0], *(layer.kwargs["beta"] * x for x in weights[1:])], 1.0
+    has_outputs_first = op_type == "Conv" or layer.kwargs.get("transB")
+    axis, channels = (0, len(weights[0])) if has_outputs_first else (1, weights[0].shape[1] * groups)
     if scale.size not in (1, channels):
         return
     scale, shift = np.broadcast_to(scale, channels), np.broadcast_to(shift, channels)
-    if op_type == "ConvTranspose":  # its weight is (inputs, outputs of one group, *kernel)
-        groups = layer.kwargs["group"]
-        factors = np.repeat(scale.reshape(groups, -1), len(weight) // groups, axis=0)
-    else:
-        factors = scale[None] if op_type == "Gemm" and not layer.kwargs["transB"] else scale
-    factors = factors.reshape(*factors.shape, *[1] * (weight.ndim - factors.ndim))
-    folded = [weight * factors, shift + scale * bias[0] if bias else shift]
-    if not are_held(folded[0], folded[1], weight.dtype):
-        match.skip(f"the weights would leave the range of {weight.dtype}")
-        return
-    inputs = [layer.inputs[0], *(array.astype(weight.dtype) for array in folded)]
-    match.replace(add_beside(match.graph, match.node, op_type, *inputs, **kwargs))
+    if folded := absorbed(match, weights, scale, shift, axis, groups):
+        match.replace(add_beside(match.graph, match.node, op_type, layer.inputs[0], *folded, **kwargs))

@@ -1,4 +1,4 @@
-"""Identities, reshapes, transposes and padding."""
+"""Identities, reshapes and padding."""
 
 from typing import Any
 
@@ -21,12 +21,11 @@ def simplify_onnx(graph: Graph) -> None:
         for node in reversed(graph.nodes):  # so that a node's inputs are still those that are known
             if node.inputs and node.op.startswith("onnx::") and known.expansion(node):
                 _simplify_node(graph, node, known)
-        _merge_transposes(graph)
         _pad_in_convolution(graph)
 
 
 def _simplify_node(graph: Graph, node: Node, known: Known) -> None:
-    if any(value.consumers or value in graph.output_places() for value in node.outputs[1:]):
+    if any(map(graph.is_used, node.outputs[1:])):
         return
     if (same := _passed_on(graph, node, known)) is not None:
         replace_node(graph, node, [same])
@@ -100,18 +99,6 @@ def _spelled(before: Shape | None, after: Shape | None) -> list[Any] | None:
         for size, is_kept in zip(after, kept, strict=True)
     ]
     return spelled if spelled.count(-1) <= 1 else None
-
-
-def _merge_transposes(graph: Graph) -> None:
-    inner = onnx_pattern("Transpose", "x", name="inner", shared=True)
-    for match in onnx_pattern("Transpose", inner).find(graph):
-        first, second = match["inner"].node.kwargs["perm"], match.node.kwargs["perm"]
-        reverse = range(len(first or second or ()))[::-1]  # what a transpose without `perm` does
-        perm = [(first or reverse)[axis] for axis in second or reverse]
-        is_identity = perm == sorted(perm)
-        match.replace(
-            match["x"] if is_identity else add_beside(graph, match.node, "Transpose", match["x"], perm=perm)
-        )
 
 
 def _pad_in_convolution(graph: Graph) -> None:
