@@ -77,6 +77,8 @@ class Derived(Builtin):
     ) -> Sequence[str] | None:
         if self._active_gradients(env):
             return super().declare_backward_dependency(env, out_grads, inputs, outputs)
+        if set(env.wrt) <= set(self.list_indices(env)):
+            return []
         reads = {*self.names_in("reads", env), *self.names_in("indices", env)}
         named = [*self._input_slots(env), *zip(outputs, outputs, strict=True)]
         return [*out_grads, *(name for name, parameter in named if parameter in reads)]
@@ -113,6 +115,11 @@ class Derived(Builtin):
         if undeclared := program.inputs.keys() - {*seeds, *needed.inputs, *needed.outputs}:
             raise Untraceable(f"its gradient reads {sorted(undeclared)}, which `reads` must name")
         return program
+
+
+def each_other(first: str, second: str) -> Callable[..., list[str]]:
+    """`reads` for a product: the gradient of either factor reads the other."""
+    return lambda wrt: [other for name, other in ((first, second), (second, first)) if name in wrt]
 
 
 def _gradient_of(output: str) -> str:

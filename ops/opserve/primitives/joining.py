@@ -57,6 +57,7 @@ def _concat_backward(grad: Array, args_shape: list[tuple[int, ...]], *, dim: int
     return cut(grad, dim, [shape[dim] for shape in args_shape])
 
 
+# Gluon packs an RNN's weights with the second. It keeps its name, since MXNet infers its shapes differently.
 for _name, _aliases in ("Concat", ["concat"]), ("_rnn_param_concat", []):
     _operator = builtin(
         _name,

@@ -54,8 +54,9 @@ sort.register_shape(shape_along_axis)
 
 @sort.register_backward
 def _(grad: Array, data: Array, *, axis: int, xp: Namespace) -> Array:
-    ranks = data.argsort(axis=axis, kind="stable").argsort(axis=axis, kind="stable")
-    return xp.take_along_axis(grad, ranks, axis)
+    unsorted = xp.zeros(data.shape, grad.dtype)
+    xp.put_along_axis(unsorted, data.argsort(axis=axis, kind="stable"), grad, axis)
+    return unsorted
 
 
 @builtin("np::searchsorted", accepts="anything", dtypes=lambda: "int64")

@@ -2,16 +2,19 @@
 
 from typing import Literal, TypeAlias
 
-from opserve.base.arrays import Array, namespace, widened
+from opserve.base.arrays import Array, is_recorded, namespace, widened
 from opserve.base.errors import InvalidInput
+from opserve.operators.batch import leading
+from opserve.operators.builtin import builtin
+from opserve.operators.kwargs import Extent
+from opserve.operators.shapes import Dim
 
 Mode: TypeAlias = Literal["clip", "wrap", "raise"]
 
 _FAR = 2.0**62  # beyond any axis, yet within int64
 
 
-def whole_numbers(indices: Array) -> Array:
-    """Indices as int64, rounded towards zero. NaN counts as far below the range."""
+def _whole_numbers(indices: Array) -> Array:
     if indices.dtype.kind == "f":
         xp = namespace(indices)
         indices = xp.fmin(xp.fmax(indices.astype("float64"), -_FAR), _FAR)
@@ -20,24 +23,38 @@ def whole_numbers(indices: Array) -> Array:
     return indices.astype("int64", copy=False)
 
 
-def checked(indices: Array, low: int, high: int, name: str) -> Array:
-    """Indices as int64, all of which must lie from `low` to `high`."""
-    found = whole_numbers(indices)
-    outside = (found < low) | (found > high)
-    if outside.any():
+def within(indices: Array, *, low: Extent, high: Extent, mode: Mode, name: str = "indices") -> Array:
+    """Indices as int64, from `low` to `high`. They are rounded towards zero, and NaN counts as far below.
+
+    `mode` says what becomes of the others; "wrap" is for a `low` of 0. An error calls them by `name`.
+    """
+    if is_recorded(indices):
+        return _within(indices, low=low, high=high, mode=mode, name=name)
+    if mode == "wrap":
+        return _whole_numbers(indices % (high + 1) if indices.dtype == "uint64" else indices) % (high + 1)
+    found = _whole_numbers(indices)
+    if mode == "clip":
+        return found.clip(low, high)
+    if (outside := (found < low) | (found > high)).any():
         raise InvalidInput(f"{name} must lie from {low} to {high}, got {indices[outside][0].item()}")
     return found
 
 
-def positions(indices: Array, size: int, mode: Mode = "clip") -> Array:
+# A check of values can't be traced, so it is a step of its own.
+_within = builtin(
+    "np::within", shape="(...)->(...)", indices=["indices"], dtypes=lambda: "int64", maps=leading
+)(within)
+
+
+def checked(indices: Array, low: Dim, high: Dim, name: str) -> Array:
+    return within(indices, low=low, high=high, mode="raise", name=name)
+
+
+def positions(indices: Array, size: Dim, mode: Mode = "clip") -> Array:
     """Indices brought onto an axis of this size."""
-    if size == 0 and indices.size:
+    if size == 0 and indices.size != 0:
         raise InvalidInput("can't take elements from an axis of size 0")
-    if mode == "raise":
-        return checked(indices, 0, size - 1, "indices")
-    if mode == "clip":
-        return whole_numbers(indices).clip(0, size - 1)
-    return whole_numbers(indices % size if indices.dtype == "uint64" else indices) % size
+    return within(indices, low=0, high=size - 1, mode=mode)
 
 
 def scatter_add(values: Array, where: Array, outer: int, size: int, inner: int) -> Array:

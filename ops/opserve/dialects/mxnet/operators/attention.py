@@ -4,8 +4,8 @@ A projection has shape (time, batch, heads × parts × size). Its parts are, in 
 queries, keys and values that it holds. Attention maps have shape (batch × heads, query time, key time).
 """
 
-from opserve.base.arrays import Array, namespace, widened
-from opserve.operators.builtin import builtin
+from opserve.base.arrays import Array, widened
+from opserve.composites.derived import derived, each_other
 from opserve.operators.kwargs import Positive
 from opserve.operators.shapes import Dim, Shape, exact_quotient, require_rank
 
@@ -15,17 +15,6 @@ def _split(projection: Array, heads: int, parts: int) -> Array:
     time, batch, width = projection.shape
     split = widened(projection).reshape(time, batch * heads, parts, width // (heads * parts))
     return split.transpose(2, 1, 0, 3)
-
-
-def _join(heads: int, *parts: Array | None) -> Array:
-    """The inverse of `_split`, with zeros for a part that is None."""
-    given = next(part for part in parts if part is not None)
-    stacked, time, size = given.shape
-    joined = namespace(given).zeros_like(given, order="C", shape=(time, stacked, len(parts), size))
-    for index, part in enumerate(parts):
-        if part is not None:
-            joined[:, :, index] = part.swapaxes(0, 1)
-    return joined.reshape(time, stacked // heads, heads * len(parts) * size)
 
 
 def _split_shape(projection: Shape, name: str, heads: int, parts: int) -> tuple[Dim, Dim, Dim]:
@@ -39,18 +28,13 @@ def _scaled(x: Array) -> Array:
     return x / x.shape[-1] ** 0.5
 
 
-@builtin("_contrib_div_sqrt_dim", shape="(...,size)->(...,size)")
+@derived("_contrib_div_sqrt_dim", shape="(...,size)->(...,size)")
 def div_sqrt_dim(data: Array) -> Array:
     """Divide by the square root of the last dimension."""
     return _scaled(data)
 
 
-@div_sqrt_dim.register_backward
-def _(grad: Array) -> Array:
-    return _scaled(grad)
-
-
-@builtin("_contrib_interleaved_matmul_selfatt_qk")
+@derived("_contrib_interleaved_matmul_selfatt_qk", reads=["queries_keys_values"])
 def selfatt_qk(queries_keys_values: Array, *, heads: Positive) -> Array:
     """Self-attention's scores: `queries @ keys.T / sqrt(size)` for each head."""
     queries, keys, _ = _split(queries_keys_values, heads, 3)
@@ -63,16 +47,12 @@ def _(queries_keys_values: Shape, *, heads: int) -> Shape:
     return batch * heads, time, time
 
 
-@selfatt_qk.register_backward
-def _(grad: Array, queries_keys_values: Array, *, heads: int) -> Array:
-    queries, keys, _ = _split(queries_keys_values, heads, 3)
-    return _join(heads, grad @ _scaled(keys), grad.swapaxes(1, 2) @ _scaled(queries), None)
-
-
-@builtin("_contrib_interleaved_matmul_selfatt_valatt")
-def selfatt_valatt(queries_keys_values: Array, attention: Array, *, heads: Positive) -> Array:
+@derived("_contrib_interleaved_matmul_selfatt_valatt", reads=each_other("queries_keys_values", "attention"))
+def selfatt_valatt(
+    queries_keys_values: Array, attention: Array, *, heads: Positive, output_shape: Shape
+) -> Array:
     """Self-attention's result: `attention @ values` for each head, with the heads side by side."""
-    return _join(heads, attention @ _split(queries_keys_values, heads, 3)[2])
+    return (attention @ _split(queries_keys_values, heads, 3)[2]).swapaxes(0, 1).reshape(output_shape)
 
 
 @selfatt_valatt.register_shape
@@ -81,17 +61,7 @@ def _(queries_keys_values: Shape, *, heads: int) -> dict[str, Shape]:
     return {"attention": (batch * heads, time, time), "output": (time, batch, heads * size)}
 
 
-@selfatt_valatt.gradient("queries_keys_values")
-def _(grad: Array, attention: Array, *, heads: int) -> Array:
-    return _join(heads, None, None, attention.swapaxes(1, 2) @ _split(grad, heads, 1)[0])
-
-
-@selfatt_valatt.gradient("attention")
-def _(grad: Array, queries_keys_values: Array, *, heads: int) -> Array:
-    return _split(grad, heads, 1)[0] @ _split(queries_keys_values, heads, 3)[2].swapaxes(1, 2)
-
-
-@builtin("_contrib_interleaved_matmul_encdec_qk")
+@derived("_contrib_interleaved_matmul_encdec_qk", reads=each_other("queries", "keys_values"))
 def encdec_qk(queries: Array, keys_values: Array, *, heads: Positive) -> Array:
     """The scores of one sequence's queries against another's keys: `queries @ keys.T / sqrt(size)`."""
     return _scaled(_split(queries, heads, 1)[0]) @ _split(keys_values, heads, 2)[0].swapaxes(1, 2)
@@ -105,20 +75,10 @@ def _(queries: Shape, keys_values: Shape, *, heads: int) -> dict[str, Shape]:
     return {"keys_values": (key_time, batch, 2 * queries[2]), "output": (batch * heads, time, key_time)}
 
 
-@encdec_qk.gradient("queries")
-def _(grad: Array, keys_values: Array, *, heads: int) -> Array:
-    return _join(heads, grad @ _scaled(_split(keys_values, heads, 2)[0]))
-
-
-@encdec_qk.gradient("keys_values")
-def _(grad: Array, queries: Array, *, heads: int) -> Array:
-    return _join(heads, grad.swapaxes(1, 2) @ _scaled(_split(queries, heads, 1)[0]), None)
-
-
-@builtin("_contrib_interleaved_matmul_encdec_valatt")
-def encdec_valatt(keys_values: Array, attention: Array, *, heads: Positive) -> Array:
+@derived("_contrib_interleaved_matmul_encdec_valatt", reads=each_other("keys_values", "attention"))
+def encdec_valatt(keys_values: Array, attention: Array, *, heads: Positive, output_shape: Shape) -> Array:
     """`attention @ values` over another sequence's values, with the heads side by side."""
-    return _join(heads, attention @ _split(keys_values, heads, 2)[1])
+    return (attention @ _split(keys_values, heads, 2)[1]).swapaxes(0, 1).reshape(output_shape)
 
 
 @encdec_valatt.register_shape
@@ -127,13 +87,3 @@ def _(keys_values: Shape, attention: Shape, *, heads: int) -> dict[str, Shape]:
     require_rank(attention, "attention", 3)
     time = attention[1]
     return {"attention": (batch * heads, time, key_time), "output": (time, batch, heads * size)}
-
-
-@encdec_valatt.gradient("keys_values")
-def _(grad: Array, attention: Array, *, heads: int) -> Array:
-    return _join(heads, None, attention.swapaxes(1, 2) @ _split(grad, heads, 1)[0])
-
-
-@encdec_valatt.gradient("attention")
-def _(grad: Array, keys_values: Array, *, heads: int) -> Array:
-    return _split(grad, heads, 1)[0] @ _split(keys_values, heads, 2)[1].swapaxes(1, 2)

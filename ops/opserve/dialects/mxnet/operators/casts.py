@@ -3,12 +3,20 @@
 from collections.abc import Sequence
 
 from opserve.base.arrays import Array, DType
+from opserve.operators.batch import leading
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Positive
 from opserve.operators.shapes import Shape
 
 
-@builtin("Cast", aliases=["cast"], shape="(...)->(...)", accepts="numbers", dtypes=lambda dtype: dtype)
+@builtin(
+    "Cast",
+    aliases=["cast"],
+    shape="(...)->(...)",
+    accepts="numbers",
+    dtypes=lambda dtype: dtype,
+    maps=leading,
+)
 def cast(data: Array, *, dtype: DType) -> Array:
     """Convert to `dtype`. Floats become integers by truncation."""
     return data.astype(dtype, copy=False)
@@ -23,7 +31,7 @@ def _amp_dtype(data: DType | None, dtype: DType | None) -> DType | None:
     return dtype if _is_adjustable(data) else data
 
 
-@builtin("amp_cast", shape="(...)->(...)", accepts="numbers", dtypes=_amp_dtype)
+@builtin("amp_cast", shape="(...)->(...)", accepts="numbers", dtypes=_amp_dtype, maps=leading)
 def amp_cast(data: Array, *, dtype: DType) -> Array:
     """Convert float16 and float32 to `dtype`, for mixed precision. Other dtypes stay as they are."""
     return data.astype(_amp_dtype(data.dtype, dtype), copy=False)
@@ -53,6 +61,7 @@ def _multicast_outputs(num_outputs: int) -> list[str]:
     accepts="numbers",
     mixed=["data"],
     dtypes=_multicast_dtypes,
+    maps=leading,
     differs="A float64 input has no bearing on the others. In MXNet, it can widen float16 to float64.",
 )
 def amp_multicast(*data: Array, num_outputs: Positive, cast_narrow: bool = False) -> Sequence[Array]:

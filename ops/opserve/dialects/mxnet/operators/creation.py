@@ -4,6 +4,7 @@ import math
 
 from opserve.base.arrays import FLOAT32, Array, DType, Namespace, is_text, placeholder
 from opserve.base.errors import InvalidInput, TooLarge
+from opserve.composites.derived import derived
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.own import Traits
@@ -60,7 +61,7 @@ for _operator in zeros, ones, full:
     _operator.register_shape(_given_shape)
 
 
-@builtin("zeros_like", traits=Traits(shapes_only_from=0), shape="(...)->(...)", accepts="anything")
+@derived("zeros_like", traits=Traits(shapes_only_from=0), shape="(...)->(...)", accepts="anything")
 def zeros_like(data: Array, *, dtype: DType | None = None, xp: Namespace) -> Array:
     """Zeros, in the shape and dtype of the input. Some models pass `dtype`, which has no effect."""
     if is_text(data.dtype):  # the gradient of a graph's text input
@@ -68,7 +69,7 @@ def zeros_like(data: Array, *, dtype: DType | None = None, xp: Namespace) -> Arr
     return xp.zeros(data.shape, data.dtype)
 
 
-@builtin("ones_like", traits=Traits(shapes_only_from=0), shape="(...)->(...)", accepts="anything")
+@derived("ones_like", traits=Traits(shapes_only_from=0), shape="(...)->(...)", accepts="anything")
 def ones_like(data: Array, *, dtype: DType | None = None, xp: Namespace) -> Array:
     """Ones, in the shape and dtype of the input. Some models pass `dtype`, which has no effect."""
     return xp.ones(data.shape, data.dtype)
@@ -119,7 +120,7 @@ def _(*, start: float, stop: float | None, step: float, repeat: int, infer_range
     return (math.ceil(steps) * repeat,)
 
 
-@builtin("_contrib_arange_like", traits=Traits(shapes_only_from=0), accepts="numbers")
+@derived("_contrib_arange_like", traits=Traits(shapes_only_from=0), accepts="numbers")
 def arange_like(
     data: Array,
     *,
@@ -156,7 +157,7 @@ def eye(*, N: Count, M: Count = 0, k: int = 0, dtype: DType = FLOAT32, xp: Names
 eye.register_shape(lambda N, M: (N, M or N))
 
 
-@builtin("shape_array", traits=Traits(shapes_only_from=0), accepts="anything", dtypes=lambda: "int64")
+@derived("shape_array", traits=Traits(shapes_only_from=0), accepts="anything", dtypes=lambda: "int64")
 def shape_array(data: Array, *, xp: Namespace) -> Array:
     """The input's shape, as int64."""
     return xp.asarray(data.shape, "int64")
@@ -165,7 +166,7 @@ def shape_array(data: Array, *, xp: Namespace) -> Array:
 shape_array.register_shape(lambda data: (len(data),))
 
 
-@builtin(
+@derived(
     "size_array",
     traits=Traits(shapes_only_from=0),
     shape="(...)->(1)",

@@ -5,7 +5,7 @@ from typing import Literal, TypeAlias
 
 from opserve.base.arrays import Array, namespace, widened
 from opserve.base.errors import InvalidInput, ShapeMismatch
-from opserve.operators.builtin import builtin
+from opserve.composites.derived import derived, each_other
 from opserve.operators.shapes import Shape, merge, normalize_axis, require_rank, same, show
 
 StorageType: TypeAlias = Literal["default", "csr", "row_sparse"] | None
@@ -23,18 +23,6 @@ def _matmul(lhs: Array, rhs: Array, transpose_a: bool, transpose_b: bool, axis: 
 
     result = matrices(lhs, transpose_a) @ matrices(rhs, transpose_b)
     return result if axis == -2 else xp.moveaxis(result, -2, axis)
-
-
-def _lhs_grad(grad: Array, rhs: Array, transpose_a: bool, transpose_b: bool, axis: int = -2) -> Array:
-    if transpose_a:
-        return _matmul(rhs, grad, transpose_b, True, axis)
-    return _matmul(grad, rhs, False, not transpose_b, axis)
-
-
-def _rhs_grad(grad: Array, lhs: Array, transpose_a: bool, transpose_b: bool, axis: int = -2) -> Array:
-    if transpose_b:
-        return _matmul(grad, lhs, True, transpose_a, axis)
-    return _matmul(lhs, grad, not transpose_a, False, axis)
 
 
 def _matmul_shape(lhs: Shape, rhs: Shape, transpose_a: bool, transpose_b: bool, axis: int = -2) -> Shape:
@@ -59,7 +47,7 @@ def _matrix(operand: Array, sums_first: bool) -> Array:
     return operand.reshape(math.prod(operand.shape[:split]), math.prod(operand.shape[split:]))
 
 
-@builtin("dot", differs=_ALWAYS_DENSE)
+@derived("dot", reads=each_other("lhs", "rhs"), differs=_ALWAYS_DENSE)
 def dot(
     lhs: Array,
     rhs: Array,
@@ -87,26 +75,7 @@ def _(lhs: Shape, rhs: Shape, *, transpose_a: bool, transpose_b: bool) -> Shape:
     return (*rows, *columns) or (1,)
 
 
-def _dot_grad_matrix(
-    grad: Array, lhs: tuple[int, ...], rhs: tuple[int, ...], transpose_a: bool, transpose_b: bool
-) -> Array:
-    rows = math.prod(lhs[1:] if transpose_a else lhs[:-1])
-    return grad.reshape(rows, math.prod(rhs[:-1] if transpose_b else rhs[1:]))
-
-
-@dot.gradient("lhs")
-def _(grad: Array, rhs: Array, lhs_shape: tuple[int, ...], *, transpose_a: bool, transpose_b: bool) -> Array:
-    grad = _dot_grad_matrix(grad, lhs_shape, rhs.shape, transpose_a, transpose_b)
-    return _lhs_grad(grad, _matrix(rhs, not transpose_b), transpose_a, transpose_b).reshape(lhs_shape)
-
-
-@dot.gradient("rhs")
-def _(grad: Array, lhs: Array, rhs_shape: tuple[int, ...], *, transpose_a: bool, transpose_b: bool) -> Array:
-    grad = _dot_grad_matrix(grad, lhs.shape, rhs_shape, transpose_a, transpose_b)
-    return _rhs_grad(grad, _matrix(lhs, transpose_a), transpose_a, transpose_b).reshape(rhs_shape)
-
-
-@builtin("batch_dot", differs=_ALWAYS_DENSE)
+@derived("batch_dot", reads=each_other("lhs", "rhs"), differs=_ALWAYS_DENSE)
 def batch_dot(
     lhs: Array,
     rhs: Array,
@@ -125,21 +94,11 @@ def _(lhs: Shape, rhs: Shape, *, transpose_a: bool, transpose_b: bool) -> Shape:
     return _matmul_shape(lhs, rhs, transpose_a, transpose_b)
 
 
-@batch_dot.gradient("lhs")
-def _(grad: Array, rhs: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
-    return _lhs_grad(grad, rhs, transpose_a, transpose_b)
-
-
-@batch_dot.gradient("rhs")
-def _(grad: Array, lhs: Array, *, transpose_a: bool, transpose_b: bool) -> Array:
-    return _rhs_grad(grad, lhs, transpose_a, transpose_b)
-
-
 def _scaled(array: Array, factor: float) -> Array:
     return array if factor == 1 else factor * array
 
 
-@builtin("_linalg_gemm2", aliases=["linalg_gemm2"])
+@derived("_linalg_gemm2", aliases=["linalg_gemm2"], reads=each_other("A", "B"))
 def gemm2(
     A: Array,
     B: Array,
@@ -153,7 +112,7 @@ def gemm2(
     return _scaled(_matmul(A, B, transpose_a, transpose_b, axis), alpha)
 
 
-@builtin("_linalg_gemm", aliases=["linalg_gemm"])
+@derived("_linalg_gemm", aliases=["linalg_gemm"], reads=each_other("A", "B"))
 def gemm(
     A: Array,
     B: Array,
@@ -176,20 +135,3 @@ def gemm(
 @gemm2.register_shape
 def _(A: Shape, B: Shape, *, transpose_a: bool, transpose_b: bool, axis: int) -> dict[str, Shape]:
     return dict.fromkeys(["C", "output"], _matmul_shape(A, B, transpose_a, transpose_b, axis))
-
-
-@gemm.gradient("A")
-@gemm2.gradient("A")
-def _(grad: Array, B: Array, *, transpose_a: bool, transpose_b: bool, alpha: float, axis: int) -> Array:
-    return _scaled(_lhs_grad(grad, B, transpose_a, transpose_b, axis), alpha)
-
-
-@gemm.gradient("B")
-@gemm2.gradient("B")
-def _(grad: Array, A: Array, *, transpose_a: bool, transpose_b: bool, alpha: float, axis: int) -> Array:
-    return _scaled(_rhs_grad(grad, A, transpose_a, transpose_b, axis), alpha)
-
-
-@gemm.gradient("C")
-def _(grad: Array, *, beta: float) -> Array:
-    return _scaled(grad, beta)

@@ -5,20 +5,11 @@ from typing import Any, Literal, Unpack
 
 import numpy as np
 
-from opserve.base.arrays import Array, DType, Namespace, namespace, widened
-from opserve.operators.builtin import Builtin, Options, builtin
+from opserve.base.arrays import Array, DType, namespace, widened
+from opserve.composites.derived import Derived, derived
+from opserve.operators.builtin import Options
 from opserve.operators.shapes import Shape, maximum, normalize_axes, normalize_axis, product
-from opserve.primitives.axes import (
-    Axes,
-    aligned,
-    reduced_count,
-    remaining_shape,
-    require_elements,
-    shared_out,
-    spread,
-    summed_backwards,
-)
-from opserve.primitives.slopes import product_of_others
+from opserve.primitives.axes import Axes, aligned, reduced_count, remaining_shape, require_elements
 
 
 def _axes(rank: int, axis: Axes | None, exclude: bool = False) -> Axes:
@@ -34,14 +25,10 @@ def reduced_shape(shape: Shape, axes: Axes, keepdims: bool) -> Shape:
     return remaining_shape(shape, axes, keepdims) or (1,)
 
 
-def _mean(data: Array, axes: Axes) -> Array:
-    return data.sum(axes, keepdims=True) / reduced_count(data.shape, axes)
-
-
 def _exact_mean(data: Array, axes: Axes) -> Array:
     """Integers are divided before they are added, so that the sum neither overflows nor is rounded."""
     if data.dtype.kind not in "iu":
-        return _mean(data, axes)
+        return data.sum(axes) / reduced_count(data.shape, axes)
     data, count = _as_64_bits(data), maximum(1, reduced_count(data.shape, axes))
     rest = (data % count).sum(axes)
     floor = (data // count).sum(axes) + rest // count
@@ -56,16 +43,13 @@ def _without_nan(data: Array, replacement: int) -> Array:
     return namespace(data).where(np.isnan(data), replacement, data)
 
 
-def reduction(
+def _reduction(
     name: str,
     doc: str,
     function: Callable[[Array, Axes], Array],
-    slope: Callable[[Array, Axes], Array] | None = None,
     allows_empty: bool = True,
     **options: Unpack[Options],
-) -> Builtin:
-    """Register one row. `slope` gives the result's derivative by each element."""
-
+) -> Derived:
     def forward(
         data: Array,
         *,
@@ -77,8 +61,8 @@ def reduction(
         return function(widened(data), _axes(data.ndim, axis, exclude)).reshape(output_shape)
 
     forward.__doc__ = f"{doc}\n\nIt reduces the axes in `axis`, the others with `exclude`, or by default all."
-    defaults: Any = {"accepts": "numbers"}
-    operator = builtin(name, **defaults | options)(forward)
+    defaults: Any = {"accepts": "numbers", "reads": ["data"]}
+    operator = derived(name, **defaults | options)(forward)
 
     @operator.register_shape
     def _(data: Shape, *, axis: Axes | None, keepdims: bool, exclude: bool) -> Shape:
@@ -87,52 +71,38 @@ def reduction(
             require_elements(data, axes)
         return reduced_shape(data, axes, keepdims)
 
-    if slope is not None:
-
-        @operator.register_backward
-        def _(grad: Array, data: Array, *, axis: Axes | None, exclude: bool) -> Array:
-            axes = _axes(data.ndim, axis, exclude)
-            return aligned(grad, data.shape, axes) * slope(data, axes)
-
     return operator
+
+
+def _extreme(name: str, which: str) -> None:
+    doc = f"The {which} element. Ties each get the whole gradient."
+    operator = _reduction(name, doc, lambda x, axes: getattr(x, name)(axes), False, aliases=[f"{name}_axis"])
+
+    @operator.register_backward
+    def _(grad: Array, data: Array, *, axis: Axes | None, exclude: bool) -> Array:
+        axes = _axes(data.ndim, axis, exclude)
+        return aligned(grad, data.shape, axes) * (data == getattr(data, name)(axes, keepdims=True))
 
 
 _FINITE_AT_ZERO = "The gradient is right where an element is 0; MXNet's is NaN there."
 
-# fmt: off
-total = reduction("sum", "The sum.", lambda x, axes: x.sum(axes), aliases=["sum_axis"])
-mean = reduction("mean", "The arithmetic mean; for integers, rounded towards zero.", _exact_mean)
-reduction("nansum", "The sum, with NaN counted as 0.", lambda x, axes: _without_nan(x, 0).sum(axes),
-          lambda x, axes: ~np.isnan(x))
-reduction("prod", "The product.", lambda x, axes: x.prod(axes),
-          product_of_others, differs=_FINITE_AT_ZERO)
-reduction("nanprod", "The product, with NaN counted as 1.", lambda x, axes: _without_nan(x, 1).prod(axes),
-          lambda x, axes: product_of_others(_without_nan(x, 1), axes) * ~np.isnan(x),
-          differs=_FINITE_AT_ZERO)
-reduction("max", "The largest element. Ties each get the whole gradient.", lambda x, axes: x.max(axes),
-          lambda x, axes: x == x.max(axes, keepdims=True), allows_empty=False, aliases=["max_axis"])
-reduction("min", "The smallest element. Ties each get the whole gradient.", lambda x, axes: x.min(axes),
-          lambda x, axes: x == x.min(axes, keepdims=True), allows_empty=False, aliases=["min_axis"])
-# fmt: on
+_extreme("max", "largest")
+_extreme("min", "smallest")
+_reduction("sum", "The sum.", lambda x, axes: x.sum(axes), reads=[], aliases=["sum_axis"])
+_reduction("mean", "The arithmetic mean; for integers, rounded towards zero.", _exact_mean, reads=[])
+_reduction("prod", "The product.", lambda x, axes: x.prod(axes), differs=_FINITE_AT_ZERO)
+_reduction("nansum", "The sum, with NaN counted as 0.", lambda x, axes: _without_nan(x, 0).sum(axes))
+_reduction(
+    "nanprod",
+    "The product, with NaN counted as 1.",
+    lambda x, axes: _without_nan(x, 1).prod(axes),
+    differs=_FINITE_AT_ZERO,
+)
 
 
-@total.register_backward
-def _(grad: Array, data_shape: tuple[int, ...], *, axis: Axes | None, exclude: bool) -> Array:
-    return spread(grad, data_shape, _axes(len(data_shape), axis, exclude)).copy()
-
-
-@mean.register_backward
-def _(grad: Array, data_shape: tuple[int, ...], *, axis: Axes | None, exclude: bool) -> Array:
-    return shared_out(grad, data_shape, _axes(len(data_shape), axis, exclude)).copy()
-
-
-def _length(data: Array, axes: Axes) -> Array:
-    """The Euclidean norm, in float64 so that the squares don't overflow."""
-    return np.sqrt(np.square(data, dtype="float64").sum(axes, keepdims=True))
-
-
-@builtin(
+@derived(
     "norm",
+    reads=["data"],
     accepts="numbers",
     dtypes=lambda data, out_dtype: data if out_dtype is None else out_dtype,
     differs="The gradient of a norm of 0 is 0; MXNet's is NaN.",
@@ -148,8 +118,8 @@ def norm(
 ) -> Array:
     """The L1 or L2 norm of the elements along `axis`, or by default of all."""
     axes = _axes(data.ndim, axis)
-    if ord == 2:
-        return _length(data, axes).reshape(output_shape)
+    if ord == 2:  # in float64, so that the squares don't overflow
+        return np.sqrt(np.square(data, dtype="float64").sum(axes)).reshape(output_shape)
     is_whole = data.dtype.kind in "iu" and (out_dtype is None or out_dtype.kind in "iu")
     sizes = np.abs(_as_64_bits(data)) if is_whole else np.abs(data, dtype="float64")
     return sizes.sum(axes).reshape(output_shape)
@@ -160,24 +130,17 @@ def _(data: Shape, *, axis: Axes | None, keepdims: bool) -> Shape:
     return reduced_shape(data, _axes(len(data), axis), keepdims)
 
 
-@norm.register_backward
-def _(grad: Array, data: Array, *, ord: int, axis: Axes | None) -> Array:
-    axes = _axes(data.ndim, axis)
-    grad = aligned(grad, data.shape, axes)
-    if ord == 1:
-        return grad * np.sign(data)
-    length = _length(data, axes)
-    return grad / (length + (length == 0)) * data
-
-
-@builtin("moments", outputs=["output0", "output1"], differs="`axes` may be left out, to mean all.")
+@derived(
+    "moments", outputs=["output0", "output1"], reads=["data"], differs="`axes` may be left out, to mean all."
+)
 def moments(
     data: Array, *, axes: Axes | None = None, keepdims: bool = False, output_shape: Shape
 ) -> tuple[Array, Array]:
     """The mean and the biased variance along `axes`."""
     data, axes = widened(data), _axes(data.ndim, axes)
-    center = _mean(data, axes)
-    return center.reshape(output_shape), _mean(np.square(data - center), axes).reshape(output_shape)
+    count = reduced_count(data.shape, axes)
+    center = data.sum(axes, keepdims=True) / count
+    return center.reshape(output_shape), (np.square(data - center).sum(axes) / count).reshape(output_shape)
 
 
 @moments.register_shape
@@ -185,18 +148,11 @@ def _(data: Shape, *, axes: Axes | None, keepdims: bool) -> list[Shape]:
     return [reduced_shape(data, _axes(len(data), axes), keepdims)] * 2
 
 
-@moments.register_backward
-def _(grads: list[Array], data: Array, *, axes: Axes | None) -> Array:
-    data, axes = widened(data), _axes(data.ndim, axes)
-    mean_grad, variance_grad = (aligned(grad, data.shape, axes) for grad in grads)
-    return (mean_grad + 2 * variance_grad * (data - _mean(data, axes))) / reduced_count(data.shape, axes)
-
-
 def _running_dtype(a: DType | None, dtype: DType | None) -> DType | str | None:
     return ("int64" if a == "bool" else a) if dtype is None else dtype
 
 
-@builtin("_np_cumsum", aliases=["cumsum"], accepts="numbers", dtypes=_running_dtype)
+@derived("_np_cumsum", aliases=["cumsum"], accepts="numbers", dtypes=_running_dtype)
 def cumsum(a: Array, *, axis: int | None = None, dtype: DType | None = None) -> Array:
     """The running sum along `axis`, or by default over the flattened data, after conversion to `dtype`."""
     return widened(a if dtype is None else a.astype(dtype, copy=False)).cumsum(axis)
@@ -208,8 +164,3 @@ def _(a: Shape, *, axis: int | None) -> Shape:
         return (product(a),)
     normalize_axis(axis, len(a))
     return a
-
-
-@cumsum.register_backward
-def _(grad: Array, a_shape: Shape, *, axis: int | None, xp: Namespace) -> Array:
-    return summed_backwards(grad, axis=axis, xp=xp).reshape(a_shape)

@@ -4,10 +4,14 @@ from typing import Literal, TypeAlias
 
 import numpy as np
 
-from opserve.base.arrays import Array, Namespace, namespace
+from opserve.base.arrays import Array, Namespace, is_recorded, namespace
 from opserve.base.errors import InvalidInput
+from opserve.composites.derived import derived
 from opserve.dialects.mxnet.operators.reductions import reduced_shape
+from opserve.operators.batch import Batch, along
 from opserve.operators.builtin import builtin
+from opserve.operators.call import applied
+from opserve.operators.function import as_list
 from opserve.operators.shapes import Dim, Shape, normalize_axis, product, require, require_rank, with_dim
 from opserve.primitives.axes import require_elements
 
@@ -19,27 +23,36 @@ _LARGEST_EXACT_INDEX = {"uint8": 2**8 - 1, "float16": 2**11, "float32": 2**24, "
 _NO_ROUNDING = "An index that the data's dtype can't hold is an error; MXNet rounds it."
 
 
+def _along_axis(batch: Batch) -> list[Array]:
+    """The rule for many rows. Without an axis, each row is flattened."""
+    data, axis = batch.inputs[0], batch.call.kwargs["axis"]
+    flat = data.reshape(batch.count, product(data.shape[1:]))
+    results = as_list(batch.apply(flat, axis=1) if axis is None else along("axis")(batch))
+    return [x.reshape(batch.count, *spec.shape) for x, spec in zip(results, batch.specs, strict=True)]
+
+
 def _as_data(indices: Array, data: Array) -> Array:
     """Indices in the data's dtype."""
     held = indices.astype(data.dtype)
-    if data.size > _LARGEST_EXACT_INDEX.get(data.dtype.name, 1) and (lost := held != indices).any():
+    is_exempt = is_recorded(data) or data.size <= _LARGEST_EXACT_INDEX.get(data.dtype.name, 1)
+    if not is_exempt and (lost := held != indices).any():
         raise InvalidInput(f"{data.dtype} can't hold the index {int(indices[lost][0])}; cast the data first")
     return held
 
 
-@builtin("argmax", accepts="numbers", differs=_NO_ROUNDING)
+@builtin("argmax", accepts="numbers", maps=_along_axis, differs=_NO_ROUNDING)
 def argmax(data: Array, *, axis: int | None = None, keepdims: bool = False, output_shape: Shape) -> Array:
     """The index of the first largest element along `axis`, or in the flattened data, in the data's dtype."""
     return _as_data(data.argmax(axis).reshape(output_shape), data)
 
 
-@builtin("argmin", accepts="numbers", differs=_NO_ROUNDING)
+@builtin("argmin", accepts="numbers", maps=_along_axis, differs=_NO_ROUNDING)
 def argmin(data: Array, *, axis: int | None = None, keepdims: bool = False, output_shape: Shape) -> Array:
     """The index of the first smallest element along `axis`, or in the flattened data, in the data's dtype."""
     return _as_data(data.argmin(axis).reshape(output_shape), data)
 
 
-@builtin("argmax_channel", accepts="numbers", differs=_NO_ROUNDING)
+@builtin("argmax_channel", accepts="numbers", keeps_rows=lambda: True, differs=_NO_ROUNDING)
 def argmax_channel(data: Array) -> Array:
     """`argmax` along axis 1."""
     return _as_data(data.argmax(1), data)
@@ -111,7 +124,7 @@ def _require_exact_indices(length: Dim, dtype: str) -> None:
         require(length <= largest + 1, f"{dtype} can index at most {largest + 1} elements, got {length}")
 
 
-@builtin("sort", accepts="numbers", outputs=["output0"])
+@derived("sort", accepts="numbers", outputs=["output0"], reads=["data"])
 def sort(data: Array, *, axis: int | None = -1, is_ascend: bool = True, xp: Namespace) -> Array:
     """Sort along `axis`, or with `axis=None` the flattened data."""
     ordered = xp.sort(_keys(_rows(data, axis), is_ascend), axis=-1)
@@ -123,12 +136,7 @@ def _(data: Shape, *, axis: int | None) -> Shape:
     return _sorted_shape(data, axis)[0]
 
 
-@sort.register_backward
-def _(grad: Array, data: Array, *, axis: int | None, is_ascend: bool) -> Array:
-    return _put_back(_rows(grad, axis), _order(_rows(data, axis), is_ascend), data, axis)
-
-
-@builtin("argsort", accepts="numbers", dtypes=lambda dtype: dtype, differs=_STABLE)
+@builtin("argsort", accepts="numbers", maps=_along_axis, dtypes=lambda dtype: dtype, differs=_STABLE)
 def argsort(
     data: Array, *, axis: int | None = -1, is_ascend: bool = True, dtype: IndexType = "float32"
 ) -> Array:
@@ -153,6 +161,7 @@ _TOPK_OUTPUTS = {
 
 @builtin(
     "topk",
+    maps=_along_axis,
     accepts="numbers",
     outputs=["output", "output0", "output1"],
     active_outputs=lambda ret_typ: _TOPK_OUTPUTS[ret_typ],
@@ -194,7 +203,8 @@ def _(data: Shape, *, axis: int | None, k: int, ret_typ: TopkResult, dtype: str)
 
 @topk.gradient(when=lambda ret_typ: ret_typ in ("value", "both"))
 def _(output0_grad: Array, data: Array, *, axis: int | None, k: int, is_ascend: bool) -> Array:
-    return _put_back(_rows(output0_grad, axis), _order(_rows(data, axis), is_ascend, k), data, axis)
+    order = applied(topk, _rows(data, axis), k=k, is_ascend=is_ascend, dtype="int64")
+    return _put_back(_rows(output0_grad, axis), order, data, axis)
 
 
 topk.gradient(when=lambda ret_typ: ret_typ in ("indices", "mask"))(lambda: ())

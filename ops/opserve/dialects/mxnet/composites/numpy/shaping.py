@@ -1,6 +1,6 @@
 """Operators that reshape, reorder, join and cut."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Literal
 
 from opserve.base.errors import InvalidInput
@@ -8,52 +8,20 @@ from opserve.base.limits import limits
 from opserve.composites.base import composite
 from opserve.composites.subgraphs import numbered_outputs
 from opserve.dialects.mxnet.composites.numpy.common import RIGHT_GRADIENT, Ints, as_dtype, define, promoted
+from opserve.dialects.mxnet.operators.shaping.reshape import decoded
 from opserve.operators.kwargs import Count
-from opserve.operators.shapes import Dim, Shape, exact_quotient, product, same
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.stand_in import apply
 from opserve.tracing.symbolic import numpy as np
 
-_INFER, _COPY, _SKIP, _COPY_REST, _MERGE, _SPLIT = -1, -2, -3, -4, -5, -6
+_COPY = -2
+_CODES = {_COPY: "copy", -3: "skip", -4: "copy the rest", -5: "merge", -6: "split"}
 
 
 @composite("_np_reshape")
 def reshape(a: Tensor, *, newshape: Ints, order: Literal["C"] = "C") -> Tensor:
     """Give the elements a new shape. One size may be -1, for whatever is left over."""
     return a.reshape(newshape)
-
-
-def _decoded(codes: Sequence[int], source: Shape) -> list[Dim]:
-    pending, unused = iter(codes), iter(source)
-    sizes: list[Dim] = []
-
-    def use() -> Dim:
-        if (size := next(unused, None)) is None:
-            raise InvalidInput(f"newshape refers to more dimensions than the {len(source)} that there are")
-        return size
-
-    for code in pending:
-        if code == _COPY:
-            sizes.append(use())
-        elif code == _SKIP:
-            same(use(), 1, "a dimension that -3 skips, and 1,")
-        elif code == _COPY_REST:
-            sizes += unused
-        elif code == _MERGE:
-            sizes.append(product([use(), use()]))
-        elif code == _SPLIT:
-            whole, parts = use(), (next(pending, 0), next(pending, 0))
-            if max(parts) < 1 or min(parts) < _INFER or 0 in parts:
-                raise InvalidInput("-6 in newshape must be followed by two sizes, of which one may be -1")
-            split = [exact_quotient(whole, max(parts), "a split size") if x == _INFER else x for x in parts]
-            same(product(split), whole, "the product of the sizes after -6, and the size that they split,")
-            sizes += split
-        elif code >= _INFER:
-            sizes.append(code)
-            next(unused, None)
-        else:
-            raise InvalidInput(f"newshape takes sizes and the codes -1 to -6, got {code}")
-    return sizes
 
 
 @composite("_npx_reshape", aliases=["_npi_reshape"])
@@ -66,8 +34,7 @@ def reshape_by_codes(
     over, -2 copies one, -3 skips one of size 1, -4 copies all that remain, -5 merges two, and -6 splits one
     into the two sizes that follow.
     """
-    way = -1 if reverse else 1
-    return a.reshape(_decoded(newshape[::way], a.shape[::way])[::way])
+    return a.reshape(decoded(newshape, _CODES, a.shape, reverse, "newshape"))
 
 
 @composite("_np_squeeze")

@@ -1,24 +1,18 @@
 """Look-ups by index, and their inverses."""
 
-import math
 from typing import Literal
 
-from opserve.base.arrays import FLOAT32, Array, DType, Namespace, namespace
+from opserve.base.arrays import FLOAT32, Array, DType, Namespace
 from opserve.base.errors import ShapeMismatch
+from opserve.composites.derived import derived
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.shapes import Shape, normalize_axis, require_rank, same, show, with_dim
 from opserve.operators.solver import PartialShape
-from opserve.primitives.positions import Mode, checked, positions, scatter_add, whole_numbers
+from opserve.primitives.positions import Mode, checked, positions, within
 
 
-def _take_gradient(grad: Array, where: Array, shape: tuple[int, ...], axis: int) -> Array:
-    axis %= len(shape)
-    outer, inner = math.prod(shape[:axis]), math.prod(shape[axis + 1 :])
-    return scatter_add(grad, where, outer, shape[axis], inner).reshape(shape)
-
-
-@builtin("take", accepts="numbers", indices=["indices"])
+@derived("take", accepts="numbers", indices=["indices"])
 def take(a: Array, indices: Array, *, axis: int = 0, mode: Mode = "clip") -> Array:
     """The slices along an axis that `indices` name. `mode` says what becomes of those out of range."""
     return a.take(positions(indices, a.shape[axis], mode), axis)
@@ -29,12 +23,7 @@ def _(a: Shape, indices: Shape, *, axis: int) -> Shape:
     return with_dim(a, normalize_axis(axis, len(a)), *indices)
 
 
-@take.gradient("a")
-def _(grad: Array, indices: Array, a_shape: tuple[int, ...], *, axis: int, mode: Mode) -> Array:
-    return _take_gradient(grad, positions(indices, a_shape[axis], mode), a_shape, axis)
-
-
-@builtin(
+@derived(
     "Embedding",
     shape="(...),(input_dim,output_dim)->(...,output_dim)",
     accepts="numbers",
@@ -55,24 +44,7 @@ def embedding(
     return weight.take(positions(data, input_dim), 0)
 
 
-@embedding.gradient("weight")
-def _(grad: Array, data: Array, *, input_dim: int, output_dim: int) -> Array:
-    return _take_gradient(grad, positions(data, input_dim), (input_dim, output_dim), axis=0)
-
-
-def _one_per_line(index: Array, shape: tuple[int, ...], axis: int, mode: Mode) -> Array:
-    """The position on each line along the axis, shaped for `take_along_axis`."""
-    return positions(index, shape[axis], mode).reshape(with_dim(shape, axis % len(shape), 1))
-
-
-def _pick_gradient(grad: Array, where: Array, shape: tuple[int, ...], axis: int) -> Array:
-    xp = namespace(grad)
-    whole = xp.zeros(shape, grad.dtype)
-    xp.put_along_axis(whole, where, grad.reshape(where.shape), axis)
-    return whole
-
-
-@builtin("pick", aliases=["choose_element_0index"], accepts="numbers", indices=["index"])
+@derived("pick", aliases=["choose_element_0index"], accepts="numbers", indices=["index"])
 def pick(
     data: Array,
     index: Array,
@@ -84,7 +56,8 @@ def pick(
     xp: Namespace,
 ) -> Array:
     """One element from each line along an axis. `index` has data's shape, with that axis absent or 1."""
-    return xp.take_along_axis(data, _one_per_line(index, data.shape, axis, mode), axis).reshape(output_shape)
+    lines = positions(index, data.shape[axis], mode).reshape(with_dim(data.shape, axis % data.ndim, 1))
+    return xp.take_along_axis(data, lines, axis).reshape(output_shape)
 
 
 @pick.register_shape
@@ -95,12 +68,7 @@ def _(data: Shape, index: Shape | None = None, *, axis: int, keepdims: bool) -> 
     return {"index": kept if index_keeps else dropped, "output": kept if keepdims else dropped}
 
 
-@pick.gradient("data")
-def _(grad: Array, index: Array, data_shape: tuple[int, ...], *, axis: int, mode: Mode) -> Array:
-    return _pick_gradient(grad, _one_per_line(index, data_shape, axis, mode), data_shape, axis)
-
-
-@builtin(
+@derived(
     "batch_take",
     shape="(n,k),(n)->(n)",
     accepts="numbers",
@@ -109,15 +77,10 @@ def _(grad: Array, index: Array, data_shape: tuple[int, ...], *, axis: int, mode
 )
 def batch_take(a: Array, indices: Array, *, xp: Namespace) -> Array:
     """`a[i, indices[i]]` for each row of a matrix. An index out of range gives the nearest element."""
-    return a[xp.arange(len(a)), positions(indices, a.shape[1])]
+    return a[xp.arange(a.shape[0]), positions(indices, a.shape[1])]
 
 
-@batch_take.gradient("a")
-def _(grad: Array, indices: Array, a_shape: tuple[int, ...]) -> Array:
-    return _pick_gradient(grad, _one_per_line(indices, a_shape, 1, "clip"), a_shape, axis=1)
-
-
-@builtin("one_hot", shape="(...)->(...,depth)", indices=["indices"], dtypes=lambda dtype: dtype)
+@derived("one_hot", shape="(...)->(...,depth)", indices=["indices"], dtypes=lambda dtype: dtype)
 def one_hot(
     indices: Array,
     *,
@@ -128,11 +91,8 @@ def one_hot(
     xp: Namespace,
 ) -> Array:
     """A new last axis that holds `on_value` at each index, if that is in range, and `off_value` elsewhere."""
-    columns = whole_numbers(indices).ravel()
-    rows = xp.flatnonzero((columns >= 0) & (columns < depth))
-    output = xp.full((indices.size, depth), off_value, dtype)
-    output[rows, columns[rows]] = xp.full((), on_value, dtype)
-    return output.reshape(*indices.shape, depth)
+    is_on = within(indices, low=-1, high=depth, mode="clip")[..., None] == xp.arange(depth)
+    return xp.where(is_on, xp.full((), on_value, dtype), xp.full((), off_value, dtype))
 
 
 one_hot.flat()
@@ -149,12 +109,12 @@ def _addressed_shape(whole: Shape, indices: Shape) -> Shape:
 
 def _coordinates(indices: Array, shape: tuple[int, ...]) -> tuple[Array, ...]:
     return tuple(
-        checked(indices[axis], -size, size - 1, f"indices[{axis}]") % size
+        checked(indices[axis], -size, size - 1, f"indices[{axis}]")
         for axis, size in enumerate(shape[: len(indices)])
     )
 
 
-@builtin("gather_nd", accepts="numbers", indices=["indices"])
+@derived("gather_nd", accepts="numbers", indices=["indices"])
 def gather_nd(data: Array, indices: Array) -> Array:
     """`data[indices[0], indices[1], ...]`. Negative indices count from the end."""
     return data[_coordinates(indices, data.shape)]
@@ -163,17 +123,10 @@ def gather_nd(data: Array, indices: Array) -> Array:
 gather_nd.register_shape(lambda data, indices: _addressed_shape(data, indices))
 
 
-@gather_nd.gradient("data")
-def _(grad: Array, indices: Array, data_shape: tuple[int, ...], *, xp: Namespace) -> Array:
-    addressed, rest = data_shape[: len(indices)], data_shape[len(indices) :]
-    where = xp.ravel_multi_index(_coordinates(indices, data_shape), addressed)
-    return scatter_add(grad, where, 1, math.prod(addressed), math.prod(rest)).reshape(data_shape)
-
-
-@builtin("scatter_nd", accepts="numbers", indices=["indices"])
+@derived("scatter_nd", accepts="numbers", indices=["indices"])
 def scatter_nd(data: Array, indices: Array, *, shape: tuple[Count, ...], xp: Namespace) -> Array:
     """Zeros, with `output[indices[0], indices[1], ...] = data`. Where indices repeat, any one wins."""
-    output = xp.zeros(shape, data.dtype)
+    output = xp.zeros_like(data, shape=shape)
     output[_coordinates(indices, shape)] = data
     return output
 
@@ -183,6 +136,7 @@ scatter_nd.register_shape(lambda indices, shape: {"data": _addressed_shape(shape
 
 @scatter_nd.gradient("data")
 def _(grad: Array, indices: Array) -> Array:
+    """As in MXNet, also those that didn't win have a gradient."""
     return grad[_coordinates(indices, grad.shape)]
 
 

@@ -1,12 +1,12 @@
 """Larger tensors made from smaller ones: broadcast, tiled, repeated or padded."""
 
 from collections.abc import Sequence
-from itertools import chain
+from itertools import zip_longest
 from typing import Literal
 
-from opserve.base.arrays import Array, Namespace, sum_to_shape, widened
+from opserve.base.arrays import Array, Namespace
 from opserve.base.errors import InvalidInput, ShapeMismatch
-from opserve.operators.builtin import builtin
+from opserve.composites.derived import derived
 from opserve.operators.kwargs import Count
 from opserve.operators.own import Traits
 from opserve.operators.shapes import (
@@ -19,10 +19,10 @@ from opserve.operators.shapes import (
     show,
     with_dim,
 )
-from opserve.primitives.slices import on_axis, stretched
+from opserve.primitives.slices import stretched
 
 
-@builtin("broadcast_to", accepts="anything")
+@derived("broadcast_to", accepts="anything")
 def broadcast_to(data: Array, *, shape: tuple[Count, ...] = (), output_shape: Shape, xp: Namespace) -> Array:
     """Stretch axes of size 1 to the sizes in `shape`, where 0 leaves an axis as it is."""
     return xp.broadcast_to(data, output_shape)
@@ -34,10 +34,7 @@ def _(data: Shape, *, shape: tuple[int, ...]) -> Shape:
     return stretched(data, tuple(size or dim for size, dim in zip(shape, data, strict=True)))
 
 
-broadcast_to.register_backward(lambda grad, data_shape: sum_to_shape(grad, data_shape))
-
-
-@builtin("broadcast_axis", aliases=["broadcast_axes"], accepts="anything")
+@derived("broadcast_axis", aliases=["broadcast_axes"], accepts="anything")
 def broadcast_axis(
     data: Array,
     *,
@@ -61,10 +58,7 @@ def _(data: Shape, *, axis: tuple[int, ...], size: tuple[int, ...]) -> Shape:
     return tuple(dims)
 
 
-broadcast_axis.register_backward(lambda grad, data_shape: sum_to_shape(grad, data_shape))
-
-
-@builtin("broadcast_like", traits=Traits(shapes_only_from=1), accepts="anything", mixed=["rhs"])
+@derived("broadcast_like", traits=Traits(shapes_only_from=1), accepts="anything", mixed=["rhs"])
 def broadcast_like(
     lhs: Array,
     rhs: Array,
@@ -90,39 +84,21 @@ def _(lhs: Shape, rhs: Shape, *, lhs_axes: tuple[int, ...] | None, rhs_axes: tup
     return stretched(lhs, tuple(dims))
 
 
-broadcast_like.register_backward(lambda grad, lhs_shape: sum_to_shape(grad, lhs_shape))
-
-
-def _tiling(shape: Shape, reps: tuple[int, ...]) -> list[Shape]:
-    """Each axis of the result as (copies, size of one), with the shorter of the two led by 1s."""
-    extra = len(reps) - len(shape)
-    return list(zip((1,) * -extra + reps, (1,) * extra + shape, strict=True))
-
-
-@builtin("tile", accepts="anything")
-def tile(data: Array, *, reps: tuple[Count, ...], output_shape: Shape, xp: Namespace) -> Array:
+@derived("tile", accepts="anything")
+def tile(data: Array, *, reps: tuple[Count, ...], xp: Namespace) -> Array:
     """Lay copies of the whole tensor side by side, `reps` of them along each of the last axes."""
-    tiling = _tiling(data.shape, reps)
-    one = data.reshape([dim for _, size in tiling for dim in (1, size)])
-    return xp.broadcast_to(one, tuple(chain.from_iterable(tiling))).reshape(output_shape)
+    return xp.tile(data, reps)
 
 
 @tile.register_shape
 def _(data: Shape, *, reps: tuple[int, ...]) -> Shape:
-    return tuple(map(product, _tiling(data, reps)))
+    return tuple(map(product, zip_longest(data[::-1], reps[::-1], fillvalue=1)))[::-1]
 
 
-@tile.register_backward
-def _(grad: Array, data_shape: Shape, *, reps: tuple[int, ...]) -> Array:
-    copies = widened(grad).reshape(tuple(chain.from_iterable(_tiling(data_shape, reps))))
-    return copies.sum(axis=tuple(range(0, copies.ndim, 2))).reshape(data_shape)
-
-
-@builtin("repeat", accepts="anything")
-def repeat(data: Array, *, repeats: Count, axis: int | None = None, output_shape: Shape) -> Array:
+@derived("repeat", accepts="anything")
+def repeat(data: Array, *, repeats: Count, axis: int | None = None) -> Array:
     """Repeat each element in place along an axis; by default, along the flattened tensor."""
-    # NumPy counts through the repeats even where there is nothing to copy.
-    return data.repeat(repeats, axis) if data.size else data.reshape(output_shape)
+    return data.repeat(repeats, axis)
 
 
 @repeat.register_shape
@@ -133,19 +109,13 @@ def _(data: Shape, *, repeats: int, axis: int | None) -> Shape:
     return with_dim(data, axis, data[axis] * repeats)
 
 
-@repeat.register_backward
-def _(grad: Array, data_shape: Shape, *, repeats: int, axis: int | None) -> Array:
-    after = len(data_shape) if axis is None else axis % len(data_shape) + 1
-    return widened(grad).reshape(*data_shape[:after], repeats, *data_shape[after:]).sum(axis=after)
-
-
 def _margins(pad_width: Sequence[int]) -> list[tuple[int, int]]:
     return list(zip(pad_width[::2], pad_width[1::2], strict=True))
 
 
-@builtin(
+@derived(
     "Pad",
-    keeps_rows=lambda: True,
+    keeps_rows=lambda pad_width: not any(pad_width[:2]),
     aliases=["pad"],
     accepts="numbers",
     differs="Pads any axis of any tensor; MXNet pads only the spatial axes of 4-d and 5-d ones.",
@@ -178,23 +148,3 @@ def _(data: Shape, *, mode: str, pad_width: tuple[int, ...]) -> Shape:
             require(dim >= least, f"{mode} padding by {margins} needs a size of at least {least}, got {dim}")
         dims.append(dim + sum(margins))
     return tuple(dims)
-
-
-@pad.register_backward
-def _(grad: Array, *, mode: str, pad_width: tuple[int, ...], xp: Namespace) -> Array:
-    grad = widened(grad)
-    # Strip one axis at a time, adding each margin to the elements that it was copied from.
-    for axis, (before, after) in enumerate(_margins(pad_width)):
-        end = grad.shape[axis] - after
-        head, tail = grad[on_axis(axis, 0, before)], grad[on_axis(axis, end, None)]
-        grad = grad[on_axis(axis, before, end)]
-        if mode == "constant" or before == after == 0:
-            continue
-        grad = grad.copy()
-        if mode == "edge":
-            grad[on_axis(axis, 0, 1)] += head.sum(axis, keepdims=True)
-            grad[on_axis(axis, -1, None)] += tail.sum(axis, keepdims=True)
-        else:
-            grad[on_axis(axis, 1, before + 1)] += xp.flip(head, axis)
-            grad[on_axis(axis, -1 - after, -1)] += xp.flip(tail, axis)
-    return grad

@@ -7,7 +7,7 @@ from typing import Any
 from opserve.base.arrays import Array, Namespace
 from opserve.base.errors import InvalidInput
 from opserve.base.limits import limits
-from opserve.operators.builtin import builtin
+from opserve.composites.derived import derived
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.own import Traits
 from opserve.operators.shapes import (
@@ -23,10 +23,8 @@ from opserve.operators.shapes import (
 from opserve.primitives.joining import common_shape, cut
 from opserve.primitives.slices import embed, on_axis
 
-# Gluon packs an RNN's weights with the second. It keeps its name, since MXNet infers its shapes differently.
 
-
-@builtin("stack", accepts="anything")
+@derived("stack", accepts="anything")
 def stack(*args: Array, axis: int = 0, xp: Namespace) -> Array:
     """Join inputs of one shape along a new axis."""
     return xp.stack(args, axis)
@@ -41,9 +39,6 @@ def _(*args: Shape | None, axis: int) -> dict[str, Shape]:
     axis = normalize_axis(axis, len(common) + 1)
     inputs = {f"arg{index}": common for index in range(len(args))}
     return inputs | {"output": (*common[:axis], len(args), *common[axis:])}
-
-
-stack.register_backward(lambda grad, axis, xp: list(xp.moveaxis(grad, axis, 0)))
 
 
 def _numbered_outputs(count: int) -> list[str]:
@@ -63,12 +58,7 @@ def _squeezed(parts: list[Array], axis: int, squeeze_axis: bool) -> list[Array]:
     return [part.squeeze(axis) if squeeze_axis and part.ndim > 1 else part for part in parts]
 
 
-def _rejoin(grads: Sequence[Array], data_shape: Shape, *, axis: int, xp: Namespace) -> Array:
-    was_squeezed = grads[0].ndim < len(data_shape)
-    return xp.stack(grads, axis) if was_squeezed else xp.concatenate(grads, axis)
-
-
-@builtin(
+@derived(
     "SliceChannel",
     traits=Traits(moves="view"),
     aliases=["split"],
@@ -89,9 +79,6 @@ def _(data: Shape, *, num_outputs: int, axis: int, squeeze_axis: bool) -> list[S
     return _part_shapes(data, axis, [size] * num_outputs, squeeze_axis)
 
 
-split.register_backward(_rejoin)
-
-
 def _uneven_outputs(indices: tuple[int, ...], sections: int) -> list[str]:
     if not sections and (not indices or sorted(indices) != list(indices)):
         raise InvalidInput(f"without sections, indices must give each part's start in order, got {indices}")
@@ -105,7 +92,7 @@ def _uneven_sizes(size: Any, indices: tuple[int, ...], sections: int) -> list[An
     return [end - begin for begin, end in pairwise([*indices, size])]
 
 
-@builtin("_split_v2", accepts="anything", active_outputs=_uneven_outputs)
+@derived("_split_v2", accepts="anything", active_outputs=_uneven_outputs)
 def split_unevenly(
     data: Array, *, indices: tuple[Count, ...], axis: int = 1, squeeze_axis: bool = False, sections: Count = 0
 ) -> list[Array]:
@@ -122,8 +109,11 @@ def _(data: Shape, *, indices: tuple[int, ...], axis: int, squeeze_axis: bool, s
     return _part_shapes(data, axis, _uneven_sizes(data[axis], indices, sections), squeeze_axis)
 
 
+@split.gradient()
 @split_unevenly.gradient()
 def _(grads: Sequence[Array], data_shape: tuple[int, ...], *, axis: int, xp: Namespace) -> Array:
-    joined = _rejoin(grads, data_shape, axis=axis, xp=xp)
+    """One join, where the trace would write each part into a copy of the whole."""
+    was_squeezed = grads[0].ndim < len(data_shape)
+    joined = xp.stack(grads, axis) if was_squeezed else xp.concatenate(grads, axis)
     skipped = data_shape[axis] - joined.shape[axis]  # whatever lies before the first index
     return embed(joined, data_shape, on_axis(axis, skipped, None)) if skipped else joined

@@ -1,11 +1,10 @@
 """The same elements in another order."""
 
 from opserve.base.arrays import Array, Namespace
-from opserve.base.errors import InvalidInput
 from opserve.composites.derived import derived
 from opserve.operators.kwargs import Positive
 from opserve.operators.own import Traits
-from opserve.operators.shapes import Shape, exact_quotient, normalize_axis, require_rank
+from opserve.operators.shapes import Shape, exact_quotient, normalize_axes, normalize_axis, require_rank
 
 
 @derived(
@@ -36,27 +35,35 @@ def reverse(data: Array, *, axis: tuple[int, ...], xp: Namespace) -> Array:
 
 @reverse.register_shape
 def _(data: Shape, *, axis: tuple[int, ...]) -> Shape:
-    if len({normalize_axis(each, len(data)) for each in axis}) < len(axis):
-        raise InvalidInput(f"axis must name each dimension at most once, got {axis}")
+    normalize_axes(axis, len(data))
     return data
 
 
 @derived("depth_to_space", accepts="anything")
-def depth_to_space(data: Array, *, block_size: Positive) -> Array:
+def depth_to_space(data: Array, *, block_size: Positive, output_shape: Shape) -> Array:
     """Spread the channels of NCHW data over square blocks of pixels, as ONNX's DepthToSpace in DCR mode."""
-    require_rank(data.shape, "data", 4)
-    batch, channels, height, width = data.shape
+    blocks = data.reshape(output_shape[0], block_size, block_size, output_shape[1], *data.shape[2:])
+    return blocks.transpose(0, 3, 4, 1, 5, 2).reshape(output_shape)
+
+
+@depth_to_space.register_shape
+def _(data: Shape, *, block_size: int) -> Shape:
+    require_rank(data, "data", 4)
+    batch, channels, height, width = data
     depth = exact_quotient(channels, block_size**2, "the number of channels")
-    blocks = data.reshape(batch, block_size, block_size, depth, height, width)
-    return blocks.transpose(0, 3, 4, 1, 5, 2).reshape(batch, depth, height * block_size, width * block_size)
+    return batch, depth, height * block_size, width * block_size
 
 
 @derived("space_to_depth", accepts="anything")
-def space_to_depth(data: Array, *, block_size: Positive) -> Array:
+def space_to_depth(data: Array, *, block_size: Positive, output_shape: Shape) -> Array:
     """Gather square blocks of pixels of NCHW data into channels: the inverse of `depth_to_space`."""
-    require_rank(data.shape, "data", 4)
-    batch, depth, height, width = data.shape
+    blocks = data.reshape(*data.shape[:2], output_shape[2], block_size, output_shape[3], block_size)
+    return blocks.transpose(0, 3, 5, 1, 2, 4).reshape(output_shape)
+
+
+@space_to_depth.register_shape
+def _(data: Shape, *, block_size: int) -> Shape:
+    require_rank(data, "data", 4)
+    batch, channels, height, width = data
     rows = exact_quotient(height, block_size, "the height")
-    columns = exact_quotient(width, block_size, "the width")
-    blocks = data.reshape(batch, depth, rows, block_size, columns, block_size)
-    return blocks.transpose(0, 3, 5, 1, 2, 4).reshape(batch, depth * block_size**2, rows, columns)
+    return batch, channels * block_size**2, rows, exact_quotient(width, block_size, "the width")

@@ -1,11 +1,11 @@
 """The same elements in the same order, under another shape."""
 
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 
 from opserve.base.arrays import Array
 from opserve.base.errors import InvalidInput, ShapeMismatch
-from opserve.operators.builtin import builtin
+from opserve.composites.derived import derived
 from opserve.operators.own import Traits
 from opserve.operators.shapes import (
     Dim,
@@ -18,11 +18,8 @@ from opserve.operators.shapes import (
     show,
 )
 
-_COPY, _INFER, _COPY_REST, _MERGE, _SPLIT = 0, -1, -2, -3, -4
-
-
-def _restore_shape(grad: Array, data_shape: Shape) -> Array:
-    return grad.reshape(data_shape)
+_INFER = -1
+_CODES = {0: "copy", -2: "copy the rest", -3: "merge", -4: "split"}
 
 
 def _fit(source: Shape, wanted: Sequence[Dim | None], factors: Counter[Dim] | None = None) -> Shape:
@@ -47,44 +44,48 @@ def _fit(source: Shape, wanted: Sequence[Dim | None], factors: Counter[Dim] | No
     return tuple(given)
 
 
-def _decode(codes: Sequence[int], source: Shape) -> tuple[list[Dim | None], Counter[Dim]]:
-    """The dimensions that `Reshape`'s codes stand for, and the source's own after any splits."""
-    pending, unused, factors = iter(codes), iter(source), Counter(source)
+def decoded(
+    codes: Sequence[int], meanings: Mapping[int, str], source: Shape, reverse: bool, name: str
+) -> Shape:
+    """The shape that the kwarg `name` stands for. Its codes walk along the source's dimensions."""
+    order = -1 if reverse else 1
+    pending, unused, factors = iter(codes[::order]), iter(source[::order]), Counter(source)
     dims: list[Dim | None] = []
 
     def use() -> Dim:
         if (dim := next(unused, None)) is None:
-            raise ShapeMismatch(f"shape refers to more dimensions than the {len(source)} that data has")
+            raise ShapeMismatch(f"{name} refers to more dimensions than the {len(source)} that data has")
         return dim
 
     for code in pending:
-        if code == _COPY:
-            dims.append(use())
-        elif code == _COPY_REST:
-            dims += unused
-        elif code == _MERGE:
-            dims.append(product([use(), use()]))
-        elif code == _SPLIT:
-            parts = _split(whole := use(), pending)
-            dims += parts
-            factors[whole] -= 1
-            factors.update(parts)
-        elif code >= _INFER:
-            dims.append(None if code == _INFER else code)
-            next(unused, None)
-        else:
-            raise InvalidInput(f"shape takes sizes and the codes 0 to -4, got {code}")
-    return dims, factors
+        match meanings.get(code):
+            case "copy":
+                dims.append(use())
+            case "skip":
+                same(use(), 1, f"a dimension that {code} skips, and 1,")
+            case "copy the rest":
+                dims += unused
+            case "merge":
+                dims.append(product([use(), use()]))
+            case "split":
+                whole, sizes = use(), (next(pending, 0), next(pending, 0))
+                if not all(size > 0 or size == _INFER for size in sizes):
+                    raise InvalidInput(
+                        f"{code} in {name} must be followed by two positive sizes, of which one may be -1"
+                    )
+                dims += (parts := _fit((whole,), [None if size == _INFER else size for size in sizes]))
+                factors[whole] -= 1
+                factors.update(parts)
+            case _ if code >= _INFER:
+                dims.append(None if code == _INFER else code)
+                next(unused, None)
+            case _:
+                known = f"{max(_INFER, *meanings)} to {min(meanings)}"
+                raise InvalidInput(f"{name} takes sizes and the codes {known}, got {code}")
+    return _fit(source, dims[::order], factors)
 
 
-def _split(dim: Dim, codes: Iterator[int]) -> Shape:
-    parts = next(codes, 0), next(codes, 0)
-    if not all(part > 0 or part == _INFER for part in parts):
-        raise InvalidInput("-4 in shape must be followed by two positive sizes, of which one may be -1")
-    return _fit((dim,), [None if part == _INFER else part for part in parts])
-
-
-@builtin(
+@derived(
     "Reshape",
     traits=Traits(moves="reshape"),
     aliases=["reshape"],
@@ -116,19 +117,14 @@ def _(
     data: Shape, *, shape: tuple[int, ...], reverse: bool, target_shape: tuple[int, ...], keep_highest: bool
 ) -> Shape:
     if shape:
-        order = -1 if reverse else 1
-        dims, factors = _decode(shape[::order], data[::order])
-        return _fit(data, dims[::order], factors)
+        return decoded(shape, _CODES, data, reverse, "shape")
     if not target_shape:
         raise InvalidInput("kwarg 'shape' must have at least one dimension")
     kept = data[:1] if keep_highest else ()
     return _fit(data, [*kept, *(size if size > 0 else None for size in target_shape[len(kept) :])])
 
 
-reshape.register_backward(_restore_shape)
-
-
-@builtin("Flatten", traits=Traits(moves="reshape"), aliases=["flatten"], accepts="anything")
+@derived("Flatten", traits=Traits(moves="reshape"), aliases=["flatten"], accepts="anything")
 def flatten(data: Array, *, output_shape: Shape) -> Array:
     """Merge all axes after the first."""
     return data.reshape(output_shape)
@@ -140,10 +136,7 @@ def _(data: Shape) -> Shape:
     return data[0], product(data[1:])
 
 
-flatten.register_backward(_restore_shape)
-
-
-@builtin("expand_dims", traits=Traits(moves="reshape"), accepts="anything")
+@derived("expand_dims", traits=Traits(moves="reshape"), accepts="anything")
 def expand_dims(data: Array, *, axis: int, output_shape: Shape) -> Array:
     """Insert an axis of size 1, which is `axis` of the result."""
     return data.reshape(output_shape)
@@ -155,10 +148,7 @@ def _(data: Shape, *, axis: int) -> Shape:
     return *data[:axis], 1, *data[axis:]
 
 
-expand_dims.register_backward(_restore_shape)
-
-
-@builtin("squeeze", traits=Traits(moves="reshape"), accepts="anything")
+@derived("squeeze", traits=Traits(moves="reshape"), accepts="anything")
 def squeeze(data: Array, *, axis: tuple[int, ...] | None = None, output_shape: Shape) -> Array:
     """Remove the given axes of size 1, or all of them. If none is left, the shape is (1,)."""
     return data.reshape(output_shape)
@@ -176,10 +166,7 @@ def _(data: Shape, *, axis: tuple[int, ...] | None) -> Shape | None:
     return tuple(dim for each, dim in enumerate(data) if each not in removed) or (1,)
 
 
-squeeze.register_backward(_restore_shape)
-
-
-@builtin(
+@derived(
     "reshape_like", traits=Traits(moves="reshape", shapes_only_from=1), accepts="anything", mixed=["rhs"]
 )
 def reshape_like(
@@ -216,6 +203,3 @@ def _(
     first, last = _axis_range("lhs", lhs_begin, lhs_end, len(lhs))
     wanted = rhs[slice(*_axis_range("rhs", rhs_begin, rhs_end, len(rhs)))]
     return *lhs[:first], *_fit(lhs[first:last], wanted), *lhs[last:]
-
-
-reshape_like.register_backward(lambda grad, lhs_shape: grad.reshape(lhs_shape))

@@ -8,20 +8,18 @@ import msgspec
 
 from opserve.base.arrays import Array, Namespace
 from opserve.base.errors import InvalidInput
-from opserve.operators.builtin import builtin
+from opserve.composites.derived import derived
 from opserve.operators.kwargs import Count
 from opserve.operators.own import Traits
 from opserve.operators.shapes import (
     Shape,
-    maximum,
-    minimum,
     normalize_axis,
     require,
     require_rank,
     show,
     with_dim,
 )
-from opserve.primitives.slices import Index, embed, on_axis, window_of, window_shape
+from opserve.primitives.slices import Index, on_axis, window_of, window_shape
 
 _Bounds: TypeAlias = tuple[int | None, ...]
 
@@ -30,7 +28,7 @@ def _box(corner: Sequence[int], shape: Sequence[int]) -> Index:
     return tuple(slice(start, start + size) for start, size in zip_longest(corner, shape, fillvalue=0))
 
 
-@builtin("slice_axis", traits=Traits(moves="view"), accepts="anything")
+@derived("slice_axis", traits=Traits(moves="view"), accepts="anything")
 def slice_axis(data: Array, *, axis: int, begin: int, end: int | None) -> Array:
     """The elements from `begin` up to `end` along one axis. Both must lie within it."""
     return data[on_axis(axis, begin, end)]
@@ -47,12 +45,7 @@ def _(data: Shape, *, axis: int, begin: int, end: int | None) -> Shape:
     return with_dim(data, axis, stop - start)
 
 
-@slice_axis.register_backward
-def _(grad: Array, data_shape: Shape, *, axis: int, begin: int, end: int | None) -> Array:
-    return embed(grad, data_shape, on_axis(axis, begin, end))
-
-
-@builtin("slice", traits=Traits(moves="view"), aliases=["crop"], accepts="anything")
+@derived("slice", traits=Traits(moves="view"), aliases=["crop"], accepts="anything")
 def strided_slice(data: Array, *, begin: _Bounds, end: _Bounds, step: _Bounds = ()) -> Array:
     """Python's `data[begin:end:step]` on each of the leading axes."""
     return data[window_of(begin, end, step)]
@@ -65,12 +58,7 @@ def _(data: Shape, *, begin: _Bounds, end: _Bounds, step: _Bounds) -> Shape:
     return window_shape(data, begin, end, step)
 
 
-@strided_slice.register_backward
-def _(grad: Array, data_shape: Shape, *, begin: _Bounds, end: _Bounds, step: _Bounds) -> Array:
-    return embed(grad, data_shape, window_of(begin, end, step))
-
-
-@builtin(
+@derived(
     "slice_like", traits=Traits(moves="view", shapes_only_from=1), accepts="anything", mixed=["shape_like"]
 )
 def slice_like(
@@ -93,15 +81,7 @@ def _(data: Shape, shape_like: Shape, *, axes: tuple[int, ...]) -> Shape:
     return tuple(dims)
 
 
-slice_like.register_backward(lambda grad, data_shape: embed(grad, data_shape, _box((), grad.shape)))
-
-
-def _crop_box(whole: Sequence[int], part: Sequence[int], offset: Sequence[int], center: bool) -> Index:
-    corner = [(whole[axis] - part[axis]) // 2 for axis in (2, 3)] if center else offset
-    return _box((0, 0, *corner), part)
-
-
-@builtin("Crop", traits=Traits(moves="view", shapes_only_from=1), accepts="anything")
+@derived("Crop", traits=Traits(moves="view", shapes_only_from=1), accepts="anything")
 def crop(
     *args: Array,
     num_args: Annotated[int, msgspec.Meta(ge=1, le=2)],
@@ -114,7 +94,9 @@ def crop(
 
     The cut starts at `offset`, as (y, x), unless `center_crop` is set.
     """
-    return args[0][_crop_box(args[0].shape, output_shape, offset, center_crop)]
+    data = args[0]
+    corner = [(data.shape[axis] - output_shape[axis]) // 2 for axis in (2, 3)] if center_crop else offset
+    return data[_box((0, 0, *corner), output_shape)]
 
 
 @crop.register_shape
@@ -132,36 +114,11 @@ def _(*args: Shape | None, offset: tuple[int, int], h_w: tuple[int, int], center
     return *data[:2], *size
 
 
-@crop.register_backward
-def _(grad: Array, args_shape: list[tuple[int, ...]], *, offset: tuple[int, int], center_crop: bool) -> Array:
-    return embed(grad, args_shape[0], _crop_box(args_shape[0], grad.shape, offset, center_crop))
-
-
-@builtin("diag", accepts="anything")
+@derived("diag", accepts="anything")
 def diag(data: Array, *, k: int = 0, axis1: int = 0, axis2: int = 1, xp: Namespace) -> Array:
     """The diagonal `k` steps above the main one, across two axes, as a new last axis.
 
     Given a vector, the square matrix that has it on that diagonal.
     """
+    require_rank(data.shape, "data", at_least=1)
     return xp.diag(data, k) if data.ndim == 1 else data.diagonal(k, axis1, axis2)
-
-
-@diag.register_shape
-def _(data: Shape, *, k: int, axis1: int, axis2: int) -> Shape:
-    require_rank(data, "data", at_least=1)
-    if len(data) == 1:
-        return (data[0] + abs(k),) * 2
-    rows, columns = normalize_axis(axis1, len(data), "axis1"), normalize_axis(axis2, len(data), "axis2")
-    if rows == columns:
-        raise InvalidInput(f"axis1 and axis2 must be different axes, got {axis1} and {axis2}")
-    length = minimum(data[rows] - max(-k, 0), data[columns] - max(k, 0))
-    return *(dim for axis, dim in enumerate(data) if axis not in (rows, columns)), maximum(length, 0)
-
-
-@diag.register_backward
-def _(grad: Array, data_shape: Shape, *, k: int, axis1: int, axis2: int, xp: Namespace) -> Array:
-    if len(data_shape) == 1:
-        return grad.diagonal(k)
-    whole, steps = xp.zeros(data_shape, grad.dtype), xp.arange(grad.shape[-1])
-    xp.moveaxis(whole, (axis1, axis2), (-2, -1))[..., steps + max(-k, 0), steps + max(k, 0)] = grad
-    return whole

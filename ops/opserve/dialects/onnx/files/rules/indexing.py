@@ -16,6 +16,17 @@ _REDUCTIONS = {"set": None, "add": "add", "multiply": "mul", "maximum": "max", "
 _WHOLE = slice(None, None, 1)
 
 
+@exports("np::within")
+def within(indices: Tensor, *, low: Any, high: Any, mode: str) -> Tensor:
+    """A model can't refuse an index. A float that int64 can't hold stays beyond every axis."""
+    if indices.dtype.kind == "f":
+        indices = emit("Clip", widened(indices), *np.array([-(2**62), 2**62], widened(indices).dtype))
+    places = indices.astype("int64", copy=False)
+    if mode == "clip":
+        return emit("Clip", places, as_stand_in(low), as_stand_in(high))
+    return places % (high + 1) if mode == "wrap" else places
+
+
 @exports("np::gather")
 def gather(data: Tensor, *indices: Tensor, axis: int) -> Tensor:
     places = [x.astype("int64", copy=False) for x in indices]

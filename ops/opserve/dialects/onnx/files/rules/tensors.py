@@ -2,7 +2,6 @@
 
 from typing import Any
 
-from opserve.base.arrays import widened
 from opserve.dialects.onnx.files.lowering import emit, exports
 from opserve.dialects.onnx.files.rules.dtypes import held
 from opserve.dialects.onnx.files.rules.own_code import own_code
@@ -77,17 +76,6 @@ def pad(data: Tensor, *, mode: str, pad_width: tuple[int, ...], constant_value: 
     return emit("Pad", held("Pad", data), np.array(pad_width[::2] + pad_width[1::2]), value, mode=mode)
 
 
-@exports("repeat")
-def repeat(data: Tensor, *, repeats: int, axis: int | None) -> Tensor:
-    return data.repeat(repeats, axis)
-
-
-@exports("argmax", "argmin", "argmax_channel")
-def position_of_extreme(data: Tensor, *, call: Call, outputs: Any) -> Tensor:
-    find = data.argmin if call.operator.name == "argmin" else data.argmax
-    return find(call.kwargs.get("axis", 1)).reshape(outputs[0].shape)
-
-
 @exports("topk", "sort", "argsort")
 def topk(data: Tensor, *, axis: int | None, is_ascend: bool, call: Call) -> Any:
     rows, axis = (data.ravel(), 0) if axis is None else (data, axis % data.ndim)
@@ -98,76 +86,3 @@ def topk(data: Tensor, *, axis: int | None, is_ascend: bool, call: Call) -> Any:
         zeros, ones = np.zeros_like(rows), np.ones_like(places, data.dtype)
         return emit("ScatterElements", zeros, places, ones, axis=axis).reshape(data.shape)
     return places if wanted == "indices" else [along(rows, places, axis), places]
-
-
-def whole_numbers(indices: Tensor) -> Tensor:
-    """A float that int64 can't hold stays beyond every axis."""
-    if indices.dtype.kind == "f":
-        indices = emit("Clip", widened(indices), *np.array([-(2**62), 2**62], widened(indices).dtype))
-    return indices.astype("int64", copy=False)
-
-
-def _positions(indices: Tensor, size: Any, mode: str = "clip") -> Tensor:
-    places = whole_numbers(indices)
-    if mode == "clip":
-        return emit("Clip", places, np.array(0), as_stand_in(size - 1))
-    return places % size if mode == "wrap" else places
-
-
-@exports("take")
-def take(a: Tensor, indices: Tensor, *, axis: int, mode: str) -> Tensor:
-    return a.take(_positions(indices, a.shape[axis], mode), axis)
-
-
-@exports("Embedding")
-def embedding(data: Tensor, weight: Tensor) -> Tensor:
-    return take(weight, data, axis=0, mode="clip")
-
-
-@exports("pick", "batch_take")
-def pick(data: Tensor, index: Tensor, *, call: Call, outputs: Any) -> Tensor:
-    axis = call.kwargs.get("axis", 1) % data.ndim
-    places = _positions(index, data.shape[axis], call.kwargs.get("mode", "clip"))
-    lines = places.reshape(*data.shape[:axis], 1, *data.shape[axis + 1 :])
-    return along(data, lines, axis).reshape(outputs[0].shape)
-
-
-@exports("one_hot")
-def one_hot(indices: Tensor, *, depth: int, on_value: float, off_value: float, dtype: Any) -> Tensor:
-    values = (np.full((), value, dtype) for value in (on_value, off_value))
-    return np.where(whole_numbers(indices)[..., None] == np.arange(depth), *values)
-
-
-@exports("gather_nd")
-def gather_nd(data: Tensor, indices: Tensor) -> Tensor:
-    return emit("GatherND", data, np.moveaxis(indices.astype("int64", copy=False), 0, -1))
-
-
-@exports("scatter_nd")
-def scatter_nd(data: Tensor, indices: Tensor, *, shape: Any) -> Tensor:
-    result = np.zeros_like(data, shape=shape)
-    result[tuple(indices.astype("int64", copy=False))] = data
-    return result
-
-
-@exports("SequenceMask")
-def sequence_mask(data: Tensor, lengths: Tensor = None, *, value: float, axis: int) -> Tensor:
-    if lengths is None:
-        return data
-    within = (np.arange(data.shape[axis])[:, None] < whole_numbers(lengths)).swapaxes(0, axis)
-    return np.where(np.expand_dims(within, range(2, data.ndim)), data, np.full((), value, data.dtype))
-
-
-@exports("SequenceLast")
-def sequence_last(data: Tensor, lengths: Tensor = None, *, axis: int) -> Tensor:
-    steps = data.swapaxes(0, axis)
-    return steps[-1] if lengths is None else steps[lengths.astype("int64") - 1, np.arange(lengths.size)]
-
-
-@exports("SequenceReverse")
-def sequence_reverse(data: Tensor, lengths: Tensor = None, *, axis: int) -> Tensor:
-    if lengths is None:
-        return np.flip(data, axis)
-    steps, ends = np.arange(data.shape[axis])[:, None], lengths.astype("int64", copy=False)
-    source = np.where(steps < ends, ends - 1 - steps, steps)
-    return data.swapaxes(0, axis)[source, np.arange(lengths.size)].swapaxes(0, axis)
