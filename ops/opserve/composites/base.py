@@ -1,18 +1,17 @@
 """`Composite`: what lets an operator with only a `body` be called alone, inferred and differentiated."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, Unpack, cast
+from typing import Any, cast
 
 from opserve.base.arrays import Array
 from opserve.execution.engine import Engine
 from opserve.execution.interpreter import interpreted
 from opserve.execution.runner import Request, Runner
 from opserve.operators.base import DTypes, EnvArguments, Shapes
-from opserve.operators.builtin import Builtin, Options
+from opserve.operators.builtin import Builtin
 from opserve.operators.differences import is_floating
 from opserve.operators.function import FunctionOperator, as_list
 from opserve.operators.own import Env, OwnOperator
-from opserve.operators.registry import registry
 from opserve.operators.resources import Random, inner_seed
 from opserve.program.form import Symbol
 from opserve.tracing.draws import Draws
@@ -127,15 +126,9 @@ class FunctionComposite(Composite, FunctionOperator):
 
 
 class BuiltinComposite(FunctionComposite, Builtin):
+    """A built-in whose function is traced. It needs no shape rule, dtypes or backward."""
+
     device_arrays = False
 
 
-def composite(name: str, **options: Unpack[Options]) -> Callable[[Callable[..., Any]], BuiltinComposite]:
-    """`@builtin`, for a function that is traced. It needs no shape rule, dtypes or backward."""
-
-    def decorate(function: Callable[..., Any]) -> BuiltinComposite:
-        operator = BuiltinComposite(function, name, **options)
-        registry.add_builtin(operator, options.get("aliases", ()))
-        return operator
-
-    return decorate
+composite = BuiltinComposite.define

@@ -5,20 +5,20 @@ than a composite, and passes, planners and the ONNX writer still know it.
 """
 
 from collections.abc import Callable, Sequence
-from typing import Any, Unpack, cast
+from typing import Any, cast
 
 import numpy as np
 
 from opserve.base.arrays import FLOAT32, Array, is_recorded
 from opserve.base.budget import Cache, Cost
 from opserve.base.specs import Spec, is_fixed
-from opserve.operators.base import EnvArguments, Shapes
+from opserve.expr.nodes import Undecidable
+from opserve.operators.base import DTypes, EnvArguments, Shapes
 from opserve.operators.batch import Batch
-from opserve.operators.builtin import Builtin, Options
+from opserve.operators.builtin import Builtin
 from opserve.operators.call import Call, Context
 from opserve.operators.differences import is_floating
 from opserve.operators.own import Env
-from opserve.operators.registry import registry
 from opserve.operators.solver import Solver
 from opserve.program.form import Program, Symbol
 from opserve.program.interpreter import Interpreted
@@ -50,18 +50,24 @@ class Derived(Builtin):
         with Solver():
             return self._traced(call, inputs, call.expect(inputs))
 
-    def infer_shape(self, env: EnvArguments, shapes: Shapes) -> tuple[Shapes, Shapes]:
-        call = cast(Env, env).call
+    def infer_together(
+        self, env: EnvArguments, shapes: Shapes, dtypes: DTypes
+    ) -> tuple[Shapes, DTypes] | None:
         if self._signature or self._shape_rule or None in shapes:
-            return super().infer_shape(env, shapes)
-
-        def infer() -> list[Any]:
-            return [y.shape for y in self._traced(call, [Spec(x, FLOAT32) for x in shapes]).outputs]
-
-        if not all(map(is_fixed, shapes)):
-            return shapes, infer()
-        key = (call.key, *shapes)
-        return shapes, _shapes.get(key) or _shapes.put(key, infer())
+            return None
+        call, output_dtypes = cast(Env, env).call, self.infer_type(env, dtypes)
+        specs = [
+            Spec(x, FLOAT32 if dtype is None else dtype) for x, dtype in zip(shapes, dtypes, strict=True)
+        ]
+        key = (call.key, *specs) if all(map(is_fixed, shapes)) else None
+        if (found := _shapes.get(key)) is None:
+            try:
+                found = [y.shape for y in self._traced(call, specs).outputs]
+            except Undecidable:
+                return None
+            if key:
+                _shapes.put(key, found)
+        return found, output_dtypes
 
     def on_batch(self, env: EnvArguments, batch: Batch) -> Any:
         if (results := super().on_batch(env, batch)) is not None:
@@ -131,12 +137,4 @@ def _spliced(program: Program, given: dict[str, Any]) -> list[StandIn]:
     return [*map(StandIn, current_trace().splice(program, symbols))]
 
 
-def derived(name: str, **options: Unpack[Options]) -> Callable[[Callable[..., Any]], Derived]:
-    """`@builtin`, for a function that runs on stand-ins too."""
-
-    def decorate(function: Callable[..., Any]) -> Derived:
-        operator = Derived(function, name, **options)
-        registry.add_builtin(operator, options.get("aliases", ()))
-        return operator
-
-    return decorate
+derived = Derived.define

@@ -1,8 +1,8 @@
 """`@builtin`: `@op` with the extras that MXNet's own operators need."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import partial
-from typing import Any, Literal, TypedDict, Unpack
+from typing import Any, Literal, Self, TypedDict, Unpack
 
 import numpy as np
 
@@ -40,7 +40,7 @@ class Options(TypedDict, total=False):
     # Arguments that the outputs vary with, and that MXNet gives no gradient. Asking for one is an error.
     withheld: Sequence[str] | Callable[..., Sequence[str]]
     # For `@derived`: the inputs and outputs that its gradient needs, beside the indices. Takes `wrt` too.
-    reads: Sequence[str] | Callable[..., Sequence[str]]
+    reads: Collection[str] | Callable[..., Collection[str]]
     mixed: Sequence[str]  # inputs whose dtype may differ from the others'
     # Takes inputs' dtypes by name too, and gives one dtype or a list. By default, the inputs' own.
     dtypes: Callable[..., Any]
@@ -79,6 +79,17 @@ class Builtin(FunctionOperator):
             self._hooks = {key: Hook(value, offered) for key, value in asked.items()}
         self._map_rule = options.get("maps")
         self._is_plain &= "arguments" not in self._hooks
+
+    @classmethod
+    def define(cls, name: str, **options: Unpack[Options]) -> Callable[[Callable[..., Any]], Self]:
+        """The decorator that makes one of a function, and registers it."""
+
+        def decorate(function: Callable[..., Any]) -> Self:  # type: ignore[type-var]
+            operator = cls(function, name, **options)
+            registry.add_builtin(operator, options.get("aliases", ()))
+            return operator
+
+        return decorate
 
     def _ask(self, option: str, env: EnvArguments) -> Any:
         return self._hooks[option](env.kwargs, self._fields(env))
@@ -246,10 +257,4 @@ def refuse_withheld(call: Binding, wrt: Sequence[str] | None) -> None:
             )
 
 
-def builtin(name: str, **options: Unpack[Options]) -> Callable[[Callable[..., Any]], Builtin]:
-    def decorate(function: Callable[..., Any]) -> Builtin:
-        operator = Builtin(function, name, **options)
-        registry.add_builtin(operator, options.get("aliases", ()))
-        return operator
-
-    return decorate
+builtin = Builtin.define

@@ -56,13 +56,17 @@ class _Places:
         return last[flat] == order
 
     def combined(self, data: Array, updates: Array, combine: str) -> Array:
+        if combine == "add" and data.dtype.kind in "fc":
+            total = self.add_up(updates).reshape(data.shape)
+            # A gradient starts from one broadcast zero. Memory that no index names then stays untouched.
+            if any(data.strides) or data[(slice(1),) * data.ndim].any():
+                total += data
+            return total
         xp = namespace(data)
         result, rows, flat = data.reshape(self.box).copy(), self.rows(updates), self.flat.ravel()
         if combine == "set":
             last = slice(None) if xp is np else self.last_writers()  # a device writes in any order
             result[:, flat[last]] = rows[:, last]
-        elif combine == "add" and data.dtype.kind in "fc":
-            result += self.add_up(updates)
         else:  # CuPy has these for few dtypes
             on_host = to_host(result)
             getattr(np, combine).at(on_host, (slice(None), to_host(flat)), to_host(rows))

@@ -78,7 +78,8 @@ def ones_like(data: Array, *, dtype: DType | None = None, xp: Namespace) -> Arra
 def _progression(count: int, start: float, step: float, repeat: int, dtype: DType, xp: Namespace) -> Array:
     if dtype.kind != "f":  # MXNet casts these first, so whole numbers stay evenly spaced
         start, step = int(start), int(step)
-    return start + step * (xp.arange(count) // repeat)
+    steps = xp.arange(count) if repeat == 1 else xp.arange(count) // repeat
+    return steps if (start, step) == (0, 1) else start + step * steps
 
 
 def _interval(start: float, stop: float | None) -> tuple[float, float]:

@@ -5,6 +5,7 @@ from typing import Literal
 from opserve.base.arrays import FLOAT32, Array, DType, Namespace
 from opserve.base.errors import ShapeMismatch
 from opserve.composites.derived import derived
+from opserve.operators.batch import leading
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.shapes import Shape, normalize_axis, require_rank, same, show, with_dim
@@ -80,7 +81,7 @@ def batch_take(a: Array, indices: Array, *, xp: Namespace) -> Array:
     return a[xp.arange(a.shape[0]), positions(indices, a.shape[1])]
 
 
-@derived("one_hot", shape="(...)->(...,depth)", indices=["indices"], dtypes=lambda dtype: dtype)
+@builtin("one_hot", maps=leading, shape="(...)->(...,depth)", indices=["indices"], dtypes=lambda dtype: dtype)
 def one_hot(
     indices: Array,
     *,
@@ -91,8 +92,11 @@ def one_hot(
     xp: Namespace,
 ) -> Array:
     """A new last axis that holds `on_value` at each index, if that is in range, and `off_value` elsewhere."""
-    is_on = within(indices, low=-1, high=depth, mode="clip")[..., None] == xp.arange(depth)
-    return xp.where(is_on, xp.full((), on_value, dtype), xp.full((), off_value, dtype))
+    columns = within(indices, low=-1, high=depth, mode="clip").ravel()
+    rows = xp.flatnonzero((columns >= 0) & (columns < depth))
+    output = xp.full((indices.size, depth), off_value, dtype)
+    output[rows, columns[rows]] = xp.full((), on_value, dtype)
+    return output.reshape(*indices.shape, depth)
 
 
 one_hot.flat()

@@ -1,10 +1,11 @@
 """Batches of sequences with different lengths. Time is axis 0 or 1, and the batch is the other of the two."""
 
-from typing import Literal
+from typing import Any, Literal
 
 from opserve.base.arrays import Array, Namespace
 from opserve.composites.derived import derived
 from opserve.operators.builtin import Options
+from opserve.operators.call import applied
 from opserve.operators.shapes import Shape, require, require_rank, with_dim
 from opserve.primitives.positions import checked, within
 
@@ -83,3 +84,9 @@ def sequence_reverse(
 
 
 sequence_reverse.register_shape(_shapes)
+
+
+@sequence_reverse.gradient("data", when=lambda use_sequence_length: use_sequence_length)
+def _(grad: Array, sequence_length: Array, **kwargs: Any) -> Array:
+    """It is its own inverse, which is quicker than the trace's scatter."""
+    return applied(sequence_reverse, grad, sequence_length, **kwargs)

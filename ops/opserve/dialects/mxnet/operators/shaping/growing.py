@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from itertools import zip_longest
 from typing import Literal
 
-from opserve.base.arrays import Array, Namespace
+from opserve.base.arrays import Array, Namespace, widened
 from opserve.base.errors import InvalidInput, ShapeMismatch
 from opserve.composites.derived import derived
 from opserve.operators.kwargs import Count
@@ -19,7 +19,8 @@ from opserve.operators.shapes import (
     show,
     with_dim,
 )
-from opserve.primitives.slices import stretched
+from opserve.primitives.joining import cut
+from opserve.primitives.slices import on_axis, stretched
 
 
 @derived("broadcast_to", accepts="anything")
@@ -148,3 +149,19 @@ def _(data: Shape, *, mode: str, pad_width: tuple[int, ...]) -> Shape:
             require(dim >= least, f"{mode} padding by {margins} needs a size of at least {least}, got {dim}")
         dims.append(dim + sum(margins))
     return tuple(dims)
+
+
+@pad.gradient(when=lambda mode: mode != "constant")
+def _(grad: Array, *, mode: str, pad_width: tuple[int, ...], xp: Namespace) -> Array:
+    """Add each margin to the elements that it was copied from. The trace would scatter every element."""
+    grad = widened(grad).copy()
+    for axis, (before, after) in enumerate(_margins(pad_width)):
+        if before or after:
+            head, grad, tail = cut(grad, axis, [before, grad.shape[axis] - before - after, after])
+            if mode == "edge":
+                grad[on_axis(axis, 0, 1)] += head.sum(axis, keepdims=True)
+                grad[on_axis(axis, -1, None)] += tail.sum(axis, keepdims=True)
+            else:
+                grad[on_axis(axis, 1, before + 1)] += xp.flip(head, axis)
+                grad[on_axis(axis, -1 - after, -1)] += xp.flip(tail, axis)
+    return grad

@@ -7,7 +7,7 @@ from opserve.dialects.onnx.files.rules.dtypes import held
 from opserve.dialects.onnx.files.rules.own_code import own_code
 from opserve.dialects.onnx.files.rules.reductions import along, ranked
 from opserve.operators.call import Call
-from opserve.operators.shapes import product
+from opserve.primitives.positions import within
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.draws import Draws
 from opserve.tracing.stand_in import as_stand_in
@@ -45,17 +45,6 @@ def filled(*, call: Call, outputs: Any) -> Tensor:
     return np.broadcast_to(as_stand_in(np.full((), value, outputs[0].dtype)), outputs[0].shape)
 
 
-@exports("_arange", "_contrib_arange_like")
-def arange(*_: Tensor, start: float, step: float, repeat: int, call: Call, outputs: Any) -> Tensor:
-    if call.kwargs.get("stop", 0) is None and not call.kwargs["infer_range"]:
-        start = 0
-    if outputs[0].dtype.kind != "f":
-        start, step = int(start), int(step)
-    steps = as_stand_in(np.arange(product(outputs[0].shape)))
-    steps = steps if repeat == 1 else steps // repeat
-    return (steps if (start, step) == (0, 1) else start + step * steps).reshape(outputs[0].shape)
-
-
 @exports("_random_uniform", "_random_uniform_like")
 def uniform(*_: Tensor, low: float, high: float, outputs: Any) -> Tensor:
     dtype = outputs[0].dtype
@@ -86,3 +75,9 @@ def topk(data: Tensor, *, axis: int | None, is_ascend: bool, call: Call) -> Any:
         zeros, ones = np.zeros_like(rows), np.ones_like(places, data.dtype)
         return emit("ScatterElements", zeros, places, ones, axis=axis).reshape(data.shape)
     return places if wanted == "indices" else [along(rows, places, axis), places]
+
+
+@exports("one_hot")
+def one_hot(indices: Tensor, *, depth: int, on_value: float, off_value: float, dtype: Any) -> Tensor:
+    values = (np.full((), value, dtype) for value in (on_value, off_value))
+    return np.where(within(indices, low=-1, high=depth, mode="clip")[..., None] == np.arange(depth), *values)
