@@ -7,7 +7,7 @@ from opserve.base.errors import InvalidGraph
 from opserve.composites.control.flow import scan
 from opserve.dialects.onnx.operators.activations import swish
 from opserve.dialects.onnx.operators.arithmetic import wide
-from opserve.dialects.onnx.operators.convolution import conv
+from opserve.dialects.onnx.operators.convolution import Convolving, conv
 from opserve.dialects.onnx.operators.operator import element_type, onnx_op
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.shapes import Dim, exact_quotient, require, require_rank, same
@@ -202,5 +202,6 @@ def causal_conv_with_state(
         return [input, past]
     whole = np.concatenate([past, input], 2)
     bias = None if bias is None else wide(bias)
-    y = conv(wide(whole), wide(weight), bias, dilations=(dilation,), group=int(weight.shape[0]))
+    window = Convolving(dilations=(dilation,), group=int(weight.shape[0]))
+    y = conv(wide(whole), wide(weight), bias, window=window)
     return [y if activation == "none" else swish(y), whole[:, :, length:]]

@@ -1,13 +1,14 @@
 """Convolutions. `conv` is also a plain function of float tensors, for the quantized ones to call."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 from opserve.base.errors import ShapeMismatch
 from opserve.dialects.onnx.operators.operator import onnx_op
 from opserve.dialects.onnx.operators.windows import (
     LAYER_RANKS,
-    AutoPad,
+    Sliding,
     axes_of_window,
     fits_even_padding,
     fold,
@@ -26,6 +27,12 @@ from opserve.primitives.layers.windows import Margins, Slide, Steps
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.expansion import sizes_of, values_of
 from opserve.tracing.stand_in import apply
+
+
+@dataclass(kw_only=True)
+class Convolving(Sliding):
+    group: Positive = 1
+    kernel_shape: Steps = ()
 
 
 def kernel_of(weight: Tensor, kernel_shape: Steps) -> Steps:
@@ -56,20 +63,17 @@ def filtered(patches: Tensor, w: Tensor, b: Tensor, group: int) -> Tensor:
     return _biased(y.reshape(batch, w.shape[0], *positions), b)
 
 
+def spread_out(x: Tensor, w: Tensor, b: Tensor, slides: Sequence[Slide], group: int) -> Tensor:
+    """A transposed convolution's result, from one product and `fold`."""
+    batch, filters = x.shape[0], int(w.shape[1]) * group
+    depth = exact_quotient(same(x.shape[1], w.shape[0], "the channels"), group, "the channels")
+    patches = w.reshape(group, depth, -1).mT @ x.reshape(batch, group, depth, product(x.shape[2:]))
+    return _biased(fold(patches.reshape(batch, filters, product(w.shape[2:]), *x.shape[2:]), slides), b)
+
+
 @onnx_op("Conv")
-def conv(
-    x: Tensor,
-    w: Tensor,
-    b: Tensor = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Steps = (),
-    group: Positive = 1,
-    kernel_shape: Steps = (),
-    pads: Margins = (),
-    strides: Steps = (),
-) -> Tensor:
-    slides = slides_over(x.shape[2:], kernel_of(w, kernel_shape), strides, dilations, pads, auto_pad)
+def conv(x: Tensor, w: Tensor, b: Tensor = None, *, window: Convolving) -> Tensor:
+    slides, group = window.over(x.shape[2:], kernel_of(w, window.kernel_shape)), window.group
     if len(slides) not in LAYER_RANKS or not isinstance(w.shape[0], int):
         return filtered(unfold(x, slides), w, b, group)
     is_even = all(map(fits_even_padding, slides))
@@ -83,17 +87,14 @@ def conv_transpose(
     w: Tensor,
     b: Tensor = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Steps = (),
-    group: Positive = 1,
-    kernel_shape: Steps = (),
+    window: Convolving,
     output_padding: Margins = (),
     output_shape: Steps = (),
-    pads: Margins = (),
-    strides: Steps = (),
 ) -> Tensor:
-    pads = () if auto_pad == "VALID" else pads
-    axes = axes_of_window(x.shape[2:], kernel_of(w, kernel_shape), strides, dilations, pads)
+    auto_pad, pads = window.auto_pad, () if window.auto_pad == "VALID" else window.pads
+    axes = axes_of_window(
+        x.shape[2:], kernel_of(w, window.kernel_shape), window.strides, window.dilations, pads
+    )
     extras = per_axis("output_padding", output_padding, len(axes), 0)
     targets = per_axis(
         "output_shape", output_shape[2:] if len(output_shape) == x.ndim else output_shape, len(axes), 0
@@ -109,17 +110,14 @@ def conv_transpose(
             size, before = whole - axis.before - axis.after, axis.before
             require(size >= 1, f"the pads leave nothing of a size of {whole}")
         slides.append(axis.slide(size, axis.size, before))
-    return _transposed(x, w, b, slides, group)
+    return _transposed(x, w, b, slides, window.group)
 
 
 def _transposed(x: Tensor, w: Tensor, b: Tensor, slides: Sequence[Slide], group: int) -> Tensor:
     """The slides are those of the convolution that this transposes."""
-    batch, filters = x.shape[0], int(w.shape[1]) * group
     if len(slides) not in LAYER_RANKS:
-        depth = exact_quotient(same(x.shape[1], w.shape[0], "the channels"), group, "the channels")
-        patches = w.reshape(group, depth, -1).mT @ x.reshape(batch, group, depth, product(x.shape[2:]))
-        return _biased(fold(patches.reshape(batch, filters, product(w.shape[2:]), *x.shape[2:]), slides), b)
-    options = {"num_filter": filters, "num_group": group}
+        return spread_out(x, w, b, slides, group)
+    options = {"num_filter": int(w.shape[1]) * group, "num_group": group}
     pad = [slide.before for slide in slides]
     adj = [plain(slide.before - slide.after) for slide in slides]
     if all(

@@ -2,6 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import fields, is_dataclass
 from typing import Any, NoReturn, TypedDict, TypeVar, Unpack
 
 import numpy as np
@@ -58,9 +59,19 @@ class Options(TypedDict, total=False):
     containers: Callable[[Mapping[str, Any], Sequence[str]], Sequence[str]]
 
 
+def _attributes_of(function_or_group: Any) -> list[Kwarg]:
+    hints = annotations(function_or_group)
+    return [
+        Kwarg.of(name, hints[name], x.default)
+        for name, x in inspect.signature(function_or_group).parameters.items()
+        if x.kind == x.KEYWORD_ONLY and name not in _OFFERED and not is_dataclass(hints[name])
+    ]
+
+
 class OnnxOperator(Composite):
     """Positional parameters are its inputs, and keyword-only ones its attributes, with ONNX's defaults.
 
+    Attributes that several operators share come as one parameter, whose annotation is a dataclass of them.
     It may also ask for `opset`, if its meaning has changed between versions; `output_count`; `scope`, the
     values that its subgraphs capture, by name; and `rng`. It may return more outputs than the node has.
     """
@@ -76,9 +87,9 @@ class OnnxOperator(Composite):
         self._is_variadic = any(x.kind == x.VAR_POSITIONAL for x in parameters)
         keywords, hints = [x for x in parameters if x.kind == x.KEYWORD_ONLY], annotations(function)
         self.asks_for = {x.name for x in keywords if x.name in _OFFERED}
-        self._attributes = [
-            Kwarg.of(x.name, hints[x.name], x.default) for x in keywords if x.name not in _OFFERED
-        ]
+        self._groups = {x.name: hints[x.name] for x in keywords if is_dataclass(hints.get(x.name))}
+        self._singles = [x.name for x in keywords if x.name not in self._groups]
+        self._attributes = [x for part in (function, *self._groups.values()) for x in _attributes_of(part)]
         self._former = [Kwarg.of(name, kind, None) for name, kind in options.get("was_attribute", {}).items()]
 
     def list_kwargs(self) -> Sequence[Kwarg]:
@@ -126,7 +137,9 @@ class OnnxOperator(Composite):
         tensors = [given[place] if place in given else former.get(place) for place in range(count)]
         scope = dict(zip(kwargs["captures"], inputs[len(places) :], strict=True))
         offered = {**kwargs, "scope": scope, "rng": Draws()}
-        keywords = {name: offered[name] for name in (*(x.name for x in self._attributes), *self.asks_for)}
+        keywords = {name: offered[name] for name in self._singles}
+        for name, group in self._groups.items():
+            keywords[name] = group(**{x.name: kwargs[x.name] for x in fields(group)})
         try:
             results = as_list(self._function(*tensors, **keywords))[: kwargs["output_count"]]
         except Untraceable as error:

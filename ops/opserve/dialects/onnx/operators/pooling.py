@@ -8,12 +8,11 @@ from opserve.dialects.onnx.operators.normalization import root, widened
 from opserve.dialects.onnx.operators.operator import onnx_op
 from opserve.dialects.onnx.operators.windows import (
     LAYER_RANKS,
-    AutoPad,
+    Sliding,
     are_inside,
     axes_of_window,
     fits_even_padding,
     padded,
-    slides_over,
     tap_places,
     unfold,
 )
@@ -73,16 +72,13 @@ def _places_of_maxima(x: Tensor, maxima: Tensor, slides: Sequence[Slide], is_col
 def max_pool(
     x: Tensor,
     *,
+    window: Sliding,
     kernel_shape: Steps,
-    auto_pad: AutoPad = "NOTSET",
     ceil_mode: int = 0,
-    dilations: Steps = (),
-    pads: Margins = (),
     storage_order: int = 0,
-    strides: Steps = (),
     output_count: int = 1,
 ) -> Tensor:
-    slides = slides_over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    slides = window.over(x.shape[2:], kernel_shape, ceil_mode)
     maxima = _pooled(x, slides, "max")
     return (
         maxima if output_count == 1 else (maxima, _places_of_maxima(x, maxima, slides, bool(storage_order)))
@@ -91,20 +87,13 @@ def max_pool(
 
 @onnx_op("AveragePool")
 def average_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Steps,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    count_include_pad: int = 0,
-    dilations: Steps = (),
-    pads: Margins = (),
-    strides: Steps = (),
+    x: Tensor, *, window: Sliding, kernel_shape: Steps, ceil_mode: int = 0, count_include_pad: int = 0
 ) -> Tensor:
-    slides = slides_over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    slides = window.over(x.shape[2:], kernel_shape, ceil_mode)
     # What overhangs the padding in ceil_mode isn't counted, as in PyTorch. PyTorch has no dilated form, and
     # ONNX's reference counts whole windows there.
-    rank, counts_all = len(slides), auto_pad.startswith("SAME") or max(dilations, default=1) > 1
+    rank, pads = len(slides), window.pads
+    counts_all = window.auto_pad.startswith("SAME") or max(window.dilations, default=1) > 1
     ends = [s.after if counts_all else pads[rank + axis] if pads else 0 for axis, s in enumerate(slides)]
     counts_evenly = not count_include_pad or ends == [s.before for s in slides]
     if _suits_layer(x, slides) and counts_evenly and (padding := _even_padding(slides)):
@@ -124,17 +113,9 @@ def average_pool(
 
 @onnx_op("LpPool")
 def lp_pool(
-    x: Tensor,
-    *,
-    kernel_shape: Steps,
-    auto_pad: AutoPad = "NOTSET",
-    ceil_mode: int = 0,
-    dilations: Steps = (),
-    p: Positive = 2,
-    pads: Margins = (),
-    strides: Steps = (),
+    x: Tensor, *, window: Sliding, kernel_shape: Steps, ceil_mode: int = 0, p: Positive = 2
 ) -> Tensor:
-    slides = slides_over(x.shape[2:], kernel_shape, strides, dilations, pads, auto_pad, ceil_mode)
+    slides = window.over(x.shape[2:], kernel_shape, ceil_mode)
     return root(_pooled(abs(widened(x)) ** p, slides, "sum"), p)
 
 

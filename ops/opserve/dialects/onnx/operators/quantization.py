@@ -1,16 +1,13 @@
 """Quantized models: converting to and from integers, and the products that work on those."""
 
-from typing import Any
-
 from opserve.base.arrays import FLOAT32, FLOAT64, DType
 from opserve.base.errors import InvalidGraph
 from opserve.dialects.onnx.operators.arithmetic import wide
-from opserve.dialects.onnx.operators.convolution import conv
+from opserve.dialects.onnx.operators.convolution import Convolving, conv
 from opserve.dialects.onnx.operators.operator import element_type, onnx_op
-from opserve.dialects.onnx.operators.windows import AutoPad, per_channel
-from opserve.operators.kwargs import Count, Positive
+from opserve.dialects.onnx.operators.windows import per_channel
+from opserve.operators.kwargs import Count
 from opserve.operators.shapes import normalize_axis, product, same
-from opserve.primitives.layers.windows import Margins, Steps
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.expansion import known_values
 from opserve.tracing.functions.rounding import nearest_code
@@ -121,14 +118,16 @@ def _exact_matmul(a: Tensor, b: Tensor, a_zero_point: Tensor, b_zero_point: Tens
     return _centered(a, _by_row(a_zero_point), dtype) @ _centered(b, _by_column(b_zero_point), dtype)
 
 
-def _exact_conv(x: Tensor, w: Tensor, x_zero_point: Tensor, w_zero_point: Tensor, **window: Any) -> Tensor:
+def _exact_conv(
+    x: Tensor, w: Tensor, x_zero_point: Tensor, w_zero_point: Tensor, window: Convolving
+) -> Tensor:
     w_zero_point = None if w_zero_point is None else _spread(w_zero_point, w, 0)
     dtype = _exact_dtype(x, w, w_zero_point, tuple(range(1, w.ndim)))
-    if (
-        w.shape[1] != 1 and product(w.shape[2:]) != 1
-    ):  # in float32 it may go by Winograd's method, which rounds
+    # In float32 it may go by Winograd's method, which rounds.
+    if w.shape[1] != 1 and product(w.shape[2:]) != 1:
         dtype = FLOAT64
-    return conv(_centered(x, _by_column(x_zero_point), dtype), _centered(w, w_zero_point, dtype), **window)
+    x, w = _centered(x, _by_column(x_zero_point), dtype), _centered(w, w_zero_point, dtype)
+    return conv(x, w, window=window)
 
 
 @onnx_op("MatMulInteger", own_dtype=True)
@@ -154,21 +153,9 @@ def qlinear_matmul(
 
 @onnx_op("ConvInteger", own_dtype=True)
 def conv_integer(
-    x: Tensor,
-    w: Tensor,
-    x_zero_point: Tensor = None,
-    w_zero_point: Tensor = None,
-    *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Steps = (),
-    group: Positive = 1,
-    kernel_shape: Steps = (),
-    pads: Margins = (),
-    strides: Steps = (),
+    x: Tensor, w: Tensor, x_zero_point: Tensor = None, w_zero_point: Tensor = None, *, window: Convolving
 ) -> Tensor:
-    window = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    sums = _exact_conv(x, w, x_zero_point, w_zero_point, group=group, kernel_shape=kernel_shape, **window)
-    return sums.astype("int32")
+    return _exact_conv(x, w, x_zero_point, w_zero_point, window).astype("int32")
 
 
 @onnx_op("QLinearConv", own_dtype=True)
@@ -183,15 +170,9 @@ def qlinear_conv(
     y_zero_point: Tensor,
     B: Tensor = None,
     *,
-    auto_pad: AutoPad = "NOTSET",
-    dilations: Steps = (),
-    group: Positive = 1,
-    kernel_shape: Steps = (),
-    pads: Margins = (),
-    strides: Steps = (),
+    window: Convolving,
 ) -> Tensor:
-    window = {"auto_pad": auto_pad, "dilations": dilations, "pads": pads, "strides": strides}
-    sums = _exact_conv(x, w, x_zero_point, w_zero_point, group=group, kernel_shape=kernel_shape, **window)
+    sums = _exact_conv(x, w, x_zero_point, w_zero_point, window)
     sums = sums if B is None else sums + per_channel(B, sums).astype(sums.dtype)
     factor = x_scale.reshape(()) * _spread(w_scale, sums, 1) / y_scale.reshape(())
     return _saturated(sums.astype(FLOAT32, copy=False) * factor, y_zero_point.reshape(()), y_zero_point.dtype)

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Literal, TypeAlias
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 from opserve.base.errors import InvalidGraph, ShapeMismatch
 from opserve.composites.control.flow import scan
@@ -20,6 +20,7 @@ from opserve.tracing.symbolic import numpy as np
 
 Direction: TypeAlias = Literal["forward", "reverse", "bidirectional"]
 Activation: TypeAlias = Callable[[Tensor], Tensor]
+Tensors: TypeAlias = list[Tensor]
 FLOATS = tuple[float, ...]
 TEXTS = tuple[str, ...]
 
@@ -46,6 +47,14 @@ _MODES: dict[Mode, tuple[list[str], list[int]]] = {
 }
 
 
+class _Cell(NamedTuple):
+    """`step(activations, clipped, from_input, states, R, R's bias, P)` gives the next states."""
+
+    step: Callable[..., list[Tensor]]
+    modes: Sequence[Mode]  # the default comes first
+    is_usual: bool = True
+
+
 def _activations(names: Sequence[str], alphas: FLOATS, betas: FLOATS) -> Iterator[Activation]:
     """Those that take an alpha or a beta use them up in order."""
     given = {"alpha": iter(alphas), "beta": iter(betas)}
@@ -62,20 +71,17 @@ def _shaped(name: str, tensor: Tensor, shape: Shape, like: Tensor) -> Tensor:
     return np.zeros(shape, like.dtype) if tensor is None else wide(tensor)
 
 
-@dataclass
+@dataclass(kw_only=True)
 class _Layer:
-    """What the three share. `cell(activations, clipped, from_input, states, R, R's bias, P)` is one step."""
+    """The attributes that the three share, and what they do with them."""
 
-    modes: Sequence[Mode]  # the default comes first
-    cell: Callable[..., list[Tensor]]
-    is_usual: bool
-    activations: TEXTS
-    alphas: FLOATS
-    betas: FLOATS
-    clip: float | None
-    direction: Direction
-    hidden_size: int | None
-    layout: int
+    activations: TEXTS = ()
+    activation_alpha: FLOATS = ()
+    activation_beta: FLOATS = ()
+    clip: float | None = None
+    direction: Direction = "forward"
+    hidden_size: Positive | None = None
+    layout: int = 0
 
     @property
     def directions(self) -> int:
@@ -83,6 +89,7 @@ class _Layer:
 
     def run(
         self,
+        cell: _Cell,
         X: Tensor,
         W: Tensor,
         R: Tensor,
@@ -94,7 +101,7 @@ class _Layer:
         require_rank(X.shape, "X", 3)
         x = wide(X.swapaxes(0, 1) if self.layout else X)
         (steps, batch, features), size = x.shape, self.hidden_size or int(R.shape[-1])
-        defaults, gates = _MODES[self.modes[0]]
+        defaults, gates = _MODES[cell.modes[0]]
         count, rows = self.directions, len(gates) * size
         weights = [
             _shaped("W", W, (count, rows, features), x),
@@ -111,13 +118,12 @@ class _Layer:
         if len(names) < len(defaults) * count:
             raise InvalidGraph(f"it needs {len(defaults) * count} activations, got {len(names)}")
         names = names[: len(defaults) * count]
-        mode = next((mode for mode in self.modes if _MODES[mode][0] * count == names), None)
-        if mode and self.is_usual and self.clip is None and (self.direction != "reverse" or lengths is None):
+        mode = next((mode for mode in cell.modes if _MODES[mode][0] * count == names), None)
+        if mode and cell.is_usual and self.clip is None and (self.direction != "reverse" or lengths is None):
             y, lasts = self._built_in(mode, x, weights, states, lengths)
         else:
-            y, lasts = self._scanned(
-                names, x, [*weights, _shaped("P", P, (count, 3 * size), x)], states, lengths
-            )
+            weights.append(_shaped("P", P, (count, 3 * size), x))
+            y, lasts = self._scanned(cell, names, x, weights, states, lengths)
 
         if lengths is not None:  # as in ONNX Runtime, an empty sequence ends in zeros
             lasts = [np.where(lengths[:, None] > 0, last, 0) for last in lasts]
@@ -129,7 +135,7 @@ class _Layer:
         return [result.astype(X.dtype, copy=False) for result in results]
 
     def _built_in(
-        self, mode: Mode, x: Tensor, weights: list[Tensor], states: list[Tensor], lengths: Tensor
+        self, mode: Mode, x: Tensor, weights: Tensors, states: Tensors, lengths: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
         """The output as (time, batch, direction, hidden), and the last states."""
         (W, R, B), count, gates = weights, self.directions, _MODES[mode][1]
@@ -152,9 +158,10 @@ class _Layer:
         return y[::step].reshape(*x.shape[:2], count, size), lasts
 
     def _scanned(
-        self, names: list[str], x: Tensor, weights: list[Tensor], states: list[Tensor], lengths: Tensor
+        self, cell: _Cell, names: list[str], x: Tensor, weights: Tensors, states: Tensors, lengths: Tensor
     ) -> tuple[Tensor, list[Tensor]]:
-        activations, share = [*_activations(names, self.alphas, self.betas)], len(names) // self.directions
+        activations = [*_activations(names, self.activation_alpha, self.activation_beta)]
+        share = len(names) // self.directions
         times = np.arange(x.shape[0])[:, None, None]
         live = times < (x.shape[0] if lengths is None else lengths[:, None])
         x = x if lengths is None else np.where(live, x, 0)  # padding may hold anything, even NaN
@@ -163,7 +170,7 @@ class _Layer:
             W, R, B, P = (weight[side] for weight in weights)
             (input_bias, bias), step = np.split(B, 2), -1 if side or self.direction == "reverse" else 1
             last, (y,) = scan(
-                partial(self._step, activations[side * share : (side + 1) * share]),
+                partial(self._step, cell, activations[side * share : (side + 1) * share]),
                 [state[side] for state in states],
                 [(x @ W.T + input_bias)[::step], live[::step]],
                 [R.T, bias, P],
@@ -172,12 +179,12 @@ class _Layer:
             lasts.append(last)
         return np.stack(outputs, 2), [*map(np.stack, zip(*lasts, strict=True))]
 
-    def _step(self, activations: list[Activation], *tensors: Tensor) -> list[Tensor]:
+    def _step(self, cell: _Cell, activations: list[Activation], *tensors: Tensor) -> list[Tensor]:
         def clipped(x: Tensor) -> Tensor:
             return x if self.clip is None else x.clip(-self.clip, self.clip)
 
         *states, from_input, live, R, bias, P = tensors
-        nexts = self.cell(activations, clipped, from_input, states, R, bias, P)
+        nexts = cell.step(activations, clipped, from_input, states, R, bias, P)
         kept = [np.where(live, new, old) for new, old in zip(nexts, states, strict=True)]
         return [*kept, np.where(live, nexts[0], 0)]
 
@@ -191,21 +198,14 @@ def rnn(
     sequence_lens: Tensor = None,
     initial_h: Tensor = None,
     *,
-    activations: TEXTS = (),
-    activation_alpha: FLOATS = (),
-    activation_beta: FLOATS = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: Positive | None = None,
-    layout: int = 0,
+    layer: _Layer,
 ) -> list[Tensor]:
     def cell(
         own: Any, clipped: Activation, x: Tensor, states: Any, R: Tensor, bias: Tensor, _: Tensor
     ) -> Any:
         return [own[0](clipped(x + states[0] @ R + bias))]
 
-    shared = (activations, activation_alpha, activation_beta, clip, direction, hidden_size, layout)
-    return _Layer(["rnn_tanh", "rnn_relu"], cell, True, *shared).run(X, W, R, B, sequence_lens, [initial_h])
+    return layer.run(_Cell(cell, ["rnn_tanh", "rnn_relu"]), X, W, R, B, sequence_lens, [initial_h])
 
 
 @onnx_op("GRU")
@@ -217,13 +217,7 @@ def gru(
     sequence_lens: Tensor = None,
     initial_h: Tensor = None,
     *,
-    activations: TEXTS = (),
-    activation_alpha: FLOATS = (),
-    activation_beta: FLOATS = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: Positive | None = None,
-    layout: int = 0,
+    layer: _Layer,
     linear_before_reset: int = 0,
 ) -> list[Tensor]:
     def cell(
@@ -235,10 +229,7 @@ def gru(
         recalled = reset * (h @ R + bias) if linear_before_reset else (reset * h) @ R + bias
         return [(1 - update) * g(clipped(x[:, cut:] + recalled)) + update * h]
 
-    shared = (activations, activation_alpha, activation_beta, clip, direction, hidden_size, layout)
-    return _Layer(["gru"], cell, bool(linear_before_reset), *shared).run(
-        X, W, R, B, sequence_lens, [initial_h]
-    )
+    return layer.run(_Cell(cell, ["gru"], bool(linear_before_reset)), X, W, R, B, sequence_lens, [initial_h])
 
 
 @onnx_op("LSTM")
@@ -252,14 +243,8 @@ def lstm(
     initial_c: Tensor = None,
     P: Tensor = None,
     *,
-    activations: TEXTS = (),
-    activation_alpha: FLOATS = (),
-    activation_beta: FLOATS = (),
-    clip: float | None = None,
-    direction: Direction = "forward",
-    hidden_size: Positive | None = None,
+    layer: _Layer,
     input_forget: int = 0,
-    layout: int = 0,
 ) -> list[Tensor]:
     def cell(
         own: Any, clipped: Activation, x: Tensor, states: Any, R: Tensor, bias: Tensor, P: Tensor
@@ -271,6 +256,5 @@ def lstm(
         memory = forget * memory + write * g(clipped(candidate))
         return [f(clipped(read + peepholes[1] * memory)) * h(memory), memory]
 
-    shared = (activations, activation_alpha, activation_beta, clip, direction, hidden_size, layout)
-    layer = _Layer(["lstm"], cell, P is None and not input_forget, *shared)
-    return layer.run(X, W, R, B, sequence_lens, [initial_h, initial_c], P)
+    is_usual = P is None and not input_forget
+    return layer.run(_Cell(cell, ["lstm"], is_usual), X, W, R, B, sequence_lens, [initial_h, initial_c], P)

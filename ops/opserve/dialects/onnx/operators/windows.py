@@ -3,6 +3,7 @@
 import functools
 import operator
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Literal, TypeAlias
 
 from opserve.base.errors import InvalidInput
@@ -15,6 +16,19 @@ from opserve.tracing.symbolic import numpy as np
 AutoPad: TypeAlias = Literal["NOTSET", "SAME_UPPER", "SAME_LOWER", "VALID", ""]
 
 LAYER_RANKS = (1, 2, 3)  # the numbers of spatial axes that the built-in layers take
+
+
+@dataclass(kw_only=True)
+class Sliding:
+    """The attributes that convolutions and poolings share."""
+
+    auto_pad: AutoPad = "NOTSET"
+    dilations: Steps = ()
+    pads: Margins = ()
+    strides: Steps = ()
+
+    def over(self, sizes: Shape, kernel: Steps, ceil_mode: int = 0) -> list[Slide]:
+        return slides_over(sizes, kernel, self.strides, self.dilations, self.pads, self.auto_pad, ceil_mode)
 
 
 def per_axis(name: str, values: Sequence[int], count: int, default: int) -> tuple[int, ...]:

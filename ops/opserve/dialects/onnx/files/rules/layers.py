@@ -7,10 +7,10 @@ from typing import Any
 from opserve.dialects.onnx.files.lowering import emit, exports
 from opserve.dialects.onnx.files.rules.own_code import own_code
 from opserve.dialects.onnx.files.rules.reductions import along
-from opserve.dialects.onnx.operators.convolution import filtered
-from opserve.dialects.onnx.operators.windows import fold, per_channel, unfold
+from opserve.dialects.onnx.operators.convolution import filtered, spread_out
+from opserve.dialects.onnx.operators.windows import unfold
 from opserve.operators.call import Call
-from opserve.operators.shapes import product, with_dim
+from opserve.operators.shapes import with_dim
 from opserve.operators.solver import plain
 from opserve.primitives.layers.windows import Window
 from opserve.tracing.dispatch import Tensor, elementwise
@@ -79,13 +79,7 @@ def deconvolution(data: Tensor, weight: Tensor, bias: Tensor = None, *, num_grou
 
 def _transposed(data: Tensor, weight: Tensor, bias: Tensor, window: Window, groups: int) -> Tensor:
     if not has_kernels(data):
-        batch, depth, filters = data.shape[0], weight.shape[0] // groups, weight.shape[1] * groups
-        features = data.reshape(batch, groups, depth, product(window.positions))
-        patches = weight.reshape(groups, depth, -1).mT @ features
-        image = fold(
-            patches.reshape(batch, filters, product(window.kernel), *window.positions), window.slides
-        )
-        return image if bias is None else image + per_channel(bias, image)
+        return spread_out(data, weight, bias, window.slides, groups)
     befores, afters = [s.before for s in window.slides], [plain(s.after) for s in window.slides]
     options = {"group": groups, **_sliding(window)}
     if not all(isinstance(margin, int) for margin in befores + afters):  # a target_shape, from named sizes
