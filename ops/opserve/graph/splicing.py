@@ -2,10 +2,9 @@
 
 import json
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from typing import Any
 
-from opserve.base.errors import InvalidGraph, InvalidInput, OpserveError, excerpt, unknown_name
+from opserve.base.errors import InvalidGraph, InvalidInput, OpserveError, excerpt, note_fallback, unknown_name
 from opserve.base.specs import Spec
 from opserve.expr.algebra import substitute
 from opserve.expr.nodes import PrimExpr, Var, variables
@@ -89,14 +88,18 @@ def add_trace(
             )
         return expansion
 
+    refusals: list[str] = []
+
     def for_any_sizes() -> Expansion | None:
         """A size that is a number here may be a mere hint, which must not be frozen into the nodes."""
         pairs = zip(values, specs, strict=True)
-        with suppress(OpserveError):
+        try:
             return traced(
                 [_open(x.shape) if graph.constant(value) is None else x.shape for value, x in pairs]
             )
-        return None
+        except OpserveError as error:
+            refusals.append(str(error))
+            return None
 
     expansion = for_any_sizes()
     if expansion is None and any(map(_is_unknown, specs)):  # as in a graph that was just loaded
@@ -109,8 +112,9 @@ def add_trace(
         expansion = for_any_sizes()
     if expansion is None:
         expansion = traced([_as_stated(spec.shape) for spec in specs])
+        note_fallback(f"{definition_of(function)} is held to the sizes that the graph states", refusals[-1])
         values = [_held_to(graph, value, spec.shape) for value, spec in zip(values, specs, strict=True)]
-    return one_or_tuple(add_expansion(graph, expansion, values))
+    return one_or_tuple(_add_expansion(graph, expansion, values))
 
 
 def _is_unknown(spec: Spec) -> bool:
@@ -138,7 +142,7 @@ def _held_to(graph: Graph, value: Value, shape: Sequence[Any] | None) -> Value:
     return graph.add("np::of_shape", value, sizes=[size if isinstance(size, int) else -1 for size in shape])  # type: ignore[no-any-return]
 
 
-def add_expansion(graph: Graph, expansion: Expansion, inputs: Sequence[Value | None]) -> list[Value]:
+def _add_expansion(graph: Graph, expansion: Expansion, inputs: Sequence[Value | None]) -> list[Value]:
     """Add a node for each call, and a parameter for each constant. Gives the outputs' values."""
     splicer = _Splicer(graph)
     for symbol, value in zip(expansion.inputs, inputs, strict=True):
@@ -153,9 +157,8 @@ class _Splicer:
     def __init__(self, graph: Graph) -> None:
         self._graph = graph
         self._values: dict[Symbol, Value] = {}
-        self._sources: dict[
-            str, tuple[Value, int]
-        ] = {}  # for each named size, a tensor and axis that have it
+        # For each named size, a tensor and an axis that have it.
+        self._sources: dict[str, tuple[Value, int]] = {}
 
     def bind(self, symbol: Symbol, value: Value) -> None:
         self._values[symbol] = value

@@ -23,11 +23,8 @@ from opserve.tracing.trace import Trace
 
 def is_pure(node: Node) -> bool:
     """Whether a node is a known function of its inputs alone, in training too."""
-    if node.is_variable or node.missing_op is not None:
-        return False
-    if not all(
-        map(is_pure, (x for graph in node.subgraphs.values() for x in graph.nodes if not x.is_variable))
-    ):
+    inner = (x for graph in node.subgraphs.values() for x in graph.nodes if not x.is_variable)
+    if node.call is None or not all(map(is_pure, inner)):
         return False
     call = node.bind(is_train=True)
     return call.trusted and not call.is_random and not call.aux and not call.labels
@@ -49,7 +46,7 @@ def fold_constants(graph: Graph, *, max_growth: Count = 1 << 20) -> None:
 
 
 def _as_step(graph: Graph, node: Node) -> list[Symbol]:
-    """The results of a node that reads parameters alone, which may be new ones. None for any other."""
+    """The results of a node that reads parameters alone, which may be new ones. Any other has none."""
     arrays: list[Any] = [*map(graph.constant, node.inputs)]
     if any(array is None for array in arrays):
         return []

@@ -48,10 +48,10 @@ def random_inputs(
     `rows` is the size of each first axis that may vary. No other size depends on it or on `seed`, so
     calls that differ only in those can be joined.
     """
-    return drawn(Sizing(graph, shapes or {}).first(rows), Style(), np.random.default_rng(seed))
+    return drawn(SizeChooser(graph, shapes or {}).first(rows), Style(), np.random.default_rng(seed))
 
 
-class Sizing:
+class SizeChooser:
     """Chooses sizes for the dimensions of a graph's inputs that are names, or unknown."""
 
     def __init__(

@@ -13,7 +13,7 @@ from opserve.base.specs import Spec
 from opserve.graph.graph import Graph
 from opserve.graph.interface import required_inputs
 from opserve.graph.nodes import with_inner
-from opserve.passes.inputs import Layout, Sizing, Style, drawn, layout_of
+from opserve.passes.inputs import Layout, SizeChooser, Style, drawn, layout_of
 from opserve.passes.known import defaults
 
 _STYLES = (
@@ -48,7 +48,7 @@ def trials(
     layouts = [layout_of(before, {name: specs[name] for name in required_inputs(before)})] if samples else []
     sweeps = []
     try:
-        sizing = Sizing(before, shapes, {name: spec.dtype for name, spec in specs.items()})
+        sizing = SizeChooser(before, shapes, {name: spec.dtype for name, spec in specs.items()})
         layouts.append(usual := sizing.first())
     except InvalidInput:
         if not samples:
@@ -101,7 +101,7 @@ def _most_changed(old: Array, new: Array) -> list[int]:
     return [row for row in np.argsort(-worst)[:_MOST_SUSPECTS].tolist() if worst[row]]
 
 
-def _with_room_for_tables(sizing: Sizing, first: Layout) -> Layout | None:
+def _with_room_for_tables(sizing: SizeChooser, first: Layout) -> Layout | None:
     """So many rows that every index occurs, unless that is too much work."""
     needs = [
         (math.ceil(len(valid) / math.prod(shape[1:])), shape[0])

@@ -24,7 +24,8 @@ from opserve.program.size_arithmetic import ON_SIZES, cast_size
 
 _MOST_SIZES = 64  # elements of a tensor that might hold sizes
 _REDUCED_BY = {"max": "maximum", "min": "minimum", "any": "logical_or", "all": "logical_and"}
-_FAILURES = (OpserveError, ArithmeticError, TypeError, ValueError)
+# What these stop is left to be computed at run time, which raises again if the fault is real.
+_UNKNOWABLE = (OpserveError, ArithmeticError, TypeError, ValueError)
 
 
 def folded(
@@ -89,13 +90,14 @@ def _evaluate(step: Step, inputs: list[Array | None]) -> list[Array | None]:
     if all(map(is_plain, given)) and not step.expressions:
         return list(step.call.forward(inputs).outputs)
     if all(array is not None for array in given) and all(map(_is_small, step.outputs)):
-        with suppress(*_FAILURES):
-            results = _on_expressions(step, inputs)
-            return [_tidied(x, output) for x, output in zip(results, step.outputs, strict=True)]
+        with suppress(*_UNKNOWABLE):
+            if results := _on_expressions(step, inputs):
+                return [_tidied(x, output) for x, output in zip(results, step.outputs, strict=True)]
     return [*map(_holes, step.outputs)]
 
 
 def _on_expressions(step: Step, inputs: list[Any]) -> list[Any]:
+    """No results at all for an operator that has no meaning on them."""
     call, name = step.call, step.call.operator.name.removeprefix("np::")
     if name == "sizes":
         return [_objects(call.kwargs["values"])]
@@ -107,7 +109,7 @@ def _on_expressions(step: Step, inputs: list[Any]) -> list[Any]:
         combine = np.frompyfunc(ON_SIZES[_REDUCED_BY[name]], 2, 1, identity=None)
         return [combine.reduce(inputs[0].astype(object), call.kwargs["axis"])]
     if not (call.traits.moves or name in ("sum", "prod", "cumsum", "cumprod")) or step.expressions:
-        raise TypeError(name)
+        return []
     data_count = {"gather": 1, "scatter": 2}.get(name, len(inputs))
     arrays = [x if place >= data_count else x.astype(object) for place, x in enumerate(inputs)]
     env = Env(kwargs=dict(call.kwargs), output_shapes=[symbol.shape for symbol in step.outputs])
@@ -116,7 +118,7 @@ def _on_expressions(step: Step, inputs: list[Any]) -> list[Any]:
 
 def _each(function: Callable[..., Any], operands: list[Any]) -> Array:
     def on_one(*numbers: Any) -> Any:
-        with suppress(*_FAILURES):
+        with suppress(*_UNKNOWABLE):
             return function(*numbers)
         return Hole(fillable=False)
 

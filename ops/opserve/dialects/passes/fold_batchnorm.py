@@ -35,7 +35,8 @@ def fold_batchnorm(graph: Graph) -> None:
         if folded := absorbed(match, weights, scale, shift, axis, layer.kwargs.get("num_group", 1)):
             # Always new parameters: another node may share the old ones.
             inputs = map(graph.alloc_arg, (f"{norm.name}_weight", f"{norm.name}_bias"), folded)
-            match.replace(graph.add(layer.op, layer.inputs[0], *inputs, **layer.kwargs | {"no_bias": False}))
+            kwargs: dict[str, Any] = {**layer.kwargs, "no_bias": False}
+            match.replace(graph.add(layer.op, layer.inputs[0], *inputs, **kwargs))
 
 
 def _obstacle(match: Match, known: Callable[[], Known]) -> str | None:

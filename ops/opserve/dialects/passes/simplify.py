@@ -1,5 +1,7 @@
 """Local rewrites that keep values and gradients."""
 
+from typing import Any
+
 from opserve.base.arrays import DTYPES, FLOAT32, DType
 from opserve.dialects.onnx.passes.layout import simplify_onnx
 from opserve.graph.graph import Graph
@@ -56,7 +58,8 @@ def _merge_transposes(graph: Graph) -> None:
             first, second = match["inner"].node.kwargs[order], match.node.kwargs[order]
             reverse = range(len(first or second or ()))[::-1]  # what a transpose without an order does
             axes = [(first or reverse)[axis] % len(reverse) for axis in second or reverse]
-            kwargs = {name: x for name, x in match.node.kwargs.items() if name == "opset"} | {order: axes}
+            opset = {name: x for name, x in match.node.kwargs.items() if name == "opset"}
+            kwargs: dict[str, Any] = {order: axes, **opset}
             match.replace(match["x"] if axes == sorted(axes) else graph.add(op, match["x"], **kwargs))
     for match in Pattern("transpose", "x").find(graph):
         axes = match.node.kwargs["axes"]
