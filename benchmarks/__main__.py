@@ -3,7 +3,7 @@
 import argparse
 import importlib
 
-from benchmarks import expressions, models, onnx_models, scaling, wire
+from benchmarks import derivatives, expressions, models, onnx_models, scaling, traced, wire
 
 PARTS = {
     "onnx": onnx_models.main,
@@ -12,7 +12,10 @@ PARTS = {
     "models": models.main,
     "training": lambda options: models.beside_mxnet(),
     "expressions": expressions.main,
-    "traced": lambda options: importlib.import_module("benchmarks.traced").main(options),  # loads JAX
+    "traced": traced.main,
+    "gradients": derivatives.functions,
+    "model-gradients": derivatives.models,
+    "map": derivatives.rows,
     "passes": lambda options: importlib.import_module("benchmarks.passes").main(options),  # loads PyTorch
     "wire": wire.main,
     "client": wire.client,
@@ -27,8 +30,8 @@ parser.add_argument(
     "--models", help="a folder of further models, each with symbol.json, model.params, inputs.npz"
 )
 parser.add_argument("--onnx", help="a folder of further .onnx files, for `passes`")
-parser.add_argument("--functions", help="a file of further NumPy functions, for `traced`")
-parser.add_argument("--only", default="", help="a regular expression over the models' names")
+parser.add_argument("--functions", help="a file of further NumPy functions, for `traced` and `gradients`")
+parser.add_argument("--only", default="", help="a regular expression over the names of models and functions")
 parser.add_argument("--batch", type=int, action="append", help="in place of 1 and 8")
 options = parser.parse_args()
 if set(options.parts or PARTS) & {"models", "training", "expressions", "replicas"}:
