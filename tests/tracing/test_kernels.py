@@ -7,7 +7,7 @@ from scipy import special
 import opserve
 from opserve.kernels.cpu import launch
 from opserve.kernels.cpu.launch import Launch
-from opserve.runtime import lowering
+from opserve.runtime import loops, lowering
 from opserve.runtime.device import Cpu
 from opserve.runtime.instructions import Reference
 from tests.tracing.compare import assert_same, floats, named, numpys, several, traced
@@ -285,6 +285,52 @@ def test_an_index_out_of_range_is_refused(index):
     table = noise(5, 4)
     with pytest.raises(opserve.InvalidInput, match="indices must lie from -5 to 4"):
         opserve.compile(traced(lambda x, rows: x[rows], 2))(x0=table, x1=index)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_scatters(dtype):
+    def put(x, rows):
+        added, replaced = 2 * x, x.copy()
+        np.add.at(added, (slice(None), rows), x[:, :2, None])
+        np.add.at(added, (rows[0], rows[1], rows[0]), 1)
+        replaced[rows.ravel()] = x[1, :, None]  # of two writes to one place, the last stays
+        return added, replaced, x
+
+    check(
+        put, noise(5, 6, 19, dtype=dtype), np.int32([[4, -5, 4], [1, 1, 1]]), references=["check indices"] * 3
+    )
+
+
+def test_many_terms_for_one_element_do_not_drift():
+    def count(x):
+        totals = np.zeros_like(x, shape=2)
+        np.add.at(totals, np.zeros(len(x), int), x)
+        return totals
+
+    total = opserve.compile(traced(count, 1))(x0=np.full(1_000_000, 0.1, "float32"))
+    np.testing.assert_allclose(total, [1e5, 0], rtol=1e-6)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64"])
+def test_running_sums(dtype):
+    def sums(x):
+        return *(x.cumsum(axis) for axis in range(3)), x[::-1].cumsum(0)[::-1], x.T[..., ::-1].cumsum(2)
+
+    check_each(sums, noise(5, 6, 19, dtype=dtype), ulps=0)
+
+
+def test_a_cheap_value_is_computed_again_rather_than_stored(monkeypatch):
+    monkeypatch.setattr(loops, "_UNCACHED", 0)
+
+    def shared(x):
+        y = (x * x + 1) / 3
+        return y - x, y * x
+
+    check(shared, noise(40, 50), launches=2)
+
+
+def test_points_are_turned_once_for_all_their_distances():
+    check(lambda x, y: np.square(x[:, None] - y).sum(-1), noise(300, 3), noise(5, 3), launches=2)
 
 
 def test_narrow_rows():

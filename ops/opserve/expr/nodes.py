@@ -210,6 +210,13 @@ def fold(
     return visit(expr)
 
 
+def parts(expr: PrimExpr) -> list[PrimExpr]:
+    """Each of its distinct parts, from the leaves up."""
+    found: dict[PrimExpr, None] = {}
+    fold(expr, lambda leaf: None, lambda *_: None, found)
+    return [*found]
+
+
 def spliced(formula: PrimExpr, parts: Mapping[str, PrimExpr]) -> PrimExpr:
     """A floating-point formula with names replaced. Nothing is simplified, not even `x + 0`."""
     return fold(

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import lru_cache
+from typing import TypeGuard
 
 from opserve.base.arrays import FLOAT32, Array
 from opserve.expr.nodes import FLOAT, Apply, FloatImm, PrimExpr, Var, fold, size
@@ -20,6 +21,15 @@ def compilable_formula(call: Call, inputs: Sequence[Array]) -> PrimExpr | None:
     return formula if formula is not None and size(formula) <= MAX_PARTS else None
 
 
+def is_unrolled(power: PrimExpr) -> TypeGuard[FloatImm]:
+    """Whether raising to this power is a few products."""
+    return (
+        isinstance(power, FloatImm)
+        and power.value.is_integer()
+        and 0 < abs(power.value) <= _MAX_UNROLLED_POWER
+    )
+
+
 @lru_cache(maxsize=1024)
 def generalized(formula: PrimExpr, names: tuple[str, ...]) -> tuple[PrimExpr, tuple[float, ...]]:
     """The formula over v0, v1 and so on: its names, then its constants, which come with it.
@@ -36,9 +46,8 @@ def generalized(formula: PrimExpr, names: tuple[str, ...]) -> tuple[PrimExpr, tu
         return part
 
     def combine(function: str, *operands: PrimExpr) -> PrimExpr:
-        match function, operands[-1]:
-            case "**", FloatImm(value=power) if power.is_integer() and 0 < abs(power) <= _MAX_UNROLLED_POWER:
-                return Apply(function, (named(operands[0]), operands[1]), FLOAT)
+        if function == "**" and is_unrolled(operands[1]):
+            return Apply(function, (named(operands[0]), operands[1]), FLOAT)
         return Apply(function, tuple(map(named, operands)), FLOAT)
 
     def leaf(part: PrimExpr) -> PrimExpr:

@@ -5,7 +5,7 @@ from functools import cache, lru_cache
 from typing import Any, NamedTuple
 
 from opserve.base.errors import TooLarge
-from opserve.expr.nodes import FLOAT, PrimExpr, Var, depth, size, spliced
+from opserve.expr.nodes import FLOAT, PrimExpr, Var, depth, parts, size, spliced
 from opserve.graph.graph import Graph
 from opserve.graph.inference import annotate
 from opserve.graph.interface import required_inputs
@@ -28,6 +28,14 @@ def _argument(index: int) -> Var:
 def _spliced(formula: PrimExpr, *parts: tuple[str, PrimExpr]) -> PrimExpr:
     """Each layer of a model has the same chains, and has them again for each size."""
     return spliced(formula, dict(parts))
+
+
+def _fits_a_loop(formula: PrimExpr) -> bool:
+    return (
+        size(formula) <= 10 * MAX_PARTS
+        and depth(formula) <= 2 * MAX_DEPTH
+        and len(parts(formula)) <= MAX_PARTS
+    )
 
 
 class Chain(NamedTuple):
@@ -55,14 +63,18 @@ class Chain(NamedTuple):
         return cls(linked, inputs, 1 + sum(chain.length for chain in chains))
 
     @classmethod
-    def extend(cls, formula: PrimExpr, operands: dict[str, Any], inner: dict[str, "Chain"]) -> "Chain":
-        """The formula with the inner chains in it or, if that would be too large, without them."""
+    def extend(
+        cls, formula: PrimExpr, operands: dict[str, Any], inner: dict[str, "Chain"], is_text: bool = False
+    ) -> "Chain":
+        """The formula with the inner chains in it or, if that would be too large, without them.
+
+        A loop computes equal parts once, but text spells each of them out.
+        """
         with suppress(TooLarge):
             chain = cls.link(formula, {**operands, **inner})
-            if (
-                size(chain.formula) <= MAX_PARTS
-                and depth(chain.formula) <= MAX_DEPTH
-                and len(chain.inputs) <= MAX_INPUTS
+            is_short = size(chain.formula) <= MAX_PARTS and depth(chain.formula) <= MAX_DEPTH
+            if len(chain.inputs) <= MAX_INPUTS and (
+                is_short or (not is_text and _fits_a_loop(chain.formula))
             ):
                 return chain
         return cls.link(formula, {**operands})
@@ -80,7 +92,7 @@ def fuse_elementwise(graph: Graph) -> None:
             continue
         roles = dict(node.roles())
         inner = {role: chains[v] for role, v in roles.items() if v in chains and _may_absorb(graph, node, v)}
-        chain = Chain.extend(formula, roles, inner)
+        chain = Chain.extend(formula, roles, inner, is_text=True)
         if inner and chain.length == 1:
             graph.skipped.append((node.name, "the formula would grow too long, so a new one starts here"))
             inner = {}

@@ -1,5 +1,6 @@
 """Discrete Fourier transforms of `n` points along one axis. The data is cut, or padded with zeros, to fit."""
 
+import importlib
 from collections.abc import Callable
 from typing import Any, Literal, TypeAlias
 
@@ -23,15 +24,25 @@ def _resized(data: Array, size: int, axis: int, xp: Namespace) -> Array:
     return xp.pad(kept, [(0, size - kept.shape[axis] if place == axis else 0) for place in range(data.ndim)])
 
 
+def _multiplicities(spectrum: Array, n: int, axis: int, xp: Namespace) -> Array:
+    """All frequencies but the lowest and the highest stand for their mirror images too."""
+    counts = 1 + (np.arange(n // 2 + 1) * 2 % n > 0)
+    return xp.asarray(counts.reshape(-1, *[1] * (spectrum.ndim - axis - 1)), np.finfo(spectrum.dtype).dtype)
+
+
 def _irfft_adjoint(grad: Array, n: int, axis: int, norm: str, xp: Namespace) -> Array:
     spectrum = xp.fft.rfft(grad, n, axis, norm)
-    spectrum[(*[slice(None)] * axis, slice(1, (n + 1) // 2))] *= 2  # these stand for their mirror images too
-    return spectrum
+    return spectrum * _multiplicities(spectrum, n, axis, xp)
+
+
+def _rfft_adjoint(grad: Array, n: int, axis: int, norm: str, xp: Namespace) -> Array:
+    return xp.fft.irfft(grad * (1 / _multiplicities(grad, n, axis, xp)), n, axis, norm)
 
 
 def _transform(name: str, doc: str, adjoint: Callable[..., Array]) -> None:
     def forward(data: Array, *, n: Extent, axis: int = -1, norm: Norm = "backward", xp: Namespace) -> Array:
-        return getattr(xp.fft, name)(widened(data), n, axis, norm)
+        module = importlib.import_module("scipy.fft") if xp is np else xp.fft  # it takes several rows at once
+        return getattr(module, name)(widened(data), n, axis, norm)
 
     def dtype(data: DType | None) -> Any:
         if data is not None and data.kind != ("f" if name == "rfft" else "c"):
@@ -45,7 +56,7 @@ def _transform(name: str, doc: str, adjoint: Callable[..., Array]) -> None:
     def backward(grad: Array, data_shape: Any, *, n: int, axis: int, norm: str, xp: Namespace) -> Array:
         axis %= grad.ndim
         whole = adjoint(widened(grad), n, axis, OPPOSITE_NORM[norm], xp)
-        return _resized(whole.real if name == "rfft" else whole, data_shape[axis], axis, xp)
+        return _resized(whole, data_shape[axis], axis, xp)
 
     forward.__doc__ = doc
     operator = builtin(f"np::{name}", accepts="anything", dtypes=dtype, maps=along("axis"))(forward)
@@ -59,5 +70,5 @@ def _by(name: str) -> Callable[..., Array]:
 
 _transform("fft", "The transform.", _by("ifft"))
 _transform("ifft", "The inverse transform.", _by("fft"))
-_transform("rfft", "The transform of real data, without the negative frequencies.", _by("ifft"))
+_transform("rfft", "The transform of real data, without the negative frequencies.", _rfft_adjoint)
 _transform("irfft", "The `n` real points whose transform starts with the data.", _irfft_adjoint)

@@ -9,7 +9,7 @@ import numpy as np
 from opserve.base.arrays import FLOAT32, FLOAT64, DType
 from opserve.expr.nodes import FLOAT, Apply, FloatImm, PrimExpr, Var, spliced
 from opserve.kernels.cpu.conversion import WRAPPED
-from opserve.kernels.cpu.functions import VECTOR_FUNCTIONS
+from opserve.kernels.cpu.functions import VECTOR_FUNCTIONS, cost_of
 from opserve.operators.call import Call
 from opserve.primitives.elementwise import Elementwise
 from opserve.program.form import Program, Step, Symbol
@@ -34,7 +34,8 @@ _ON_INTEGERS = ("add", "subtract", "multiply", "square", "negative", "maximum", 
 _COMPARISONS = ("equal", "not_equal", "less", "less_equal", "greater", "greater_equal")
 _INT64 = np.dtype("int64")
 _EXACT_INTEGERS = 2**53  # a formula's numbers are floats
-_CHEAP = ("+", "-", "*", "neg", "abs", "<", "<=", ">", ">=")
+_UNCACHED = 1 << 17  # elements, from which a value goes through memory between two loops
+_PASS = 16  # instructions that take as long as reading or writing a vector there
 _X = Var("x", FLOAT)
 
 
@@ -173,11 +174,18 @@ class LoopPlanner(Planner):
         return len(readers) == 1 or self._is_inside_one_loop(value) or self._is_cheap(value)
 
     def _is_cheap(self, value: Symbol) -> bool:
-        formula, inputs, _ = self.deferred[value]
-        large = [x for x in inputs if math.prod(self.shape(x)) == math.prod(self.shape(value))]
-        if not isinstance(formula, Apply) or formula.function not in _CHEAP or len(large) > 1:
-            return False
-        return not any(isinstance(operand, Apply) for operand in formula.operands)
+        """Whether each reader had better compute it again. That is how backward does without most values."""
+        (formula, inputs, _), readers = self.deferred[value], set(self._consumers[value])
+        size = math.prod(self.shape(value))
+        large = sum(math.prod(self.shape(x)) == size for x in inputs)
+        cost = cost_of(formula, self.precision(value) == FLOAT32)
+        if size < _UNCACHED or not all(x.op in REDUCTIONS or self._takes_in(x, value) for x in readers):
+            return cost == 1 and large <= 1
+        # Stored, it is written once and read by each. Otherwise each reads its inputs.
+        return (len(readers) - 1) * (cost + (large - 1) * _PASS) <= 2 * _PASS
+
+    def _takes_in(self, step: Step, value: Symbol) -> bool:
+        return self._keeps_shape(step, value) and self.formula(step) is not None
 
     def _is_inside_one_loop(self, value: Symbol) -> bool:
         pending = list(self._consumers[value])

@@ -10,7 +10,7 @@ from opserve.base.arrays import Array, DType
 from opserve.expr.nodes import FLOAT, PrimExpr, Var
 from opserve.kernels.cpu import elementwise
 from opserve.kernels.cpu.launch import Launch
-from opserve.kernels.cpu.target import LANES
+from opserve.kernels.cpu.target import LANES, NARROW
 from opserve.kernels.cpu.views import Buffer, View
 from opserve.passes.fuse_elementwise import Chain
 from opserve.program.form import Origin, Program, Step, Symbol
@@ -41,6 +41,17 @@ def _is_ascending(view: View) -> bool:
     """Whether those of its axes that have several elements lie in C's order."""
     axes = [axis for axis in view.order if view.shape[axis] > 1]
     return axes == sorted(axes)
+
+
+def _is_narrow(shape: Sequence[int], order: Sequence[int]) -> bool:
+    """Whether its innermost axis is too short for vectors, and another is long."""
+    innermost = next((shape[axis] for axis in reversed(order) if shape[axis] > 1), LANES)
+    return innermost <= NARROW and max(shape) >= 8 * LANES
+
+
+def _longest_last(shape: Sequence[int], order: Sequence[int]) -> list[int]:
+    longest = shape.index(max(shape))
+    return [*(axis for axis in order if axis != longest), longest]
 
 
 Rule: TypeAlias = Callable[["Lowering", Step], bool]
@@ -144,7 +155,7 @@ class Lowering(LoopPlanner):
         self.view(value)
 
     def _compute(self, value: Symbol, chain: Chain) -> None:
-        operands, precision = self._operands(chain), self.precision(value)
+        operands, precision = self._operands(value, chain), self.precision(value)
         same = operands.get(chain.formula.name) if isinstance(chain.formula, Var) else None
         if same and isinstance(same.address.owner, Buffer) and (same.shape, same.dtype) == value.spec:
             self.views[value] = same
@@ -152,8 +163,15 @@ class Lowering(LoopPlanner):
         target = self.output(value, self.order_for(value, operands.values()))
         self.emit(elementwise.apply_formula(chain.formula, operands, target, self.threads, precision))
 
-    def _operands(self, chain: Chain) -> dict[str, View]:
-        return {f"arg{index}": self.view(source) for index, source in enumerate(chain.inputs)}
+    def _operands(self, value: Symbol, chain: Chain) -> dict[str, View]:
+        views = (self._along_rows(self.view(x), math.prod(self.shape(value))) for x in chain.inputs)
+        return {f"arg{index}": view for index, view in enumerate(views)}
+
+    def _along_rows(self, view: View, reads: int) -> View:
+        """Many narrow rows, such as points, are transposed once if a loop would gather them over and over."""
+        if 3 * view.size <= reads and view.distinct == view.size and _is_narrow(view.shape, view.order):
+            return self.dense(view, _longest_last(view.shape, view.order))
+        return view
 
     def order_for(
         self, value: Symbol, sources: Iterable[View], is_part: bool = False
@@ -169,15 +187,13 @@ class Lowering(LoopPlanner):
         order = largest.order if largest and is_alike else [*range(len(shape))]
         if largest and is_alike and is_part and 1 in largest.shape:  # whose place its strides don't tell
             order = [*range(len(shape))] if _is_ascending(largest) else order
-        innermost = next((shape[axis] for axis in reversed(order) if shape[axis] > 1), LANES)
-        if innermost < LANES and max(shape) >= 8 * LANES and all(map(prefers_long_rows, readers)):
-            order.append(order.pop(order.index(shape.index(max(shape)))))
-        return order
+        is_turned = _is_narrow(shape, order) and all(map(prefers_long_rows, readers))
+        return _longest_last(shape, order) if is_turned else order
 
     def loop_of(self, value: Symbol, precision: DType) -> tuple[PrimExpr, dict[str, View]]:
         """A value as a formula of views, so that a kernel which reads it once can compute it on its way."""
         if self.can_take_in(value, precision):
-            return self.deferred[value].formula, self._operands(self.deferred[value])
+            return self.deferred[value].formula, self._operands(value, self.deferred[value])
         return Var("x", FLOAT), {"x": self.view(value)}
 
     def write(self, value: Symbol, target: View) -> None:
@@ -186,7 +202,7 @@ class Lowering(LoopPlanner):
             chain, precision = self.deferred[value], self.precision(value)
             self.emit(
                 elementwise.apply_formula(
-                    chain.formula, self._operands(chain), target, self.threads, precision
+                    chain.formula, self._operands(value, chain), target, self.threads, precision
                 )
             )
         elif self.view(value) != target:
@@ -206,7 +222,9 @@ class Lowering(LoopPlanner):
     def sources_of(self, value: Symbol) -> list[View]:
         """What `write` reads."""
         return (
-            [*self._operands(self.deferred[value]).values()] if value in self.deferred else [self.view(value)]
+            [*self._operands(value, self.deferred[value]).values()]
+            if value in self.deferred
+            else [self.view(value)]
         )
 
     def can_overwrite(self, view: View) -> bool:

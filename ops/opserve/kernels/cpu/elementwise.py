@@ -17,7 +17,7 @@ from opserve.kernels.cpu.elementary import integer_power
 from opserve.kernels.cpu.functions import LONG_CHAINS, vector_function
 from opserve.kernels.cpu.launch import Launch, Static, task_count
 from opserve.kernels.cpu.staging import Cell, Lanes, Staged, Vector, at_most, where
-from opserve.kernels.cpu.target import LANES
+from opserve.kernels.cpu.target import LANES, NARROW
 from opserve.kernels.cpu.transposing import transpose
 from opserve.kernels.cpu.views import View
 from opserve.kernels.formulas import generalized
@@ -196,7 +196,7 @@ def merged_loops(views: Sequence[View], axes: Iterable[int]) -> list[tuple[int, 
 
 def _loop_nest(target: View, sources: Sequence[View]) -> list[tuple[int, ...]]:
     nest = merged_loops([*sources, target], target.order)
-    if len(nest) > 1 and nest[-1][0] < LANES:  # better to scatter than to waste lanes
+    if len(nest) > 1 and nest[-1][0] < NARROW:  # better to scatter than to waste lanes
         wide = (place for place in reversed(range(len(nest))) if nest[place][0] >= LANES)
         nest.append(nest.pop(next(wide, -2 if nest[-2][0] > nest[-1][0] else -1)))
     return [(1, *[1] * (len(sources) + 1))] * (_RANK - len(nest)) + nest

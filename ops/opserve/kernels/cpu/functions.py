@@ -3,14 +3,16 @@
 import math
 import operator
 from collections.abc import Callable
-from functools import partial
+from functools import lru_cache, partial
 
 import numpy as np
 
+from opserve.expr.nodes import COMPARISONS, Apply, PrimExpr, parts
 from opserve.kernels.cpu import elementary
 from opserve.kernels.cpu.conversion import WRAPPED, wrapped
 from opserve.kernels.cpu.elementary import maximum, minimum, per_lane
 from opserve.kernels.cpu.staging import Doubles, Staged, Vector, at_least, at_most, intrinsic, where
+from opserve.kernels.formulas import is_unrolled
 
 
 def _logaddexp(x: Vector, y: Vector) -> Staged:
@@ -87,3 +89,22 @@ LONG_CHAINS = frozenset({"sigmoid", "exp", "exp2", "expm1", "log", "log1p", "erf
 
 def vector_function(name: str, kind: type[Vector]) -> Callable[..., Staged]:
     return (_IN_SINGLE_PRECISION if kind is Vector else {}).get(name) or VECTOR_FUNCTIONS[name]
+
+
+_COSTS = {
+    **dict.fromkeys(("+", "-", "*", "neg", "abs", "copysign", *COMPARISONS, *_ROUNDINGS), 1),
+    **dict.fromkeys(("where", "min", "max", "times", "fmin", "fmax", "isinf", "isfinite"), 2),
+    **dict.fromkeys(("/", "sqrt"), 5),
+}
+
+
+@lru_cache(maxsize=4096)
+def cost_of(formula: PrimExpr, is_single: bool) -> int:
+    """About how many instructions a vector takes. Equal parts are computed once."""
+
+    def own(part: Apply) -> int:
+        if part.function == "**" and is_unrolled(part.operands[1]):
+            return 2 if float(part.operands[1]) > 0 else 7
+        return _COSTS.get(part.function, 20 if is_single and part.function in LONG_CHAINS else 100)
+
+    return sum(own(part) for part in parts(formula) if isinstance(part, Apply))

@@ -1,4 +1,4 @@
-"""Rows taken by indices. Whatever an index holds, the address that is read lies within the source."""
+"""Rows taken or put by indices. Whatever an index holds, the address lies within the table."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -45,13 +45,47 @@ def _gather(
                     (output + offset).store(load(row, offset, strides[1], lanes), lanes)
 
 
+def _scatter(
+    task: Staged,
+    table: Staged,
+    stride: Staged,
+    indices: tuple[_Index, ...],
+    updates: Staged,
+    shape: tuple[Staged, Staged, Staged],
+    adds: bool,
+) -> None:
+    """One thread does it all, in order, since two indices may be the same."""
+    outer, count, length = shape
+
+    def combined(old: Staged, new: Staged) -> Staged:
+        return old + new.to(type(old)) if adds else new
+
+    for is_single in either(length.equals(1)):
+        for block in loop(0, outer):
+            for place in loop(0, count):
+                row = table + (block * stride + sum(index.offset(place) for index in indices))
+                update = updates + (block * count + place) * length
+                if is_single:
+                    row.store_first(combined(row.broadcast(), update.broadcast()))
+                    continue
+                for at, lanes in vector_loop(length):
+                    (row + at).store(combined((row + at).load(lanes), (update + at).load(lanes)), lanes)
+
+
+def _places(table: View, indices: Sequence[View]) -> tuple[_Index, ...]:
+    axes = zip(indices, table.shape[1:], table.strides[1:], strict=False)
+    return tuple(_Index(index.address, index.dtype.kind == "i", size, stride) for index, size, stride in axes)
+
+
+def scatter(table: View, indices: Sequence[View], updates: View, adds: bool) -> Launch:
+    """The reverse of `gather`, in place. The table's last axis has no gaps."""
+    arguments = table.address, table.strides[0], _places(table, indices), updates.address, updates.shape, adds
+    return Launch(_scatter, 1, 8 * updates.size, *arguments)
+
+
 def gather(source: View, indices: Sequence[View], target: View, threads: int) -> Launch:
     """From (outer, an axis per index, length) to (outer, count, length). The others have no gaps."""
-    axes = zip(indices, source.shape[1:], source.strides[1:], strict=False)
-    places = tuple(
-        _Index(index.address, index.dtype.kind == "i", size, stride) for index, size, stride in axes
-    )
-    work = 8 * target.size
+    places, work = _places(source, indices), 8 * target.size
     tasks = task_count(work, threads, target.shape[1])
     strides = source.strides[0], source.strides[-1]
     return Launch(_gather, tasks, work, source.address, strides, places, target.address, target.shape, tasks)

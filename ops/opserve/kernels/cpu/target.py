@@ -42,3 +42,4 @@ def _detect() -> Target:
 
 TARGET = _detect()
 LANES = TARGET.lanes
+NARROW = LANES // 2  # in a row as short as this, more lanes are wasted than walking across rows costs

@@ -59,6 +59,8 @@ def _square(read: tuple[Staged, ...], written: tuple[Staged, ...]) -> None:
 def transpose(source: Staged, target: Staged, nest: list[tuple[int, ...]], threads: int) -> Launch | None:
     """`nest` has each loop's length and both strides, with the target's adjacent axis last."""
     across = next((row for row in nest[:-1] if abs(row[1]) == 1), None)
+    if nest and nest[-1][1] == 0:  # a number that is repeated along the row is simply broadcast
+        return None
     if across is None or nest[-1][2] != 1 or len(nest) > _RANK or min(across[0], nest[-1][0]) < LANES // 2:
         return None
     others = [row for row in nest[:-1] if row is not across]

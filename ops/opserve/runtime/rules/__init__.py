@@ -45,6 +45,8 @@ _FOR_ANY_DTYPE: dict[str, Callable[[Lowering, Step], bool]] = {
     "np::broadcast_to": layout.broadcast,
     "np::update_slice": layout.update_slice,
     "np::gather": indexing.gather,
+    "np::scatter": indexing.scatter,
+    "np::cumsum": reductions.running_sum,
     "np::matmul": lambda plan, step: attention.attention(plan, step) or products.matmul(plan, step),
     **dict.fromkeys(REDUCTIONS, reductions.reduction),
 }

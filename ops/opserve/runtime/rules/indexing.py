@@ -1,19 +1,25 @@
-"""`np::gather`, whose indices are checked before its kernel runs."""
+"""`np::gather` and `np::scatter`, whose indices are checked before their kernels run."""
 
 import math
 from collections.abc import Sequence
 
 import numpy as np
 
-from opserve.base.arrays import Array
-from opserve.base.errors import InvalidInput
+from opserve.base.arrays import FLOAT32, FLOAT64, Array
 from opserve.base.specs import Spec
-from opserve.kernels.cpu.gather import gather as gather_rows
+from opserve.expr.nodes import FLOAT, Var
+from opserve.kernels.cpu import gather as kernels
+from opserve.kernels.cpu.elementwise import apply_formula
+from opserve.kernels.cpu.views import View
 from opserve.operators.call import Context
 from opserve.primitives.positions import checked
-from opserve.program.form import Step
+from opserve.program.form import Step, Symbol
 from opserve.program.routines import Routine
+from opserve.runtime.loops import PRECISIONS
 from opserve.runtime.lowering import Lowering
+
+_MOST_TERMS = 1024  # that are added up in float32; more might all go to one element, and drift
+_X = Var("x", FLOAT)
 
 
 class _CheckIndices(Routine):
@@ -31,30 +37,66 @@ class _CheckIndices(Routine):
         return []
 
 
+def _checked(plan: Lowering, step: Step, indices: Sequence[Symbol]) -> list[View] | None:
+    """The indices, as one shape and without gaps. None leaves the step, and its error, to the reference."""
+    if any(plan.dtype(index).kind not in "iu" for index in indices):
+        return None
+    sizes = plan.shape(step.reads[0])[step.call.kwargs["axis"] :][: len(indices)]
+    check = Step(_CheckIndices(sizes), indices, [], step.origin)
+    if not all(index in plan.constants for index in indices):
+        plan.leave_to_reference(check)
+    elif not all(map(_are_within, (plan.constants[index] for index in indices), sizes)):
+        return None
+    common = np.broadcast_shapes(*map(plan.shape, indices))
+    return [plan.dense(plan.view(index).broadcast(common)) for index in indices]
+
+
+def _are_within(index: Array, size: int) -> bool:
+    return -size <= int(index.min()) and int(index.max()) < size
+
+
+def _boxed(plan: Lowering, view: View, first: int, *middle: int) -> View:
+    """With one axis for those before `first`, and one for those after the middle ones."""
+    box = (math.prod(view.shape[:first]), *middle, -1)
+    return view.reshaped(box) or plan.dense(view).reshaped(box)  # type: ignore[return-value]
+
+
 def gather(plan: Lowering, step: Step) -> bool:
     (data, *indices), output, first = step.reads, step.outputs[0], step.call.kwargs["axis"]
-    shape, end = plan.shape(data), first + len(indices)
-    if any(plan.dtype(index).kind not in "iu" for index in indices):
-        return False
     if plan.is_from_reference(data) and data not in plan.constants:
         return False
-    check = Step(_CheckIndices(shape[first:end]), indices, [], step.origin)
-    if all(index in plan.constants for index in indices):
-        try:
-            check.run([plan.constants[index] for index in indices], Context(None, np))
-        except InvalidInput:
-            return False  # the reference says so, when its turn comes
-    else:
-        plan.leave_to_reference(check)
-    common = np.broadcast_shapes(*map(plan.shape, indices))
-    places = [plan.dense(plan.view(index).broadcast(common)) for index in indices]
+    if not (places := _checked(plan, step, indices)):
+        return False
     source, target = plan.view(data).as_words(), plan.output(output, in_place=False).as_words()
-    outer, length = math.prod(shape[:first]), math.prod(source.shape[end:])
-    box = (outer, *shape[first:end], length)
-    rows, taken = (
-        source.reshaped(box) or plan.dense(source).reshaped(box),
-        target.reshaped((outer, -1, length)),
-    )
-    assert rows is not None and taken is not None
-    plan.emit(gather_rows(rows, places, taken, plan.threads))
+    table = _boxed(plan, source, first, *source.shape[first : first + len(indices)])
+    plan.emit(kernels.gather(table, places, _boxed(plan, target, first, places[0].size), plan.threads))
+    return True
+
+
+def scatter(plan: Lowering, step: Step) -> bool:
+    """In place if the data is dead."""
+    (data, updates, *indices), output, first = step.reads, step.outputs[0], step.call.kwargs["axis"]
+    adds, dtype, end = step.call.kwargs["combine"] == "add", plan.dtype(data), first + len(indices)
+    if not (dtype in PRECISIONS if adds else step.call.kwargs["combine"] == "set"):
+        return False
+    if not (places := _checked(plan, step, indices)):
+        return False
+    shape = plan.shape(data)
+    rows = plan.dense(plan.view(updates).broadcast((*shape[:first], *places[0].shape, *shape[end:])))
+    source, is_widened = plan.view(data), adds and dtype == FLOAT32 and places[0].size > _MOST_TERMS
+    target = View.empty(shape, None, FLOAT64 if is_widened else dtype)
+    is_apart = all(x.address.owner is not source.address.owner for x in (rows, *places))
+    if not is_widened and source.strides == target.strides and is_apart and plan.can_overwrite(source):
+        target = source
+    elif is_widened:
+        plan.emit(apply_formula(_X, {"x": source}, target, plan.threads))
+    else:
+        plan.copy(source, target)
+    table, rows = (target, rows) if adds else (target.as_words(), rows.as_words())
+    table, rows = _boxed(plan, table, first, *shape[first:end]), _boxed(plan, rows, first, places[0].size)
+    plan.emit(kernels.scatter(table, places, rows, adds))
+    if is_widened:
+        plan.emit(apply_formula(_X, {"x": target}, plan.output(output), plan.threads))
+    else:
+        plan.views[output] = target
     return True

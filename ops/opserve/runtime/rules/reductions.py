@@ -5,6 +5,7 @@ from typing import Any
 
 from opserve.base.arrays import FLOAT32, FLOAT64
 from opserve.expr.nodes import FLOAT, Apply, FloatImm
+from opserve.kernels.cpu import sums
 from opserve.kernels.cpu.reduction import reduce
 from opserve.operators.shapes import normalize_axes
 from opserve.program.form import Step
@@ -34,4 +35,19 @@ def reduction(plan: Lowering, step: Step) -> bool:
     kind: Any = REDUCTIONS[step.op]
     count = math.prod(shape[axis] for axis in axes) if step.op == "np::mean" else 1
     plan.emit(reduce(kind, formula, operands, shape, target, plan.threads, precision, count))
+    return True
+
+
+def running_sum(plan: Lowering, step: Step) -> bool:
+    if plan.dtype(step.reads[0]) not in PRECISIONS:
+        return False
+    source, output = plan.view(step.reads[0]), step.outputs[0]
+    target, axis = plan.output(output, in_place=False), step.call.kwargs["axis"] % len(source.shape)
+    length = source.shape[axis]
+    if source.strides[axis] < 0:  # as in its own gradient, where the result is turned back again
+        target = plan.views[output] = target.sliced(axis, length - 1, length, -1)
+    box = (math.prod(source.shape[:axis]), length, -1)
+    rows = source.reshaped(box)
+    rows = rows if rows and rows.has_adjacent(2) else plan.dense(source).reshaped(box)
+    plan.emit(sums.running_sums(rows, target.reshaped(box), plan.threads))  # type: ignore[arg-type]
     return True
