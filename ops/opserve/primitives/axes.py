@@ -3,7 +3,7 @@
 import math
 from typing import TypeAlias
 
-from opserve.base.arrays import Array, Namespace, namespace, widened
+from opserve.base.arrays import Array, namespace, widened
 from opserve.operators.shapes import Shape, normalize_axes, require, show
 
 Axes: TypeAlias = tuple[int, ...]
@@ -35,8 +35,3 @@ def shared_out(grad: Array, shape: tuple[int, ...], axis: Axes | None) -> Array:
 
 def reduced_count(shape: tuple[int, ...], axes: Axes) -> int:
     return math.prod(shape[axis] for axis in axes)
-
-
-def summed_backwards(grad: Array, *, axis: int | None, xp: Namespace) -> Array:
-    """The gradient of a running sum."""
-    return xp.flip(xp.flip(widened(grad), axis).cumsum(axis), axis)

@@ -6,7 +6,7 @@ from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
-from opserve.base.arrays import Array, Namespace, namespace, sum_to_shape, to_host
+from opserve.base.arrays import Array, Namespace, namespace, sum_to_shape, to_host, widened
 from opserve.base.errors import InvalidInput
 from opserve.operators.batch import Batch
 from opserve.operators.builtin import builtin
@@ -157,24 +157,32 @@ def _(
     return [grad, sum_to_shape(taken, updates_shape)]  # type: ignore[arg-type]
 
 
+def _counted(flags: Array, like: Array, indices: Sequence[Array], axis: int) -> Array:
+    """For each place, how many of the updates that go there are flagged."""
+    zeros = namespace(like).zeros(like.shape, widened(like).real.dtype)
+    return applied(scatter, zeros, flags.astype(zeros.dtype), *indices, axis=axis, combine="add")
+
+
 @scatter.gradient(when=lambda combine: combine == "multiply")
 def _(grad: Array, data: Array, updates: Array, *indices: Array, axis: int, xp: Namespace) -> list[Array]:
     """Zeros are counted apart from the product, which can then be divided by any one factor."""
-    places, is_zero = _Places(grad.shape, indices, axis), updates == 0
-    factors, zeros = updates + is_zero, places.add_up(is_zero.astype("float64")).reshape(grad.shape)
-    scaled = grad * np.conjugate(places.combined(xp.ones_like(data), factors, "multiply"))
-    shares = (
-        places.take(scaled * np.conjugate(data)) / np.conjugate(factors) * (places.take(zeros) == is_zero)
+    is_zero = updates == 0
+    factors, zeros = updates + is_zero, _counted(is_zero, grad, indices, axis)
+    scaled = (
+        grad * applied(scatter, xp.ones_like(data), factors, *indices, axis=axis, combine="multiply").conj()
     )
-    return [scaled * (zeros == 0), sum_to_shape(shares, updates.shape)]
+    products, counts = (applied(gather, x, *indices, axis=axis) for x in (scaled * data.conj(), zeros))
+    return [
+        scaled * (zeros == 0),
+        sum_to_shape(products / factors.conj() * (counts == is_zero), updates.shape),
+    ]
 
 
 @scatter.gradient(when=lambda combine: combine in ("maximum", "minimum"))
 def _(grad: Array, data: Array, updates: Array, output: Array, *indices: Array, axis: int) -> list[Array]:
-    places = _Places(grad.shape, indices, axis)
-    stayed, won = data == output, places.take(output) == updates
-    share = grad / (stayed + places.add_up(won.astype(grad.dtype)).reshape(grad.shape))
-    return [share * stayed, sum_to_shape(places.take(share) * won, updates.shape)]
+    stayed, won = data == output, applied(gather, output, *indices, axis=axis) == updates
+    share = grad / (stayed + _counted(won, grad, indices, axis))
+    return [share * stayed, sum_to_shape(applied(gather, share, *indices, axis=axis) * won, updates.shape)]
 
 
 @builtin("np::nonzero", accepts="anything", dtypes=lambda: "int64")

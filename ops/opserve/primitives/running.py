@@ -7,7 +7,6 @@ import numpy as np
 from opserve.base.arrays import Array, DType, Namespace, namespace, widened
 from opserve.operators.batch import along
 from opserve.operators.builtin import builtin
-from opserve.primitives.axes import summed_backwards
 from opserve.primitives.ordering import shape_along_axis
 from opserve.primitives.slopes import gap, precise
 
@@ -22,7 +21,7 @@ def cumsum(data: Array, *, axis: int) -> Array:
     return data.cumsum(axis=axis)
 
 
-cumsum.register_backward(summed_backwards)
+cumsum.register_backward(lambda grad, axis, xp: xp.flip(xp.flip(widened(grad), axis).cumsum(axis), axis))
 
 
 @builtin("np::cumprod", accepts="anything", dtypes=_summed_dtype)
