@@ -2,52 +2,32 @@
 
 import math
 from collections.abc import Callable
-from typing import Any, Literal, NamedTuple
+from typing import Literal
 
 import numpy as np
 
-from opserve.base.arrays import Array, namespace, special, sum_to_shape, widened
+from opserve.base.arrays import Array, namespace, special, widened
 from opserve.base.errors import ShapeMismatch
+from opserve.composites.derived import derived
+from opserve.dialects.mxnet.operators.unary import ACTIVATIONS
 from opserve.operators.builtin import builtin
 from opserve.operators.resources import Random
 from opserve.operators.shapes import Shape, require_rank, same, show
 from opserve.primitives.slopes import bell, finite
-from opserve.primitives.ufuncs import UFUNCS
-
-
-class _Activation(NamedTuple):
-    function: Callable[[Array], Array]
-    gradient: Any  # a function that names what it reads
-    formula: str
-
-
-# fmt: off
-_ACTIVATIONS = {
-    "relu": _Activation(lambda x: np.maximum(x, 0),
-                        lambda grad, output: grad * (output > 0), "max(0, data)"),
-    "sigmoid": _Activation(lambda x: special(x).expit(x), UFUNCS["expit"].gradients[0], "sigmoid(data)"),
-    "tanh": _Activation(np.tanh, UFUNCS["tanh"].gradients[0], "tanh(data)"),
-    "softrelu": _Activation(lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
-                            lambda grad, output: -grad * np.expm1(-output),
-                            "max(0, data) + log1p(exp(min(data, -data)))"),
-    "softsign": _Activation(lambda x: x / (1 + abs(x)),
-                            lambda grad, data: grad / np.square(1 + abs(data)), "data / (1 + abs(data))"),
-}
-# fmt: on
 
 
 def _of_type(*names: str) -> Callable[[str], bool]:
     return lambda act_type: act_type in names
 
 
-@builtin("Activation", shape="(...)->(...)", formula=lambda act_type: _ACTIVATIONS[act_type].formula)
+@builtin("Activation", shape="(...)->(...)", formula=lambda act_type: ACTIVATIONS[act_type].formula)
 def activation(data: Array, *, act_type: Literal["relu", "sigmoid", "tanh", "softrelu", "softsign"]) -> Array:
     """An activation function. `softrelu` is `log(1 + exp(x))`, and `softsign` is `x / (1 + abs(x))`."""
-    return _ACTIVATIONS[act_type].function(data)
+    return ACTIVATIONS[act_type].function(data)
 
 
-for _name, _row in _ACTIVATIONS.items():
-    activation.gradient(when=_of_type(_name))(_row.gradient)
+for _name, _row in ACTIVATIONS.items():
+    activation.gradient(when=_of_type(_name))(_row.gradients[0])
 
 
 _SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
@@ -86,8 +66,9 @@ def _elu(data: Array, alpha: float) -> Array:
     return np.maximum(data, 0) + alpha * np.expm1(np.minimum(data, 0))
 
 
-@builtin(
+@derived(
     "LeakyReLU",
+    reads=lambda wrt: ["data", "gamma"] if "data" in wrt else ["data"],
     keeps_rows=lambda gamma: gamma is None or len(gamma) <= 1 or gamma[0] == 1,
     arguments=lambda act_type: ["data", "gamma"] if act_type == "prelu" else ["data"],
     random_when=_draws_slopes,
@@ -144,20 +125,10 @@ def _(data: Shape, gamma: Shape | None = None, *, act_type: str) -> dict[str, Sh
     return {"output": data}
 
 
+# A trace serves `prelu`. It would halve the others' slopes at 0, miss the draws, or lose the tail of `gelu`.
 @leaky_relu.gradient(when=_of_type("leaky"))
 def _(grad: Array, data: Array, *, slope: float) -> Array:
     return _leak(data, grad, slope)
-
-
-@leaky_relu.gradient("data", when=_of_type("prelu"))
-def _(grad: Array, data: Array, gamma: Array) -> Array:
-    return _leak(data, grad, gamma.reshape(_aligned(gamma.shape, data.ndim)))
-
-
-@leaky_relu.gradient("gamma", when=_of_type("prelu"))
-def _(grad: Array, data: Array, gamma_shape: Any) -> Array:
-    aligned: Any = _aligned(gamma_shape, data.ndim)
-    return sum_to_shape(widened(grad) * np.minimum(data, 0), aligned).reshape(gamma_shape)
 
 
 @leaky_relu.gradient(when=_of_type("rrelu"))

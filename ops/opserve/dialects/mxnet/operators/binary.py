@@ -10,6 +10,7 @@ import numpy as np
 
 from opserve.base.arrays import Array, DType, Namespace, namespace, sum_to_shape
 from opserve.base.errors import InvalidInput
+from opserve.operators.batch import broadcasting, pointwise
 from opserve.operators.builtin import Builtin, builtin
 from opserve.operators.own import Traits
 from opserve.operators.shapes import Shape
@@ -33,17 +34,18 @@ class Binary:
     differs: str | None = None
     neutral: float | None = None  # the right operand that leaves the left one as it is
     is_predicate: bool = False
+    has_reversed_form: bool = False  # with the scalar on the left
 
-    def register(self, same: str, broadcast: str, scalar: str, reversed_scalar: str | None = None) -> None:
-        """Each argument is a form's name, then its aliases."""
-        self._add(same, "for tensors of one shape", _TENSORS, self._on_tensors()).register_shape(_one_shape)
-        self._add(broadcast, "with broadcasting", _TENSORS, self._on_tensors(), shape="(...),(...)->(...)")
-        for names, operands in (scalar, _SCALAR_RIGHT), (reversed_scalar, _SCALAR_LEFT):
-            if names:
-                forward = self._on_scalar(reverse=operands is _SCALAR_LEFT)
-                self._add(
-                    names, "for each element", operands, forward, shape="(...)->(...)", dtypes=_result_dtype
-                )
+    def register(self, stem: str, short: str = "", *more: str) -> None:
+        """MXNet names each form after the stem. Arithmetic has a `short` name too, which then comes first."""
+        title, capitalized = stem.title(), stem.title().replace("_", "")
+        same = [*[f"elemwise_{short}", f"_{short}"] * bool(short), f"_{stem}", f"_{title}", *more]
+        self._add(same, "for tensors of one shape", _TENSORS, maps=pointwise).register_shape(_one_shape)
+        broadcast = [f"broadcast_{short or stem}", f"broadcast_{stem}"]
+        self._add(broadcast, "with broadcasting", _TENSORS, shape="(...),(...)->(...)", maps=broadcasting)
+        for mark, operands in [("", _SCALAR_RIGHT), ("r", _SCALAR_LEFT)][: 1 + self.has_reversed_form]:
+            names = [f"_{mark}{stem}_scalar", f"_{mark.upper()}{capitalized}Scalar"]
+            self._add(names, "for each element", operands, shape="(...)->(...)", maps=pointwise)
 
     def _on_tensors(self) -> Callable[..., Array]:
         def forward(lhs: Array, rhs: Array) -> Array:
@@ -77,19 +79,19 @@ class Binary:
     def _function_for(self, dtype: DType) -> Callable[[Array, Array], Array]:
         return self.row.function if dtype.kind == "f" else self.on_integers or self.row.function
 
-    def _add(
-        self, names: str, form: str, operands: Mapping[str, str], forward: Callable[..., Array], **extras: Any
-    ) -> Builtin:
-        name, *aliases = names.split()
+    def _add(self, names: list[str], form: str, operands: Mapping[str, str], **extras: Any) -> Builtin:
+        name, *aliases = dict.fromkeys(names)
+        forward = self._on_tensors() if operands is _TENSORS else self._on_scalar(operands is _SCALAR_LEFT)
         forward.__doc__ = f"{_renamed(self.doc, operands)}, {form}."
-        if operands is not _TENSORS:
-            forward.__doc__ += "\n\nWith integer data, `is_int` truncates the scalar; else they give float64."
-        if self.differs:
-            extras["differs"] = self.differs
         if operands is _TENSORS:
             extras["traits"] = Traits(commutative=self.row.commutative)
-        elif operands is _SCALAR_RIGHT:
+        else:
+            forward.__doc__ += "\n\nWith integer data, `is_int` truncates the scalar; else they give float64."
+            extras["dtypes"] = _result_dtype
+        if operands is _SCALAR_RIGHT:
             extras["identity_when"] = lambda scalar: scalar == self.neutral
+        if self.differs:
+            extras["differs"] = self.differs
         formula = self.row.formula and _renamed(self.row.formula, operands)
         define = builtin(name, aliases=aliases, accepts="numbers", formula=lambda: formula, **extras)
         operator = define(forward)
@@ -157,63 +159,36 @@ def _tied_to_the_left(name: str, wins: np.ufunc, loses: np.ufunc) -> Ufunc:
     return replace(UFUNCS[name], gradients=shares)
 
 
-Binary("`lhs + rhs`", UFUNCS["add"], neutral=0).register(
-    same="elemwise_add _add _plus _Plus _grad_add",
-    broadcast="broadcast_add broadcast_plus",
-    scalar="_plus_scalar _PlusScalar",
+# MXNet's slopes are NaN at the origin.
+_HYPOT_SLOPES = (
+    lambda grad, lhs, output: grad * (finite(lhs) / finite(output)),
+    lambda grad, rhs, output: grad * (finite(rhs) / finite(output)),
 )
-Binary("`lhs - rhs`", UFUNCS["subtract"], neutral=0).register(
-    same="elemwise_sub _sub _minus _Minus",
-    broadcast="broadcast_sub broadcast_minus",
-    scalar="_minus_scalar _MinusScalar",
-    reversed_scalar="_rminus_scalar _RMinusScalar",
-)
-Binary("`lhs * rhs`", UFUNCS["multiply"], neutral=1).register(
-    "elemwise_mul _mul _Mul", "broadcast_mul", "_mul_scalar _MulScalar"
-)
-Binary(
-    "`lhs / rhs`",
-    UFUNCS["divide"],
-    neutral=1,
-    on_integers=_truncated_quotient,
-    differs="An integer divided by 0 gives 0, where MXNet crashes.",
-).register("elemwise_div _div _Div", "broadcast_div", "_div_scalar _DivScalar", "_rdiv_scalar _RDivScalar")
-Binary(
-    "`lhs % rhs`, which has the divisor's sign and is 0 where the divisor is",
-    replace(UFUNCS["remainder"], function=_remainder, formula=None),
-    on_integers=np.remainder,
-).register("_mod _Mod", "broadcast_mod", "_mod_scalar _ModScalar", "_rmod_scalar _RModScalar")
-Binary(
-    "`lhs ** rhs`",
-    UFUNCS["power"],
-    neutral=1,
-    on_integers=_integer_power,
-    differs="At a base of 0, the slopes of `x ** 0` and `0 ** y` are 0, where MXNet gives NaN.",
-).register("_power _Power", "broadcast_power", "_power_scalar _PowerScalar", "_rpower_scalar _RPowerScalar")
-Binary("The larger of `lhs` and `rhs`", _tied_to_the_left("maximum", np.greater_equal, np.less)).register(
-    "_maximum _Maximum", "broadcast_maximum", "_maximum_scalar _MaximumScalar"
-)
-Binary("The smaller of `lhs` and `rhs`", _tied_to_the_left("minimum", np.less_equal, np.greater)).register(
-    "_minimum _Minimum", "broadcast_minimum", "_minimum_scalar _MinimumScalar"
-)
-Binary(
-    "`sqrt(lhs ** 2 + rhs ** 2)` without overflow",
-    replace(  # MXNet's slopes are NaN at the origin
-        UFUNCS["hypot"],
-        gradients=(
-            lambda grad, lhs, output: grad * (finite(lhs) / finite(output)),
-            lambda grad, rhs, output: grad * (finite(rhs) / finite(output)),
-        ),
-    ),
-    on_integers=lambda lhs, rhs: np.hypot(lhs, rhs, dtype="float64"),
-).register("_hypot _Hypot", "broadcast_hypot", "_hypot_scalar _HypotScalar")
+
+# fmt: off
+Binary("`lhs + rhs`", UFUNCS["add"], neutral=0).register("plus", "add", "_grad_add")
+Binary("`lhs - rhs`", UFUNCS["subtract"], neutral=0, has_reversed_form=True).register("minus", "sub")
+Binary("`lhs * rhs`", UFUNCS["multiply"], neutral=1).register("mul", "mul")
+Binary("`lhs / rhs`", UFUNCS["divide"], _truncated_quotient, neutral=1, has_reversed_form=True,
+       differs="An integer divided by 0 gives 0, where MXNet crashes.").register("div", "div")
+Binary("`lhs % rhs`, which has the divisor's sign and is 0 where the divisor is",
+       replace(UFUNCS["remainder"], function=_remainder, formula=None), np.remainder,
+       has_reversed_form=True).register("mod")
+Binary("`lhs ** rhs`", UFUNCS["power"], _integer_power, neutral=1, has_reversed_form=True,
+       differs="At a base of 0, the slopes of `x ** 0` and `0 ** y` are 0, where MXNet gives NaN.",
+       ).register("power")
+Binary("The larger of `lhs` and `rhs`",
+       _tied_to_the_left("maximum", np.greater_equal, np.less)).register("maximum")
+Binary("The smaller of `lhs` and `rhs`",
+       _tied_to_the_left("minimum", np.less_equal, np.greater)).register("minimum")
+Binary("`sqrt(lhs ** 2 + rhs ** 2)` without overflow", replace(UFUNCS["hypot"], gradients=_HYPOT_SLOPES),
+       lambda lhs, rhs: np.hypot(lhs, rhs, dtype="float64")).register("hypot")
+# fmt: on
 
 _PREDICATES = {
     "equal": "==", "not_equal": "!=", "greater": ">", "greater_equal": ">=", "lesser": "<",
     "lesser_equal": "<=", "logical_and": "and", "logical_or": "or", "logical_xor": "xor",
 }  # fmt: skip
 for _name, _sign in _PREDICATES.items():
-    _row, _title = UFUNCS[_name.replace("lesser", "less")], _name.title()
-    Binary(f"1 where `lhs {_sign} rhs` and 0 elsewhere", _row, is_predicate=True).register(
-        f"_{_name} _{_title}", f"broadcast_{_name}", f"_{_name}_scalar _{_title.replace('_', '')}Scalar"
-    )
+    _row = UFUNCS[_name.replace("lesser", "less")]
+    Binary(f"1 where `lhs {_sign} rhs` and 0 elsewhere", _row, is_predicate=True).register(_name)

@@ -1,11 +1,11 @@
 """Elementwise operators that fit neither table: piecewise functions, selection and the sum of many."""
 
-from collections.abc import Sequence
-
 import numpy as np
 
 from opserve.base.arrays import Array, Namespace
 from opserve.base.errors import InvalidInput
+from opserve.composites.derived import derived
+from opserve.operators.batch import leading
 from opserve.operators.builtin import builtin
 from opserve.operators.shapes import Shape
 
@@ -55,7 +55,7 @@ def _smooth_l1_formula(scalar: float) -> str | None:
     return f"where(abs(data) * (scalar * scalar) > 1, {linear}, {quadratic})" if scalar else None
 
 
-@builtin("smooth_l1", shape="(...)->(...)", accepts="numbers", formula=_smooth_l1_formula)
+@builtin("smooth_l1", shape="(...)->(...)", accepts="numbers", formula=_smooth_l1_formula, maps=leading)
 def smooth_l1(data: Array, *, scalar: float = 1.0, xp: Namespace) -> Array:
     """`(scalar * x) ** 2 / 2` up to where its slope reaches 1, and a straight line from there."""
     slope = _smooth_l1_slope(data, scalar)
@@ -72,16 +72,11 @@ def _(grad: Array, data: Array, *, scalar: float) -> Array:
     return grad * _smooth_l1_slope(data, scalar)
 
 
-def _chosen(condition: Array, rank: int) -> Array:
-    """The condition as a mask that broadcasts along rows."""
-    return (condition != 0).reshape(condition.shape + (1,) * (rank - condition.ndim))
-
-
 # It has no formula, as one would line a vector of conditions up with the last axis.
-@builtin("where", accepts="anything", indices=["condition"])
+@derived("where", accepts="anything", indices=["condition"])
 def where(condition: Array, x: Array, y: Array, *, xp: Namespace) -> Array:
     """`x` where the condition isn't 0, else `y`. A vector of conditions chooses along the first axis."""
-    return xp.where(_chosen(condition, x.ndim), x, y)
+    return xp.where((condition != 0).reshape(condition.shape + (1,) * (x.ndim - condition.ndim)), x, y)
 
 
 @where.register_shape
@@ -96,16 +91,6 @@ def _(
     return dict.fromkeys(["condition", "x", "y", "output"], condition if shape is None else shape)
 
 
-@where.gradient("x")
-def _(grad: Array, condition: Array, *, xp: Namespace) -> Array:
-    return xp.where(_chosen(condition, grad.ndim), grad, 0)
-
-
-@where.gradient("y")
-def _(grad: Array, condition: Array, *, xp: Namespace) -> Array:
-    return xp.where(_chosen(condition, grad.ndim), 0, grad)
-
-
 def _terms(count: int) -> list[str]:
     return [f"arg{index}" for index in range(count)]
 
@@ -114,7 +99,7 @@ def _sum_formula(num_args: int) -> str | None:
     return " + ".join(_terms(num_args)) if num_args <= _MOST_FUSED_TERMS else None
 
 
-@builtin(
+@derived(
     "add_n",
     identity_when=lambda num_args: num_args == 1,
     aliases=["ElementWiseSum"],
@@ -135,12 +120,7 @@ def _(*args: Shape | None) -> dict[str, Shape | None]:
     return dict.fromkeys([*_terms(len(args)), "output"], known)
 
 
-@add_n.register_backward
-def _(grad: Array, *, num_args: int) -> Sequence[Array]:
-    return [grad] * num_args
-
-
-@builtin("_contrib_gradientmultiplier", shape="(...)->(...)")
+@builtin("_contrib_gradientmultiplier", shape="(...)->(...)", maps=leading)
 def gradient_multiplier(data: Array, *, scalar: float = 1.0, is_int: bool = True) -> Array:
     """The data, unchanged, with its gradient multiplied by `scalar`. `is_int` has no effect."""
     return data

@@ -2,7 +2,7 @@
 
 from opserve.base.arrays import FLOAT32, Array, Namespace
 from opserve.base.errors import InvalidInput
-from opserve.operators.builtin import builtin
+from opserve.composites.derived import derived
 from opserve.operators.shapes import Shape, same, show
 
 
@@ -11,33 +11,20 @@ def _require_images(data: Shape) -> None:
         raise InvalidInput(f"data must be an image or a batch of images, got shape {show(data)}")
 
 
-@builtin("_image_to_tensor", accepts="numbers", dtypes=lambda: FLOAT32, differs="Has a true gradient.")
+@derived("_image_to_tensor", accepts="numbers", dtypes=lambda: FLOAT32, differs="Has a true gradient.")
 def to_tensor(data: Array, *, xp: Namespace) -> Array:
     """From HWC or NHWC pixels in 0 to 255, float32 CHW or NCHW in 0 to 1."""
+    _require_images(data.shape)
     return xp.moveaxis(data.astype(FLOAT32) / 255, -1, -3)
 
 
-@to_tensor.register_shape
-def _(data: Shape) -> Shape:
-    _require_images(data)
-    return *data[:-3], data[-1], *data[-3:-1]
-
-
-@to_tensor.register_backward
-def _(grad: Array, *, xp: Namespace) -> Array:
-    return xp.moveaxis(grad / 255, -3, -1)
-
-
-def _per_channel(values: tuple[float, ...], images: Array, xp: Namespace) -> Array:
-    return xp.asarray(values, images.dtype).reshape(-1, 1, 1)
-
-
-@builtin("_image_normalize", differs="Takes any number of channels; MXNet takes 1 or 3.")
+@derived("_image_normalize", differs="Takes any number of channels; MXNet takes 1 or 3.")
 def normalize(
     data: Array, *, mean: tuple[float, ...] = (0.0,), std: tuple[float, ...] = (1.0,), xp: Namespace
 ) -> Array:
     """`(data - mean) / std` on CHW or NCHW images, with one value for each channel or one for all."""
-    return (data - _per_channel(mean, data, xp)) / _per_channel(std, data, xp)
+    shift, scale = (xp.asarray(values, data.dtype).reshape(-1, 1, 1) for values in (mean, std))
+    return (data - shift) / scale
 
 
 @normalize.register_shape
@@ -47,8 +34,3 @@ def _(data: Shape, *, mean: tuple[float, ...], std: tuple[float, ...]) -> Shape:
         if len(values) != 1:
             same(len(values), data[-3], f"the length of {name} and data's number of channels")
     return data
-
-
-@normalize.register_backward
-def _(grad: Array, *, std: tuple[float, ...], xp: Namespace) -> Array:
-    return grad / _per_channel(std, grad, xp)

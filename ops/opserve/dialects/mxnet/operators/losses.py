@@ -8,7 +8,8 @@ import numpy as np
 
 from opserve.base.arrays import Array, Namespace, namespace, special, widened
 from opserve.base.errors import ShapeMismatch
-from opserve.operators.builtin import Options, builtin
+from opserve.composites.derived import derived
+from opserve.operators.builtin import Options
 from opserve.operators.own import Traits
 from opserve.operators.shapes import Shape, product, require_rank, same, show
 from opserve.primitives.layers.softmax import log_probabilities, probabilities
@@ -44,7 +45,7 @@ def _softmax_tangent(tangent: Array, output: Array, *, multi_output: bool, prese
     return (shares * (moves - (shares * moves).sum(1, keepdims=True))).reshape(output.shape)
 
 
-@builtin(
+@derived(
     "SoftmaxOutput",
     aliases=["Softmax"],
     labels=["label"],
@@ -166,7 +167,7 @@ def _regression(
 
     forward.__doc__ = doc
     options |= {"labels": ["label"], "traits": Traits(training_only=predict is _unchanged)}
-    operator = builtin(name, **options)(forward)
+    operator = derived(name, **options)(forward)
     operator.register_shape(_regression_shapes)
     operator.gradient("data")(backward)
 
@@ -182,7 +183,7 @@ _regression("MAERegressionOutput", "The data, whose backward is the gradient of 
 # fmt: on
 
 
-@builtin("SVMOutput", traits=Traits(training_only=True), labels=["label"])
+@derived("SVMOutput", traits=Traits(training_only=True), labels=["label"])
 def svm_output(
     data: Array,
     label: Array,
@@ -212,7 +213,7 @@ def _(
     return (regularization_coefficient * side * slope).reshape(output.shape)
 
 
-@builtin(
+@derived(
     "MakeLoss",
     traits=Traits(training_only=True),
     shape="(...)->(...)",
@@ -240,7 +241,7 @@ def _(data: Array, *, grad_scale: float, valid_thresh: float, xp: Namespace) -> 
     return xp.ones_like(widened(data)) * (grad_scale / xp.maximum((data > valid_thresh).sum(), 1))
 
 
-@builtin(
+@derived(
     "make_loss", traits=Traits(training_only=True), shape="(...)->(...)", outputs=["loss"], accepts="numbers"
 )
 def make_loss(data: Array) -> Array:
@@ -253,24 +254,21 @@ def _(data_shape: Shape, *, xp: Namespace) -> Array:
     return xp.ones(data_shape, "float32")
 
 
-def _labelled(data: Array, label: Array) -> tuple[Array, Array]:
-    """The index of each row's label."""
-    return namespace(data).arange(len(data)), checked(label, 0, data.shape[1] - 1, "a label")
+def _classes(data: Array, label: Array) -> Array:
+    return checked(label, 0, data.shape[1] - 1, "a label")
 
 
-@builtin(
+@derived(
     "softmax_cross_entropy",
     shape="(n,classes),(n)->(1)",
     indices=["label"],
     differs="A probability below 1e-8 counts in full; MXNet raises it to that.",
 )
-def softmax_cross_entropy(data: Array, label: Array) -> Array:
+def softmax_cross_entropy(data: Array, label: Array, *, xp: Namespace) -> Array:
     """The cross-entropy of each row's softmax with its label, summed over the rows."""
-    return -log_probabilities(data, 1)[_labelled(data, label)].sum(keepdims=True)
+    return -log_probabilities(data, 1)[xp.arange(data.shape[0]), _classes(data, label)].sum(keepdims=True)
 
 
 @softmax_cross_entropy.gradient("data")
 def _(grad: Array, data: Array, label: Array) -> Array:
-    slopes = probabilities(data, 1)
-    slopes[_labelled(data, label)] -= 1
-    return grad * slopes
+    return grad * (probabilities(data, 1) - _one_hot(_classes(data, label), data[..., None])[..., 0])

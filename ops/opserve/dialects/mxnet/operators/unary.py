@@ -3,11 +3,12 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any, Unpack
+from typing import Unpack
 
 import numpy as np
 
-from opserve.base.arrays import Array
+from opserve.base.arrays import Array, widened
+from opserve.operators.batch import leading
 from opserve.operators.builtin import Options, builtin
 from opserve.operators.own import Traits
 from opserve.primitives.ufuncs import UFUNCS, Ufunc
@@ -24,7 +25,7 @@ def unary(
 
     Without `on_integers`, integers go through float64 and the result is truncated.
     """
-    row = row or UFUNCS[name]
+    row = row or ACTIVATIONS.get(name) or UFUNCS[name]
     function, formula = row.function, row.formula
 
     def forward(data: Array) -> Array:
@@ -33,8 +34,9 @@ def unary(
         return on_integers(data) if on_integers else function(data.astype("float64"))
 
     forward.__doc__ = doc
-    defaults: Any = {"shape": "(...)->(...)", "accepts": "numbers", "formula": lambda: formula}
-    builtin(name, **defaults | options)(forward).register_backward(row.gradients[0] or (lambda: ()))
+    usual: Options = {"shape": "(...)->(...)", "accepts": "numbers", "maps": leading}
+    define = builtin(name, **usual | {"formula": lambda: formula} | options)
+    define(forward).register_backward(row.gradients[0] or (lambda: ()))
 
 
 def _own(
@@ -45,10 +47,6 @@ def _own(
 
 def _unchanged(x: Array) -> Array:
     return x
-
-
-def _relu(x: Array) -> Array:
-    return np.maximum(x, 0)
 
 
 def _sign(x: Array) -> Array:
@@ -66,6 +64,18 @@ def _round_half_down(x: Array) -> Array:
 
 
 # fmt: off
+# These are the kinds of `Activation` too.
+ACTIVATIONS = {
+    "relu": _own(lambda x: np.maximum(x, 0), lambda grad, output: grad * (output > 0), "max(0, data)"),
+    "sigmoid": replace(UFUNCS["expit"], function=lambda x: 1 / (1 + np.exp(-widened(x)))),  # without SciPy
+    "tanh": UFUNCS["tanh"],
+    "softrelu": _own(lambda x: np.maximum(x, 0) + np.log1p(np.exp(-abs(x))),
+                     lambda grad, output: -grad * np.expm1(-output),
+                     "max(0, data) + log1p(exp(min(data, -data)))"),
+    "softsign": _own(lambda x: x / (1 + abs(x)), lambda grad, data: grad / np.square(1 + abs(data)),
+                     "data / (1 + abs(data))"),
+}
+
 unary("negative", "-x.", on_integers=np.negative)
 unary("abs", "The absolute value.",
       replace(UFUNCS["absolute"], gradients=(lambda grad, data: grad * _sign(data),)), np.abs)
@@ -104,11 +114,9 @@ unary("arcsinh", "The inverse hyperbolic sine.",
 unary("arccosh", "The inverse hyperbolic cosine.")
 unary("arctanh", "The inverse hyperbolic tangent.")
 
-unary("relu", "max(x, 0).", _own(_relu, lambda grad, output: grad * (output > 0), "max(0, data)"), _relu)
-unary("sigmoid", "The logistic function, 1 / (1 + exp(-x)).",
-      replace(UFUNCS["expit"], function=lambda x: 1 / (1 + np.exp(-x))))
-unary("softsign", "x / (1 + |x|).", _own(lambda x: x / (1 + abs(x)),
-      lambda grad, data: grad / np.square(1 + abs(data)), "data / (1 + abs(data))"))
+unary("relu", "max(x, 0).", on_integers=ACTIVATIONS["relu"].function)
+unary("sigmoid", "The logistic function, 1 / (1 + exp(-x)).")
+unary("softsign", "x / (1 + |x|).")
 
 unary("erf", "The error function.")
 unary("erfinv", "The inverse of the error function.")

@@ -11,14 +11,17 @@ from opserve.dialects.onnx.files.rules.core import measured
 from opserve.dialects.onnx.files.rules.dtypes import computed, held
 from opserve.dialects.onnx.files.rules.real_functions import IN_FLOAT64, SPELLED
 from opserve.dialects.onnx.operators.arithmetic import SAME_AS_UFUNC
+from opserve.expr.functions import evaluate
 from opserve.expr.nodes import PrimExpr
+from opserve.expr.parser import parse_formula
 from opserve.operators.call import Call
+from opserve.operators.formula import working_dtype
 from opserve.primitives.elementwise import Elementwise
 from opserve.primitives.ufuncs import UFUNCS
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.expansion import known_number, known_values
 from opserve.tracing.functions.elements import result_type
-from opserve.tracing.stand_in import as_stand_in, is_stand_in
+from opserve.tracing.stand_in import StandIn, as_stand_in, is_stand_in
 from opserve.tracing.symbolic import numpy as np
 
 _NODES = {name: op_type for op_type, name in SAME_AS_UFUNC.items() if op_type not in ("Expm1", "Log1p")}
@@ -192,6 +195,9 @@ def function_of_elements(*tensors: Tensor, call: Call, outputs: Any) -> Tensor:
     for table in _ON_ANY, *tables, *[IN_FLOAT64] * (dtype == "float64"):
         if name in table:
             return table[name](*(operands if table is _ON_ANY else map(widened, operands)))
-    if name not in _NODES:
+    if name in _NODES:
+        return computed(_NODES[name], *operands)
+    if (text := UFUNCS[name].formula) is None:
         no_form(f"ONNX has no {name}")
-    return computed(_NODES[name], *operands)
+    named = dict(zip(roles, operands, strict=True))
+    return evaluate(parse_formula(text, roles), named, StandIn.namespace, working_dtype(dtype))

@@ -192,7 +192,6 @@ def _gamma(x: Tensor) -> Tensor:
 SPELLED: dict[str, Callable[..., Tensor]] = {
     "log1p": _log1p,
     "expm1": lambda x: np.tanh(x / 2) * (np.exp(x) + 1),
-    "exp2": lambda x: 2**x,
     "log2": functools.partial(_logarithm, 2),
     "log10": functools.partial(_logarithm, 10),
     "logaddexp": functools.partial(_log_of_sum, 1),
@@ -201,8 +200,6 @@ SPELLED: dict[str, Callable[..., Tensor]] = {
     "hypot": _hypot,
     "arctan2": _arctan2,
     "sinc": _sinc,
-    **dict.fromkeys(["degrees", "rad2deg"], lambda x: x * (180 / math.pi)),
-    **dict.fromkeys(["radians", "deg2rad"], lambda x: x * (math.pi / 180)),
     "erfc": _erfc,
     "erfcx": _erfcx,
     "ndtr": lambda x: _erfc(x * -_ROOT_HALF) / 2,
