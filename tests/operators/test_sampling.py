@@ -5,10 +5,12 @@ import pytest
 
 from opserve.base.errors import OpserveError, TooLarge
 from opserve.base.limits import limits
+from opserve.dialects.mxnet.operators.sampling.deformable import deformable_convolution
 from opserve.dialects.mxnet.operators.sampling.regions import ps_roi_pooling, roi_align, roi_pooling
 from opserve.dialects.mxnet.operators.sampling.resize import adaptive_avg_pooling, bilinear_resize
 from opserve.dialects.mxnet.operators.sampling.warp import bilinear_sampler, grid_generator
 from opserve.operators.call import Call
+from opserve.operators.registry import registry
 
 IMAGE = np.ones((1, 1, 4, 6), "float32")
 BIN = {"pooled_size": (1, 1), "spatial_scale": 1}
@@ -59,3 +61,16 @@ def test_points_far_outside_read_nothing_of_the_image():
 def test_bad_calls(operator, inputs, kwargs, message):
     with pytest.raises(OpserveError, match=message):
         operator(*inputs, **kwargs)
+
+
+def test_onnxs_zero_padding_reads_nothing_of_the_image_either():
+    grid = np.float32([3, -3]).reshape(1, 1, 1, 2)
+    assert registry.builtins["onnx::GridSample"](IMAGE * np.inf, grid, opset=20).item() == 0
+
+
+def test_an_unmoved_tap_has_the_slope_towards_the_next_pixel():
+    """Training starts from offsets of zero. At the last pixel, nothing is further on."""
+    data, weight = np.float32([[[[1, 4, 9]]]]), np.ones((1, 1, 1, 1), "float32")
+    call = Call(deformable_convolution, {"kernel": (1, 1), "num_filter": 1, "no_bias": True})
+    _, moves, _ = call.backward([np.ones_like(data)], [data, np.zeros((1, 2, 1, 3), "float32"), weight])
+    assert moves[0, :, 0].tolist() == [[0, 0, 0], [3, 5, 0]]

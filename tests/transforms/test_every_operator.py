@@ -10,7 +10,7 @@ from tests.operators import table
 from tests.transforms.laws import Laws, fallbacks
 
 ROWS = table.load_rows()
-FIRST_DERIVATIVES_ONLY = {"_contrib_box_nms", "ROIPooling"}
+FIRST_DERIVATIVES_ONLY = {"ROIPooling"}
 
 
 def in_double_precision(call, inputs):

@@ -9,8 +9,8 @@ from opserve.base.arrays import Array, namespace, widened
 def overlaps(lhs: Array, rhs: Array) -> Array:
     """Intersection over union, for each pair from two lists of corners."""
     xp = namespace(lhs)
-    lhs_x1, lhs_y1, lhs_x2, lhs_y2 = xp.ascontiguousarray(lhs.T)[..., None]
-    rhs_x1, rhs_y1, rhs_x2, rhs_y2 = xp.ascontiguousarray(rhs.T)
+    lhs_x1, lhs_y1, lhs_x2, lhs_y2 = lhs.T.copy()[..., None]
+    rhs_x1, rhs_y1, rhs_x2, rhs_y2 = rhs.T.copy()
     width = xp.minimum(lhs_x2, rhs_x2) - xp.maximum(lhs_x1, rhs_x1)
     height = xp.minimum(lhs_y2, rhs_y2) - xp.maximum(lhs_y1, rhs_y1)
     shared = xp.maximum(width, 0, out=width)

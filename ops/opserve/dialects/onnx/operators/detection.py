@@ -3,9 +3,9 @@
 import functools
 from typing import Literal
 
+from opserve.composites.interpolation import Tap, sample_count, samples_in_bins, taps_within, weighted_corners
 from opserve.dialects.onnx.operators.normalization import widened
 from opserve.dialects.onnx.operators.operator import onnx_op
-from opserve.dialects.onnx.operators.sampling import Tap, taps_around, weighted_corners
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.shapes import Dim
 from opserve.tracing.dispatch import Tensor
@@ -49,35 +49,21 @@ def roi_align(
         y = apply("_contrib_ROIAlign", x, rows, pooled_size=bins, rois_gradient=True, **options)
     else:
         rows, columns = (
-            _samples(starts[:, axis], extents[:, axis], bins[axis], x.shape[2 + axis], sampling_ratio)
+            _samples(starts[:, axis], extents[:, axis], axis, bins[axis], x.shape[2 + axis], sampling_ratio)
             for axis in (0, 1)
         )
-        taps = [
-            [(pixels[..., None, None], weights[..., None, None]) for pixels, weights in rows],
-            [(pixels[:, None, None], weights[:, None, None]) for pixels, weights in columns],
-        ]
         # ONNX takes the largest of the four weighted corners, and not of their sums.
-        terms = weighted_corners(x, images[:, None, None, None, None], taps)
+        terms = weighted_corners(x, images[:, None, None, None, None], [rows, columns])
         y = np.moveaxis(functools.reduce(np.maximum, terms).max((2, 4)), -1, 1)
     return y if sampling_ratio else np.where((extents > 0).all(1)[:, None, None, None], y, 0)
 
 
-def _samples(start: Tensor, extent: Tensor, bins: int, size: Dim, ratio: int) -> list[Tap]:
-    """Along one axis, as (regions, bins, samples). A region with fewer samples repeats its last."""
+def _samples(start: Tensor, extent: Tensor, axis: int, bins: int, size: Dim, ratio: int) -> list[Tap]:
+    """Along one axis of (regions, bins along y, their samples, bins along x, their samples)."""
     step = (extent / bins)[:, None, None]
-    count: Tensor = ratio or np.maximum(np.ceil(step), 1)
-    samples = (
-        apply("np::arange", count=ratio)
-        if ratio
-        else apply("np::count_to", count.max(initial=1).astype("int64"))
-    )
-    within = (np.minimum(samples.astype(step.dtype), count - 1) + 0.5) * step / count
-    places = (
-        start[:, None, None] + apply("np::arange", count=bins).astype(step.dtype)[:, None] * step + within
-    )
-    is_near = (places >= -1) & (places <= size)
-    taps = taps_around(np.clip(places, 0, size - 1), size, "linear", "border")
-    return [(pixels, weights * is_near) for pixels, weights in taps]
+    places, _ = samples_in_bins(start[:, None, None], step, bins, sample_count(step, ratio))
+    places = np.expand_dims(places, (1, 2) if axis else (3, 4))
+    return taps_within(np.clip(places, 0, size - 1), size, (places >= -1) & (places <= size))
 
 
 @onnx_op("NonMaxSuppression", own_dtype=True)

@@ -4,9 +4,8 @@ from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from opserve.base.errors import InvalidInput
-from opserve.dialects.onnx.operators.normalization import widened
+from opserve.composites.interpolation import along_axis, counting, cubic_weight
 from opserve.dialects.onnx.operators.operator import onnx_op
-from opserve.dialects.onnx.operators.sampling import cubic_weight
 from opserve.operators.shapes import Dim, maximum, may_be_zero, normalize_axes
 from opserve.operators.solver import plain
 from opserve.tracing.dispatch import Tensor
@@ -87,9 +86,6 @@ class Stretch(NamedTuple):
         spread = start * (old - 1) + pixels * (end - start) * (old - 1) / intervals
         return np.where(new > 1, spread, 0.5 * (start + end) * (old - 1))
 
-    def along(self, values: Tensor, x: Tensor) -> Tensor:
-        return values[(..., *[None] * (x.ndim - 1 - self.axis))]
-
 
 @dataclass
 class Resampler:
@@ -111,7 +107,8 @@ class Resampler:
             places = stretch.places(self.transformation, "float64" if is_wide else "float32")
             y = (self._nearest if self.mode == "nearest" else self._interpolated)(y, stretch, places)
             if stretch.region is not None:
-                outside.append(stretch.along((places < 0) | (places > stretch.old - 1), x))
+                is_outside = (places < 0) | (places > stretch.old - 1)
+                outside.append(is_outside[(..., *[None] * (x.ndim - 1 - stretch.axis))])
         if y.dtype.kind == "f" and x.dtype.kind in "iu":
             y = np.clip(np.rint(y), np.iinfo(x.dtype).min, np.iinfo(x.dtype).max)
         for mask in outside:
@@ -151,11 +148,14 @@ class Resampler:
 
     def _nearest(self, x: Tensor, stretch: Stretch, places: Tensor) -> Tensor:
         if self.rounding is None:
-            return _taken(x, stretch, np.where(stretch.scale < 1, np.ceil(places), np.floor(places)))
+            pixels = np.where(stretch.scale < 1, np.ceil(places), np.floor(places))
+            return x.take(_inside(pixels, stretch), stretch.axis)
         # A place that only rounding has moved off a tie is on it. From sizes, that gives the exact pixel. A
         # float32 scale has lost its exact value, and there the slack is ONNX Runtime's.
         slack = 1e-8 if stretch.is_rational else 1e-6 if self.rounding.startswith("round") else 0
-        return _taken(x, stretch, _ROUNDINGS[self.rounding](places.astype("float64"), slack))
+        return x.take(
+            _inside(_ROUNDINGS[self.rounding](places.astype("float64"), slack), stretch), stretch.axis
+        )
 
     def _interpolated(self, x: Tensor, stretch: Stretch, places: Tensor) -> Tensor:
         reach: Dim = 1 if self.mode == "linear" else 2
@@ -163,10 +163,7 @@ class Resampler:
         if self.antialias:  # the filter is as much wider as the image gets smaller
             narrowing = np.minimum(stretch.factor(places.dtype), 1)
             reach = maximum(reach, reach * stretch.old // maximum(stretch.new, 1) + 2)
-        pixels = (
-            np.floor(places)
-            + (apply("np::arange", count=2 * reach) + 1 - reach).astype(places.dtype)[:, None]
-        )
+        pixels = np.floor(places) + (counting(places, 2 * reach) + 1 - reach)[:, None]
         distances = abs(pixels - places) * narrowing
         is_linear = self.mode == "linear"
         weights = (
@@ -176,15 +173,17 @@ class Resampler:
             weights = np.where((pixels >= 0) & (pixels < stretch.old), weights, 0)
         if self.excludes_outside or self.antialias:
             weights = weights / np.where(weights.sum(0) == 0, 1, weights.sum(0))
-        return (_taken(widened(x), stretch, pixels) * stretch.along(weights, x)).sum(stretch.axis)
+        # How many taps there are may be a name, so they come as one, on an axis of their own.
+        tap = _inside(pixels, stretch), weights
+        return along_axis(x, stretch.axis, [tap], np.promote_types(x.dtype, weights.dtype)).sum(stretch.axis)
 
 
 def _real(size: Dim, dtype: Any) -> Tensor:
     return as_stand_in(size).astype(dtype)
 
 
-def _taken(x: Tensor, stretch: Stretch, pixels: Tensor) -> Tensor:
-    return np.take(x, np.clip(pixels.astype("int64"), 0, stretch.old - 1), stretch.axis)
+def _inside(pixels: Tensor, stretch: Stretch) -> Tensor:
+    return np.clip(pixels.astype("int64"), 0, stretch.old - 1)
 
 
 def _by_scales(x: Tensor, axes: tuple[int, ...], scales: Tensor) -> list[Stretch]:

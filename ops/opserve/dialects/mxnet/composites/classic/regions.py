@@ -4,6 +4,7 @@ from typing import Any
 
 from opserve.base.arrays import Array, Namespace
 from opserve.composites.base import composite
+from opserve.composites.interpolation import at_points, counting, sample_count, samples_in_bins, taps_within
 from opserve.dialects.mxnet.composites.classic.common import (
     TWO_OUTPUTS,
     arange,
@@ -71,34 +72,22 @@ def _require_regions(data: Tensor, rois: Tensor, columns: int) -> None:
         require(size >= 1, "the images can't be empty")
 
 
-def _neighbours(place: Tensor, size: Any) -> list[tuple[Tensor, Tensor]]:
-    last = np.asarray(size - 1, place.dtype)
-    place = np.clip(place, 0, last)
-    before = np.floor(place)
-    return [(whole(before), 1 - (place - before)), (whole(np.minimum(before + 1, last)), place - before)]
+def _sampled(data: Tensor, images: Tensor, y: Tensor, x: Tensor, margin: float) -> tuple[Tensor, Tensor]:
+    """The channels at points, and which of those are within `margin` of the image. Others read zero."""
+    axes = [
+        (at, size, (at >= -margin) & (at - margin <= size - 1))
+        for at, size in zip((y, x), data.shape[2:], strict=True)
+    ]
+    return at_points(data, images, [taps_within(*axis) for axis in axes]), axes[0][2] & axes[1][2]
 
 
-def _bilinear(data: Tensor, image: Tensor, channel: Tensor, y: Tensor, x: Tensor) -> Tensor:
-    """Outside, the nearest point of the image counts."""
-    return sum(
-        data[image, channel, row, column] * (row_share * column_share)
-        for row, row_share in _neighbours(y, data.shape[2])
-        for column, column_share in _neighbours(x, data.shape[3])
-    )
-
-
-def _is_within(data: Tensor, y: Tensor, x: Tensor, margin: float) -> Tensor:
-    last_y, last_x = (np.asarray(size - 1, y.dtype) for size in data.shape[2:])
-    return (y >= -margin) & (y <= last_y + margin) & (x >= -margin) & (x <= last_x + margin)
+def _images(data: Tensor, numbers: Tensor) -> Tensor:
+    return arange(data.shape[0])[whole(numbers)]  # which checks them
 
 
 def _on_axis(values: Tensor, axis: int) -> Tensor:
     """Of (region, channel, bin's row, bin's column, sample's row, sample's column)."""
     return np.expand_dims(values, tuple(other for other in range(6) if other != axis))
-
-
-def _steps(count: Any, axis: int, like: Tensor) -> Tensor:
-    return _on_axis(arange(count).astype(like.dtype), axis)
 
 
 @composite("_contrib_RROIAlign", indices=["rois"], withheld=["rois"], differs="Has a gradient.")
@@ -113,28 +102,23 @@ def rotated_align(
     """`_contrib_ROIAlign` for rotated regions, each (image, center x, center y, width, height, degrees)."""
     require_floats(data=data, rois=rois)
     _require_regions(data, rois, 6)
-    image, *box, degrees = (_on_axis(apply("BlockGrad", rois)[:, column], 0) for column in range(6))
+    image, *box, degrees = (
+        apply("BlockGrad", rois)[:, column, None, None, None, None] for column in range(6)
+    )
     center_x, center_y, width, height = (x * spatial_scale for x in box)
 
-    def from_center(extent: Tensor, axis: int) -> tuple[Tensor, Tensor]:
-        """The samples' places along one side, and their weights. Smaller regions leave some unused."""
-        extent = np.maximum(extent, 1)
-        size = extent / pooled_size[axis]
-        if sampling_ratio > 0:
-            count, samples = sampling_ratio, _steps(sampling_ratio, 4 + axis, size)
-        else:
-            count = np.ceil(size)
-            samples = _on_axis(
-                apply("np::count_to", whole(count.max(initial=1))).astype(size.dtype), 4 + axis
-            )
-        places = (_steps(pooled_size[axis], 2 + axis, size) + (samples + 0.5) / count) * size - extent / 2
-        return places, (samples < count).astype(size.dtype) / count
+    def from_center(extent: Tensor, bins: int) -> Any:
+        extent = np.maximum(extent[..., 0, 0], 1)
+        count = sample_count(extent / bins, sampling_ratio)
+        return np.broadcast_arrays(*samples_in_bins(-extent / 2, extent / bins, bins, count))
 
-    (down, row_weights), (right, column_weights) = from_center(height, 0), from_center(width, 1)
+    # The axes are (region, bin's row, sample's row, bin's column, sample's column).
+    down, row_shares = (x[..., None, None] for x in from_center(height, pooled_size[0]))
+    right, column_shares = (x[:, None, None] for x in from_center(width, pooled_size[1]))
     cos, sin = np.cos(np.radians(degrees)), np.sin(np.radians(degrees))
     y, x = center_y + down * cos - right * sin, center_x + right * cos + down * sin
-    values = _bilinear(data, whole(image), _on_axis(arange(data.shape[1]), 1), y, x)
-    return (values * (_is_within(data, y, x, 1) * row_weights * column_weights)).sum((4, 5))
+    values, _ = _sampled(data, _images(data, image), y, x, margin=1)
+    return np.moveaxis((values * (row_shares * column_shares)[..., None]).sum((2, 4)), -1, 1)
 
 
 @composite(
@@ -177,11 +161,13 @@ def deformable_pooling(
         start = first * spatial_scale - 0.5
         extent = np.maximum((last + 1) * spatial_scale - 0.5 - start, 0.1)
         size = extent / pooled_size
-        corner = _steps(pooled_size, 2 + axis, size) * size + start + moves[axis] * trans_std * extent
-        return corner + _steps(sample_per_part, 4 + axis, size) * (size / sample_per_part)
+        corner = (
+            _on_axis(counting(size, pooled_size), 2 + axis) * size + start + moves[axis] * trans_std * extent
+        )
+        return corner + _on_axis(counting(size, sample_per_part), 4 + axis) * (size / sample_per_part)
 
     y, x, groups = places(top, bottom, 0), places(left, right, 1), bins * group_size // pooled_size
     channel = (_on_axis(channels, 1) * group_size + _on_axis(groups, 2)) * group_size + _on_axis(groups, 3)
-    counted = _is_within(data, y, x, 0.5).astype(data.dtype)
-    total = (_bilinear(data, whole(image), channel, y, x) * counted).sum((4, 5))
-    return total / np.maximum(counted.sum((4, 5)), 1)
+    planes = data.reshape(data.shape[0] * data.shape[1], 1, *data.shape[2:])  # each point has its own channel
+    values, counted = _sampled(planes, _images(data, image) * data.shape[1] + channel, y, x, margin=0.5)
+    return values[..., 0].sum((4, 5)) / np.maximum(counted.astype(data.dtype).sum((4, 5)), 1)

@@ -1,11 +1,14 @@
 """Boxes, on a last axis of 4: corners (x1, y1, x2, y2), or a center and a size (x, y, width, height)."""
 
 from collections.abc import Sequence
-from typing import Literal, TypeAlias
+from typing import Any, Literal, TypeAlias
 
-from opserve.base.arrays import Array, namespace, widened
+from opserve.base.arrays import Array, DType, namespace, widened
+from opserve.composites.interpolation import counting
 from opserve.operators.builtin import builtin
-from opserve.operators.shapes import Shape, require_rank
+from opserve.operators.call import applied
+from opserve.operators.shapes import Dim, Shape, product, require_rank
+from opserve.primitives.boxes import surviving_boxes
 from opserve.primitives.overlaps import overlaps
 
 Format: TypeAlias = Literal["corner", "center"]
@@ -43,10 +46,36 @@ def encode(boxes: Array, anchors: Array, scales: Sequence[float]) -> Array:
     return offsets / xp.asarray(scales, offsets.dtype)
 
 
+def cells(like: Array, height: Dim, width: Dim, dtype: DType) -> Array:
+    """The (x, y, x, y) of each cell of a map, as (height, width, 1, 4)."""
+    xp, x, y = namespace(like), counting(like, width, dtype), counting(like, height, dtype)
+    return xp.stack(xp.broadcast_arrays(x, y[:, None]) * 2, -1)[:, :, None]
+
+
+def rows_at(lists: Array, places: Array) -> Array:
+    """From each list, the rows at its own places."""
+    return lists[counting(places, places.shape[0])[:, None], places]
+
+
+def marked_first(mask: Array) -> Array:
+    """The places where each list's mask holds, in their order, and then the others."""
+    return (~mask).argsort(axis=1, kind="stable")
+
+
+def packed(lists: Array, mask: Array) -> Array:
+    """The rows that count, in their order, and then rows of -1."""
+    return rows_at(namespace(lists).where(mask[..., None], lists, -1), marked_first(mask))
+
+
+def surviving(corners: Array, mask: Array, classes: Array | None, **options: Any) -> Array:
+    inputs = [corners, mask] if classes is None else [corners, mask, classes]
+    return applied(surviving_boxes, *inputs, by_class=classes is not None, **options)
+
+
 @builtin("_contrib_box_iou", withheld=["lhs", "rhs"])
 def box_iou(lhs: Array, rhs: Array, *, format: Format = "corner", output_shape: Shape) -> Array:
     """Intersection over union of every box in `lhs` with every box in `rhs`. It passes no gradient."""
-    lists = (convert(widened(boxes).reshape(-1, 4), format, "corner") for boxes in (lhs, rhs))
+    lists = (convert(widened(x).reshape(product(x.shape[:-1]), 4), format, "corner") for x in (lhs, rhs))
     return overlaps(*lists).reshape(output_shape)
 
 

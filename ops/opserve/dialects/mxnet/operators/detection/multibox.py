@@ -8,11 +8,21 @@ import numpy as np
 
 from opserve.base.arrays import Array, Namespace, namespace, widened
 from opserve.base.errors import InvalidInput
-from opserve.dialects.mxnet.operators.detection.boxes import convert, decode, encode
+from opserve.dialects.mxnet.operators.detection.boxes import (
+    cells,
+    convert,
+    decode,
+    encode,
+    packed,
+    rows_at,
+    surviving,
+)
 from opserve.operators.builtin import builtin
+from opserve.operators.call import applied
 from opserve.operators.own import Traits
 from opserve.operators.shapes import Shape, require, require_rank
-from opserve.primitives.overlaps import best_first, overlaps, survivors
+from opserve.primitives.boxes import best_places
+from opserve.primitives.overlaps import best_first, overlaps
 
 _Variances: TypeAlias = tuple[float, float, float, float]
 _Ratio: TypeAlias = Annotated[float, msgspec.Meta(gt=0)]
@@ -30,6 +40,7 @@ def multibox_prior(
     clip: bool = False,
     steps: tuple[float, float] = (-1, -1),
     offsets: tuple[_Fraction, _Fraction] = (0.5, 0.5),
+    output_shape: Shape,
     xp: Namespace,
 ) -> Array:
     """Anchors around each pixel of a feature map, as corners in an image of size 1 × 1.
@@ -38,19 +49,14 @@ def multibox_prior(
     `steps` and `offsets` place the pixels' centers, along y and x; by default they cover the image.
     """
     (height, width), dtype = data.shape[2:4], xp.promote_types(data.dtype, "float32")
-    if not height * width:
-        return xp.empty((1, 0, 4), dtype)
-    y_step, x_step = steps if min(steps) > 0 else (1 / height, 1 / width)
-    x, y = xp.meshgrid(
-        (xp.arange(width, dtype=dtype) + offsets[1]) * x_step,
-        (xp.arange(height, dtype=dtype) + offsets[0]) * y_step,
-    )
+    extents = xp.asarray([width, height] * 2, dtype)
+    strides = xp.asarray(steps[::-1] * 2, dtype) if min(steps) > 0 else 1 / extents
+    centers = (cells(data, height, width, dtype) + xp.asarray(offsets[::-1] * 2, dtype)) * strides
     kinds = [(size, ratios[0]) for size in sizes] + [(sizes[0], ratio) for ratio in ratios[1:]]
-    halves = [
-        (size * math.sqrt(ratio) * height / width / 2, size / math.sqrt(ratio) / 2) for size, ratio in kinds
-    ]
-    corners = xp.asarray([(-dx, -dy, dx, dy) for dx, dy in halves], dtype)
-    anchors = (xp.stack([x, y, x, y], axis=-1)[:, :, None] + corners).reshape(1, -1, 4)
+    halves = (
+        xp.asarray([(size * math.sqrt(ratio), size / math.sqrt(ratio)) for size, ratio in kinds], dtype) / 2
+    )
+    anchors = (centers + xp.concatenate([-halves, halves], 1) * (extents[1] / extents)).reshape(output_shape)
     return anchors.clip(0, 1) if clip else anchors
 
 
@@ -82,7 +88,6 @@ def multibox_detection(
     force_suppress: bool = False,
     variances: _Variances = (0.1, 0.1, 0.2, 0.2),
     nms_topk: int = -1,
-    output_shape: Shape,
     xp: Namespace,
 ) -> Array:
     """Rows of (class, score, x1, y1, x2, y2), best first. A row whose class is -1 is no detection.
@@ -90,24 +95,31 @@ def multibox_detection(
     Class 0 of `cls_prob` is the background, whatever `background_id` says, and the others count from 0.
     With an `nms_threshold` outside (0, 1], nothing is sorted or suppressed.
     """
-    output = xp.full(output_shape, -1, cls_prob.dtype)
-    centers = convert(widened(anchor[0]), "corner", "center")
-    for probabilities, offsets, result in zip(cls_prob[:, 1:], loc_pred, output, strict=True):
-        scores = probabilities.max(axis=0)
-        found = xp.flatnonzero(scores >= threshold)
-        boxes = decode(widened(offsets.reshape(-1, 4)[found]), centers[found], variances)
-        rows = result[: len(found)]
-        rows[:, 0], rows[:, 1] = probabilities[:, found].argmax(axis=0), scores[found]
-        rows[:, 2:] = boxes.clip(0, 1) if clip else boxes
-        if 0 < nms_threshold <= 1:
-            best = widened(rows[best_first(rows[:, 1], nms_topk)])
-            kept = survivors(
-                best[:, 2:], lambda iou: iou >= nms_threshold, None if force_suppress else best[:, 0]
-            )
-            rows[: len(best)] = best
-            rows[:, 0] = -1
-            rows[kept, 0] = best[kept, 0]
-    return output
+    probabilities, (batch, _, count) = cls_prob[:, 1:].swapaxes(1, 2), cls_prob.shape
+    scores, centers = probabilities.max(2), convert(widened(anchor), "corner", "center")
+    boxes = decode(widened(loc_pred).reshape(batch, count, 4), centers, variances)
+    boxes, found = (boxes.clip(0, 1) if clip else boxes).astype(scores.dtype, copy=False), scores >= threshold
+
+    def rows(classes: Array, scores: Array, boxes: Array) -> Array:
+        return xp.concatenate([classes[..., None].astype(scores.dtype), scores[..., None], boxes], -1)
+
+    if not 0 < nms_threshold <= 1:
+        return packed(rows(probabilities.argmax(2), scores, boxes), found)
+    order = applied(best_places, scores, found, most=nms_topk)
+    classes, corners, valid = (
+        rows_at(probabilities, order).argmax(2),
+        rows_at(boxes, order),
+        rows_at(found, order),
+    )
+    stays = surviving(
+        corners, valid, None if force_suppress else classes, overlap=nms_threshold, inclusive=True
+    )
+    best = xp.where(valid[..., None], rows(xp.where(stays, classes, -1), rows_at(scores, order), corners), -1)
+    if nms_topk <= 0:
+        return best
+    # MXNet sorts into the front of the unsorted rows, and those that stay behind lose their class.
+    unsorted = packed(rows(xp.full_like(scores, -1), scores, boxes), found)
+    return xp.concatenate([best, unsorted[:, best.shape[1] :]], 1)
 
 
 @multibox_detection.register_shape

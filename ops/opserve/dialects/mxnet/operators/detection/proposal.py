@@ -5,37 +5,33 @@ from typing import Annotated, TypeAlias
 import msgspec
 import numpy as np
 
-from opserve.base.arrays import Array, DType, Namespace, namespace, widened
+from opserve.base.arrays import Array, DType, Namespace, is_recorded, widened
 from opserve.base.errors import InvalidInput
-from opserve.dialects.mxnet.operators.detection.boxes import convert, decode
+from opserve.composites.interpolation import counting
+from opserve.dialects.mxnet.operators.detection.boxes import (
+    cells,
+    convert,
+    decode,
+    marked_first,
+    rows_at,
+    surviving,
+)
 from opserve.operators.builtin import builtin
+from opserve.operators.call import applied
 from opserve.operators.kwargs import Positive
 from opserve.operators.shapes import Shape, require, require_rank
-from opserve.primitives.overlaps import best_first, survivors
+from opserve.primitives.boxes import best_places
 
 _Factors: TypeAlias = tuple[Annotated[float, msgspec.Meta(gt=0)], ...]
 
 
-def cell_anchors(stride: int, scales: _Factors, ratios: _Factors, dtype: DType) -> Array:
+def _cell_anchors(stride: int, scales: _Factors, ratios: _Factors, dtype: DType) -> Array:
     """The corners around the first cell of a map: each ratio at each scale."""
     aspects = np.array(ratios, "float32")
     widths = np.floor(np.sqrt(np.floor(stride**2 / aspects)) + 0.5)
     sizes = np.stack([widths, np.floor(widths * aspects + 0.5)], axis=-1)
     halves = (sizes[:, None] * np.array(scales, dtype)[:, None] - 1).reshape(-1, 2) / 2
     return (np.concatenate([-halves, halves], axis=1) + (stride - 1) / 2).astype(dtype)
-
-
-def _anchors(like: Array, stride: int, scales: _Factors, ratios: _Factors) -> Array:
-    """Corners of shape (height, width, anchors, 4), around each cell of a map."""
-    xp = namespace(like)
-    corners = xp.asarray(cell_anchors(stride, scales, ratios, like.dtype))
-    height, width = like.shape[2:]
-    x, y = xp.meshgrid(*(xp.arange(size, dtype=like.dtype) * stride for size in (width, height)))
-    return xp.stack([x, y, x, y], axis=-1)[:, :, None] + corners
-
-
-def _grown(boxes: Array, before: float, after: float) -> Array:
-    return boxes + namespace(boxes).asarray([-before, -before, after, after], boxes.dtype)
 
 
 def propose(
@@ -60,33 +56,39 @@ def propose(
     those from cells beyond the image, rank last. If too few survive, they repeat to fill the result.
     With `iou_loss`, `bbox_pred` moves the anchors' corners, and not their centers and sizes.
     """
-    if not (xp.isfinite(im_info) & (im_info >= 0)).all():
+    if not is_recorded(im_info) and not (xp.isfinite(im_info) & (im_info >= 0)).all():
         raise InvalidInput("im_info must be finite and not negative")
-    bbox_pred = widened(bbox_pred)
-    anchors = _anchors(bbox_pred, feature_stride, scales, ratios)
-    rows = xp.empty((len(cls_prob), rpn_post_nms_top_n, 6), anchors.dtype)
-    for image, (height, width, scale) in enumerate(im_info.tolist()):
-        offsets = bbox_pred[image].transpose(1, 2, 0).reshape(anchors.shape)
-        if iou_loss:
-            boxes = anchors + offsets
-        else:
-            centers = convert(_grown(anchors, 0, 1), "corner", "center")
-            boxes = _grown(decode(offsets, centers, (1, 1, 1, 1)), 0, -1)
-        boxes = xp.minimum(boxes, xp.asarray([width - 1, height - 1] * 2, boxes.dtype)).clip(0).reshape(-1, 4)
+    bbox_pred, (batch, _, height, width) = widened(bbox_pred), cls_prob.shape
+    dtype, wanted = bbox_pred.dtype, rpn_post_nms_top_n
+    corners, grid = (
+        _cell_anchors(feature_stride, scales, ratios, dtype),
+        cells(bbox_pred, height, width, dtype),
+    )
+    count, last_pixel = height * width * len(corners), xp.asarray([0, 0, 1, 1], dtype)
+    anchors = (grid * feature_stride + xp.asarray(corners)).reshape(count, 4)
+    offsets = bbox_pred.transpose(0, 2, 3, 1).reshape(batch, count, 4)
+    if iou_loss:
+        boxes = anchors + offsets
+    else:
+        boxes = decode(offsets, convert(anchors + last_pixel, "corner", "center"), (1, 1, 1, 1)) - last_pixel
 
-        scores = cls_prob[image, anchors.shape[2] :].transpose(1, 2, 0).copy()
-        scores[int(height / feature_stride) :] = scores[:, int(width / feature_stride) :] = -1
-        scores, least = scores.ravel(), rpn_min_size * scale
-        small = xp.minimum(boxes[:, 2] - boxes[:, 0], boxes[:, 3] - boxes[:, 1]) + 1 < least
-        boxes[small], scores[small] = _grown(boxes[small], least / 2, least / 2), -1
+    im_info = im_info.astype(dtype, copy=False)[:, None]
+    extents, least = im_info[..., [1, 0, 1, 0]], rpn_min_size * im_info[..., 2:]
+    boxes = xp.maximum(xp.minimum(boxes, extents - 1), 0)
+    on_image = (grid < xp.floor(extents / feature_stride)[:, None, None]).all(-1)
+    scores = xp.where(on_image, widened(cls_prob)[:, len(corners) :].transpose(0, 2, 3, 1), -1)
+    is_small = xp.minimum(boxes[..., 2] - boxes[..., 0], boxes[..., 3] - boxes[..., 1]) + 1 < least[..., 0]
+    boxes = xp.where(is_small[..., None], boxes + least * (last_pixel - 0.5), boxes)
+    scores = xp.where(is_small, -1, scores.reshape(batch, count))
 
-        best = best_first(scores, rpn_pre_nms_top_n)
-        candidates = _grown(boxes[best], 0, 1)
-        kept = best[survivors(candidates, lambda iou: iou > threshold, enough=rpn_post_nms_top_n)]
-        kept = kept[xp.arange(rpn_post_nms_top_n) % len(kept)]
-        rows[image, :, 0], rows[image, :, 1:5], rows[image, :, 5] = image, boxes[kept], scores[kept]
-    rows = rows.reshape(-1, 6)
-    return [rows[:, :5], rows[:, 5:]] if output_score else [rows[:, :5]]
+    order = applied(best_places, scores, xp.ones_like(is_small), most=rpn_pre_nms_top_n)
+    candidates = rows_at(boxes, order) + last_pixel
+    stays = surviving(candidates, xp.ones_like(order, bool), None, overlap=threshold, enough=wanted)
+    turns = counting(order, wanted) % stays.sum(1, keepdims=True)  # too few repeat
+    kept = rows_at(order, rows_at(marked_first(stays), turns))
+    images = xp.broadcast_to(counting(boxes, batch)[:, None, None], (batch, wanted, 1))
+    rois = xp.concatenate([images, rows_at(boxes, kept)], -1).reshape(batch * wanted, 5)
+    return [rois, rows_at(scores, kept).reshape(batch * wanted, 1)] if output_score else [rois]
 
 
 def _shapes(

@@ -1,10 +1,10 @@
 """Weighted means over the bins of regions. Weights factor by axis, so a region takes two matrix products."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
 from opserve.base.arrays import Array, namespace, widened
-from opserve.dialects.mxnet.operators.sampling.points import channels_first, channels_last
 
 
 def _extents(weights: Array) -> list[slice]:
@@ -15,65 +15,60 @@ def _extents(weights: Array) -> list[slice]:
     return list(map(slice, starts.tolist(), stops.tolist()))
 
 
+def _by_position(weights: Array, positions: int) -> Array:
+    regions, bins, pixels = weights.shape
+    return weights.reshape(regions, positions, 1, bins // positions, pixels)
+
+
 @dataclass
 class Bins:
-    """`spread` and `spread_by_position` are the transposes of `pool` and `pool_by_position`."""
+    """Data has a channel for each output channel and group, and a bin reads the group at its position.
+
+    The products have a matrix for each bin or, where there is only one group, a single one for all.
+    """
 
     images: list[int]  # for each region; one with a negative index stays zero
     rows: Array  # (regions, bins along y, height)
     columns: Array  # (regions, bins along x, width)
+    groups: tuple[int, ...]
 
-    def _crops(self, images: Array) -> Iterator[tuple[int, Array, Array, Array]]:
-        """Each region that has pixels, its view of (batch, ..., height, width, channels), and its weights."""
-        rows, columns = self.rows.astype(images.dtype), self.columns.astype(images.dtype)
-        places = zip(self.images, _extents(rows), _extents(columns), strict=True)
+    def _positions(self) -> list[Array]:
+        """The group that each bin reads, along y and along x; just one where all read the same."""
+        counts = (1, 1) if self.groups == (1, 1) else (self.rows.shape[1], self.columns.shape[1])
+        y, x = (
+            namespace(self.rows).arange(n) * group // n for n, group in zip(counts, self.groups, strict=True)
+        )
+        return [y[:, None], x]
+
+    def _crops(self, planes: Array) -> Iterator[tuple[int, Array, Array, Array]]:
+        """Each region that has pixels, its view of (batch, *positions, y, x, channels), and its weights."""
+        rows = _by_position(self.rows.astype(planes.dtype), planes.shape[1])
+        columns = _by_position(self.columns.astype(planes.dtype), planes.shape[2])
+        places = zip(self.images, _extents(self.rows), _extents(self.columns), strict=True)
         for region, (image, y, x) in enumerate(places):
-            if image >= 0 and (crop := images[image, ..., y, x, :]).size:
-                yield region, crop, rows[region, :, y], columns[region, :, x]
-
-    def _empty_bins(self, images: Array) -> Array:
-        shape = (len(self.images), self.rows.shape[1], self.columns.shape[1], images.shape[-1])
-        return namespace(images).zeros(shape, images.dtype)
-
-    def _positions(self, groups: tuple[int, ...]) -> tuple[Array, Array]:
-        """The group that each bin reads, along y and along x."""
-        xp, rows, columns = namespace(self.rows), self.rows.shape[1], self.columns.shape[1]
-        return xp.arange(rows)[:, None] * groups[0] // rows, xp.arange(columns) * groups[1] // columns
+            if image >= 0 and (crop := planes[image, :, :, y, x]).size:
+                yield region, crop, rows[region, ..., y], columns[region, ..., x]
 
     def pool(self, data: Array) -> Array:
-        images = namespace(data).ascontiguousarray(channels_last(widened(data)))
-        output = self._empty_bins(images)
-        for region, crop, rows, columns in self._crops(images):
-            strips = rows @ crop.reshape(len(crop), -1)
-            output[region] = columns @ strips.reshape(len(rows), *crop.shape[1:])
-        return channels_first(output)
+        xp, (batch, channels, *size), (y, x) = namespace(data), data.shape, self._positions()
+        grouped = widened(data).reshape(batch, channels // math.prod(self.groups), *self.groups, *size)
+        planes = xp.ascontiguousarray(xp.moveaxis(grouped, 1, -1)[:, y, x])
+        output = xp.zeros((*self.rows.shape[:2], self.columns.shape[1], planes.shape[-1]), planes.dtype)
+        for region, crop, rows, columns in self._crops(planes):
+            strips = (rows @ crop.reshape(*crop.shape[:3], -1)).reshape(*crop.shape[:2], -1, *crop.shape[3:])
+            output[region] = (columns @ strips).reshape(output.shape[1:])
+        return xp.moveaxis(output, -1, 1)
 
     def spread(self, grad: Array, data_shape: tuple[int, ...]) -> Array:
-        grad, (batch, channels, height, width) = channels_last(widened(grad)), data_shape
-        images = namespace(grad).zeros((batch, height, width, channels), grad.dtype)
-        for region, crop, rows, columns in self._crops(images):
-            strips = columns.T @ grad[region]
-            crop += (rows.T @ strips.reshape(len(rows), -1)).reshape(crop.shape)
-        return channels_first(images)
-
-    def pool_by_position(self, data: Array, groups: tuple[int, ...]) -> Array:
-        """Data has a channel for each output channel and group; a bin reads the group at its position."""
-        batch, channels, height, width = data.shape
-        grouped = widened(data).reshape(batch, channels // (groups[0] * groups[1]), *groups, height, width)
-        y, x = self._positions(groups)
-        images = namespace(data).ascontiguousarray(grouped.transpose(0, 2, 3, 4, 5, 1)[:, y, x])
-        output = self._empty_bins(images)
-        for region, crop, rows, columns in self._crops(images):
-            strips = rows[:, None, None] @ crop.reshape(*crop.shape[:3], -1)
-            output[region] = (columns[:, None] @ strips.reshape(*crop.shape[:2], *crop.shape[3:]))[:, :, 0]
-        return channels_first(output)
-
-    def spread_by_position(self, grad: Array, data_shape: tuple[int, ...], groups: tuple[int, ...]) -> Array:
-        xp, grad, (batch, _, height, width) = namespace(grad), channels_last(widened(grad)), data_shape
-        images = xp.zeros((batch, *grad.shape[1:3], height, width, grad.shape[3]), grad.dtype)
-        for region, crop, rows, columns in self._crops(images):
-            strips = columns[..., None] * grad[region][:, :, None]
-            crop += rows[:, None, :, None, None] * strips[:, :, None]
-        grouped = xp.zeros((batch, *groups, *images.shape[3:]), grad.dtype)
-        xp.add.at(grouped, (slice(None), *self._positions(groups)), images)
-        return grouped.transpose(0, 5, 1, 2, 3, 4).reshape(data_shape)
+        """The transpose of `pool`."""
+        xp, (batch, _, *size), (y, x) = namespace(grad), data_shape, self._positions()
+        grad, channels = xp.moveaxis(widened(grad), 1, -1), grad.shape[1]
+        planes = xp.zeros((batch, len(y), len(x), *size, channels), grad.dtype)
+        for region, crop, rows, columns in self._crops(planes):
+            bins = grad[region].reshape(len(y), len(x), -1, columns.shape[2], channels)
+            strips = columns.swapaxes(2, 3) @ bins
+            crop += (rows.swapaxes(2, 3) @ strips.reshape(*strips.shape[:3], -1)).reshape(crop.shape)
+        if planes.shape[1:3] != self.groups:
+            planes, by_bin = xp.zeros((batch, *self.groups, *size, channels), grad.dtype), planes
+            xp.add.at(planes, (slice(None), y, x), by_bin)
+        return xp.moveaxis(planes, -1, 1).reshape(data_shape)

@@ -1,9 +1,8 @@
 """Regions of interest, each pooled to a fixed number of bins. A row of `rois` is (image, x1, y1, x2, y2)."""
 
-import itertools
 import math
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import dataclass
 from typing import Annotated, Any, TypeAlias
 
 import msgspec
@@ -12,8 +11,8 @@ import numpy as np
 from opserve.base.arrays import Array, DType, namespace, widened
 from opserve.base.errors import InvalidInput, TooLarge
 from opserve.base.limits import limits
+from opserve.composites.interpolation import counting, sample_count, samples_in_bins, taps_within
 from opserve.dialects.mxnet.operators.sampling.bins import Bins
-from opserve.dialects.mxnet.operators.sampling.points import Between, channels_first, channels_last
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.shapes import Dim, Shape, exact_quotient, require_rank
@@ -47,7 +46,7 @@ def _round(x: Array) -> Array:
 
 def _edges(extent: Array, bins: int) -> Array:
     """The bins' edges, from the start of each region. Their rounding decides which pixels a bin takes."""
-    return namespace(extent).arange(bins + 1, dtype=extent.dtype) * (extent / bins)[:, None]
+    return counting(extent, bins + 1) * (extent / bins)[:, None]
 
 
 def _pooled_shapes(data: Shape, rois: Shape, size: _Size, planes: int = 1) -> dict[str, Shape]:
@@ -102,7 +101,9 @@ def _max_windows(data: Array, rois: Array, size: _Size, scale: float) -> Iterato
 
 def _pixel_rows(data: Array) -> Array:
     batch, channels, height, width = data.shape
-    return namespace(data).ascontiguousarray(channels_last(data)).reshape(batch * height * width, channels)
+    return (
+        namespace(data).ascontiguousarray(np.moveaxis(data, 1, -1)).reshape(batch * height * width, channels)
+    )
 
 
 @builtin("ROIPooling", indices=["rois"], scratch=_scratch)
@@ -117,7 +118,7 @@ def roi_pooling(
     output = xp.zeros((len(rois), *pooled_size, data.shape[1]), data.dtype)
     for bins, pixels, filled in _max_windows(data, rois, pooled_size, spatial_scale):
         output[bins] = xp.where(filled, table.take(pixels, axis=0).max(axis=2), 0)
-    return channels_first(output)
+    return np.moveaxis(output, -1, 1)
 
 
 @roi_pooling.register_shape
@@ -127,17 +128,17 @@ def _(data: Shape, rois: Shape, *, pooled_size: _Size) -> dict[str, Shape]:
 
 @roi_pooling.gradient("data")
 def _(grad: Array, data: Array, rois: Array, *, pooled_size: _Size, spatial_scale: float) -> Array:
-    xp, table, grad = namespace(data), _pixel_rows(data), channels_last(widened(grad))
+    xp, table, grad = namespace(data), _pixel_rows(data), np.moveaxis(widened(grad), 1, -1)
     total, channels = xp.zeros(table.size, grad.dtype), data.shape[1]
     for bins, pixels, filled in _max_windows(data, rois, pooled_size, spatial_scale):
         winners = xp.take_along_axis(pixels, table.take(pixels, axis=0).argmax(axis=2), axis=2)
         places = winners * channels + xp.arange(channels)
         xp.add.at(total, places.ravel(), xp.where(filled, grad[bins], 0).ravel())
-    return channels_first(total.reshape(channels_last(data).shape))
+    return np.moveaxis(total.reshape(len(data), *data.shape[2:], channels), -1, 1)
 
 
 def _align_weights(
-    span: Array, bins: int, size: int, sample_ratio: int, aligned: bool, moved: int | None = None
+    span: Array, bins: int, size: int, sample_ratio: int, aligned: bool, moved: int | None
 ) -> Array:
     """Along one axis: each pixel's weight in the mean of each bin's evenly spaced samples.
 
@@ -146,35 +147,47 @@ def _align_weights(
     xp = namespace(span)
     start, end = (span - 0.5 if aligned else span).T[..., None, None]
     step = (end - start if aligned else xp.maximum(end - start, 1)) / bins
-    count = xp.full_like(step, sample_ratio) if sample_ratio > 0 else xp.ceil(step).clip(1)
-    most = int(count.max()) if count.size else 0
+    count = sample_count(step, sample_ratio)
+    most = count if isinstance(count, int) else int(count.max())
     if most > _SAMPLES_PER_PIXEL * size and len(span) * bins * most > _SPARE_SAMPLES:
         raise TooLarge(f"a bin takes {most:,} samples along an axis of only {size:,} pixels")
     limits.check_memory(64 * len(span) * bins * most)  # the data decides this, so `scratch` can't
-    samples = xp.arange(most, dtype=span.dtype)
-    place = start + xp.arange(bins, dtype=span.dtype)[:, None] * step + (samples + 0.5) * step / count
-    between = Between.clamped(place, size, (place >= -1) & (place <= size) & (samples < count))
+    places, shares = samples_in_bins(start, step, bins, count)
+    taps = taps_within(places, size, (places >= -1) & (places <= size))
+    if moved is not None:
+        stretch, _ = samples_in_bins(0, xp.full_like(step, 1 / bins), bins, count)  # of the way to the end
+        stretch = stretch if aligned else stretch * (end - start > 1)
+        pace = stretch if moved else 1 - stretch
+        taps = [(taps[0][0], -pace), (taps[1][0], pace)]
     weights = xp.zeros((len(span), bins, size + 1), span.dtype)
     rows = xp.arange(len(span) * bins).reshape(len(span), bins, 1) * (size + 1)
-    for pixel, weight, slope in between.taps():
-        if moved is not None:
-            stretch = (xp.arange(bins)[:, None] + (samples + 0.5) / count) / bins
-            stretch = stretch if aligned else stretch * (end - start > 1)
-            pace = slope * (stretch if moved else 1 - stretch) * ((place >= 0) & (samples < count))
-            weight = pace.astype(span.dtype)
-        xp.add.at(weights.ravel(), (rows + pixel).ravel(), (weight / count).ravel())
+    for pixels, weight in taps:
+        xp.add.at(weights.ravel(), (rows + pixels).ravel(), (weight * shares).ravel())
     return weights[..., :size]
 
 
-def _aligned_bins(
-    rois: Array, data_shape: _Size, dtype: DType, size: _Size, scale: float, sample_ratio: int, aligned: bool
-) -> Bins:
-    images = _images(rois, data_shape[0])
-    rows, columns = (
-        _align_weights(span * scale, bins, pixels, sample_ratio, aligned)
-        for span, bins, pixels in zip(_spans(rois, dtype), size, data_shape[2:], strict=True)
-    )
-    return Bins(images, rows, columns)
+@dataclass
+class _Alignment:
+    """ROIAlign's kwargs."""
+
+    pooled_size: _Size
+    spatial_scale: float
+    sample_ratio: int
+    position_sensitive: bool
+    aligned: bool
+    rois_gradient: bool = False
+
+    def bins(self, rois: Array, data_shape: _Size, dtype: DType, moved: Any = (None, None)) -> Bins:
+        """`moved` is that of `_align_weights`, along y and along x."""
+        images, axes = (
+            _images(rois, data_shape[0]),
+            (_spans(rois, dtype), self.pooled_size, data_shape[2:], moved),
+        )
+        rows, columns = (
+            _align_weights(span * self.spatial_scale, bins, size, self.sample_ratio, self.aligned, end)
+            for span, bins, size, end in zip(*axes, strict=True)
+        )
+        return Bins(images, rows, columns, self.pooled_size if self.position_sensitive else (1, 1))
 
 
 def _fixed_rois(rois_gradient: bool) -> list[str]:
@@ -205,8 +218,8 @@ def roi_align(
     A bin has `sample_ratio` samples along each axis or, by default, about one per pixel. `aligned` puts
     pixels' centers at half-integers. With `position_sensitive`, each bin reads channels of its own.
     """
-    bins = _aligned_bins(rois, data.shape, data.dtype, pooled_size, spatial_scale, sample_ratio, aligned)
-    return bins.pool_by_position(data, pooled_size) if position_sensitive else bins.pool(data)
+    alignment = _Alignment(pooled_size, spatial_scale, sample_ratio, position_sensitive, aligned)
+    return alignment.bins(rois, data.shape, data.dtype).pool(data)
 
 
 @roi_align.register_shape
@@ -215,55 +228,38 @@ def _(data: Shape, rois: Shape, *, pooled_size: _Size, position_sensitive: bool)
 
 
 @roi_align.gradient("data")
-def _(
-    grad: Array,
-    rois: Array,
-    data_shape: _Size,
-    *,
-    pooled_size: _Size,
-    spatial_scale: float,
-    sample_ratio: int,
-    position_sensitive: bool,
-    aligned: bool,
-) -> Array:
-    bins = _aligned_bins(rois, data_shape, grad.dtype, pooled_size, spatial_scale, sample_ratio, aligned)
-    if position_sensitive:
-        return bins.spread_by_position(grad, data_shape, pooled_size)
-    return bins.spread(grad, data_shape)
+def _(grad: Array, rois: Array, data_shape: _Size, **kwargs: Any) -> Array:
+    return _Alignment(**kwargs).bins(rois, data_shape, grad.dtype).spread(grad, data_shape)
 
 
 @roi_align.gradient("rois", when=lambda rois_gradient: rois_gradient)
-def _(
-    grad: Array,
-    data: Array,
-    rois: Array,
-    *,
-    pooled_size: _Size,
-    spatial_scale: float,
-    sample_ratio: int,
-    position_sensitive: bool,
-    aligned: bool,
-) -> Array:
-    bins = _aligned_bins(rois, data.shape, data.dtype, pooled_size, spatial_scale, sample_ratio, aligned)
-    spans, pulls = _spans(rois, data.dtype), []
-    for end, axis in itertools.product((0, 1), (1, 0)):
-        along = spans[axis] * spatial_scale, pooled_size[axis], data.shape[2 + axis]
-        slopes = _align_weights(*along, sample_ratio, aligned, moved=end)
-        moved = replace(bins, columns=slopes) if axis else replace(bins, rows=slopes)
-        change = moved.pool_by_position(data, pooled_size) if position_sensitive else moved.pool(data)
-        pulls.append((grad * change).sum(axis=(1, 2, 3)) * spatial_scale)
+def _(grad: Array, data: Array, rois: Array, **kwargs: Any) -> Array:
+    alignment, corners = _Alignment(**kwargs), [(None, 0), (0, None), (None, 1), (1, None)]  # x1, y1, x2, y2
+    changes = (alignment.bins(rois, data.shape, data.dtype, moved).pool(data) for moved in corners)
+    pulls = [(grad * change).sum(axis=(1, 2, 3)) * alignment.spatial_scale for change in changes]
     return np.stack([np.zeros_like(pulls[0]), *pulls], 1)
 
 
-def _whole_pixel_bins(rois: Array, data_shape: _Size, dtype: DType, bins: int, scale: float) -> Bins:
-    xp, images, weights = namespace(rois), _images(rois, data_shape[0]), []
+def whole_pixel_weights(
+    rois: Array, data_shape: Shape, dtype: DType, bins: int, scale: float
+) -> Iterator[Array]:
+    """Along y and then x, as (regions, bins, pixels): each pixel's weight in the mean of a bin's."""
     for span, size in zip(_spans(rois, dtype), data_shape[2:], strict=True):
         start, end = _round(span[:, 0]) * scale, (_round(span[:, 1]) + 1) * scale
-        edges = (_edges(xp.maximum(end - start, 0.1), bins) + start[:, None])[..., None]
-        pixels = xp.arange(size)
-        inside = ((pixels >= xp.floor(edges[:, :-1])) & (pixels < xp.ceil(edges[:, 1:]))).astype(span.dtype)
-        weights.append(inside / inside.sum(axis=2, keepdims=True).clip(1))
-    return Bins(images, *weights)
+        edges = (_edges(np.maximum(end - start, 0.1), bins) + start[:, None])[..., None]
+        pixels = counting(span, size)
+        inside = ((pixels >= np.floor(edges[:, :-1])) & (pixels < np.ceil(edges[:, 1:]))).astype(span.dtype)
+        yield inside / inside.sum(axis=2, keepdims=True).clip(1)
+
+
+def _whole_pixel_bins(
+    rois: Array, data_shape: _Size, dtype: DType, bins: int, scale: float, groups: int
+) -> Bins:
+    images, (rows, columns) = (
+        _images(rois, data_shape[0]),
+        whole_pixel_weights(rois, data_shape, dtype, bins, scale),
+    )
+    return Bins(images, rows, columns, (groups or bins,) * 2)
 
 
 def _position_scratch(data: _Size, *, output_shape: _Size) -> int:
@@ -285,8 +281,7 @@ def ps_roi_pooling(
 
     There are `group_size` positions along each axis; by default, one for each bin.
     """
-    bins = _whole_pixel_bins(rois, data.shape, data.dtype, pooled_size, spatial_scale)
-    return bins.pool_by_position(data, (group_size or pooled_size,) * 2)
+    return _whole_pixel_bins(rois, data.shape, data.dtype, pooled_size, spatial_scale, group_size).pool(data)
 
 
 @ps_roi_pooling.register_shape
@@ -301,5 +296,5 @@ def _(data: Shape, rois: Shape, *, output_dim: int, pooled_size: int, group_size
 def _(
     grad: Array, rois: Array, data_shape: _Size, *, spatial_scale: float, pooled_size: int, group_size: int
 ) -> Array:
-    bins = _whole_pixel_bins(rois, data_shape, grad.dtype, pooled_size, spatial_scale)
-    return bins.spread_by_position(grad, data_shape, (group_size or pooled_size,) * 2)
+    bins = _whole_pixel_bins(rois, data_shape, grad.dtype, pooled_size, spatial_scale, group_size)
+    return bins.spread(grad, data_shape)

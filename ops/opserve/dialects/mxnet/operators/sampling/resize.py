@@ -3,14 +3,15 @@
 from typing import Annotated, Literal, TypeAlias
 
 import msgspec
-import numpy as np
 
 from opserve.base.arrays import Array, namespace, widened
 from opserve.base.errors import InvalidInput
+from opserve.composites.derived import derived
+from opserve.composites.interpolation import along_axis, counting, taps_around
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Positive
 from opserve.operators.shapes import Dim, Shape, require, require_rank
-from opserve.primitives.layers.intervals import reduce_intervals
+from opserve.tracing.symbolic import numpy as np
 
 _Mode: TypeAlias = Literal[
     "size", "odd_scale", "like", "to_even_down", "to_even_up", "to_odd_down", "to_odd_up"
@@ -21,10 +22,6 @@ _Size: TypeAlias = tuple[int, ...]
 _ROWS, _COLUMNS = 2, 3
 # The remainder that each mode wants of a size, and the way that it moves a size to get there.
 _PARITY = {"to_even_down": (0, -1), "to_even_up": (0, 1), "to_odd_down": (1, -1), "to_odd_up": (1, 1)}
-
-
-def _along(axis: int, vector: Array) -> Array:
-    return vector[:, None] if axis == _ROWS else vector
 
 
 def _require_pixels(data: Shape) -> None:
@@ -38,43 +35,22 @@ def _scratch(data: _Size, *, output_shape: _Size) -> int:
     return 2 * max(data[0] * data[1], 1) * max(data[2], output_shape[2]) * max(data[3], output_shape[3])
 
 
-def neighbours(like: Array, old: int, new: int, align_corners: bool) -> tuple[Array, Array, Array]:
+def neighbours(like: Array, old: Dim, new: Dim | Array, align_corners: bool) -> tuple[Array, Array, Array]:
     """For each new pixel: the old pixels before and after it, and the share of the latter."""
-    xp = namespace(like)
-    place = xp.arange(new, dtype=like.dtype)
-    if new > 1:  # in either alignment, MXNet takes a lone pixel from the corner
-        place = place * ((old - 1) / (new - 1)) if align_corners else (place + 0.5) * (old / new) - 0.5
-    place = place.clip(0, old - 1)
-    before = xp.minimum(place.astype("int64"), old - 1)  # past 2**24, float32 may round up
-    return before, xp.minimum(before + 1, old - 1), place - xp.floor(place)
+    step = np.divide(old - 1, np.maximum(new - 1, 1)) if align_corners else np.divide(old, new)
+    pixels, step = counting(like, new), step.astype(like.dtype)
+    places = pixels * step if align_corners else (pixels + 0.5) * step - 0.5
+    places *= np.greater(new, 1)  # in either alignment, MXNet takes a lone pixel from the corner
+    (before, _), (after, share) = taps_around(places.clip(0, old - 1), old)
+    return before, after, share
 
 
-def _interpolate(data: Array, axis: int, size: int, align_corners: bool) -> Array:
-    if size == data.shape[axis]:
-        return data
+def interpolate(data: Array, axis: int, size: Dim | Array, align_corners: bool) -> Array:
     before, after, share = neighbours(data, data.shape[axis], size, align_corners)
-    output, rest = data.take(before, axis), data.take(after, axis)
-    output *= _along(axis, 1 - share)
-    rest *= _along(axis, share)
-    output += rest
-    return output
+    return along_axis(data, axis, [(before, 1 - share), (after, share)])
 
 
-def _interpolate_backward(grad: Array, axis: int, size: int, align_corners: bool) -> Array:
-    if size == grad.shape[axis]:
-        return grad
-    xp, grad = namespace(grad), grad.swapaxes(axis, -1)
-    before, after, share = neighbours(grad, size, grad.shape[-1], align_corners)
-    total, pixels = xp.zeros((*grad.shape[:-1], size), grad.dtype), xp.arange(size + 1)
-    for source, weight in (before, 1 - share), (after, share):
-        # Sources ascend, so a pixel's readers are adjacent. CuPy's `add.reduceat` subtracts running sums,
-        # which lets one large gradient spoil the rest of its row.
-        edges = xp.searchsorted(source, pixels)
-        total += reduce_intervals(grad * weight, -1, edges[:-1], edges[1:])
-    return total.swapaxes(axis, -1)
-
-
-@builtin(
+@derived(
     "_contrib_BilinearResize2D",
     arguments=lambda mode: ["data", "like"] if mode == "like" else ["data"],
     scratch=_scratch,
@@ -102,7 +78,8 @@ def bilinear_resize(
     axes = (_COLUMNS, _ROWS) if output_shape[_ROWS] > data.shape[_ROWS] else (_ROWS, _COLUMNS)
     output = widened(data)
     for axis in axes:
-        output = _interpolate(output, axis, output_shape[axis], align_corners)
+        if output_shape[axis] != data.shape[axis]:
+            output = interpolate(output, axis, output_shape[axis], align_corners)
     return output
 
 
@@ -147,14 +124,6 @@ def _(
         _resized(data[2], mode, height, scale_height),
         _resized(data[3], mode, width, scale_width),
     )
-
-
-@bilinear_resize.gradient("data")
-def _(grad: Array, data_shape: _Size, *, align_corners: bool) -> Array:
-    if not grad.size:
-        return None
-    rows = _interpolate_backward(widened(grad), _COLUMNS, data_shape[_COLUMNS], align_corners)
-    return _interpolate_backward(rows, _ROWS, data_shape[_ROWS], align_corners)
 
 
 def _windows(like: Array, old: int, new: int) -> tuple[Array, Array]:

@@ -1,13 +1,14 @@
 """UpSampling: by repeating pixels, or by a deconvolution of each channel."""
 
-from collections.abc import Sequence
 from typing import Any, Literal
 
-from opserve.base.arrays import Array, namespace, widened
-from opserve.operators.builtin import builtin
+from opserve.base.arrays import Array, namespace
+from opserve.composites.derived import derived
+from opserve.operators.call import applied
 from opserve.operators.kwargs import Count, Positive
 from opserve.operators.shapes import Shape, exact_quotient, require_rank, same
-from opserve.primitives.layers.patches import convolve, convolve_transposed, correlate, patch_scratch
+from opserve.primitives.layers.convolution import deconvolution
+from opserve.primitives.layers.patches import patch_scratch
 from opserve.primitives.layers.windows import Window
 
 
@@ -16,26 +17,29 @@ def _arguments(sample_type: str, num_args: int) -> list[str]:
     return ["data", "weight"] if sample_type == "bilinear" else [f"arg{index}" for index in range(num_args)]
 
 
-def _bilinear_window(data: Shape, scale: int) -> Window:
-    kernel, pad = 2 * scale - scale % 2, scale // 2
-    return Window.of_deconvolution(data, kernel=(kernel, kernel), stride=(scale, scale), pad=(pad, pad))
+def _bilinear_window(scale: int) -> dict[str, Any]:
+    return {"kernel": (2 * scale - scale % 2,) * 2, "stride": (scale,) * 2, "pad": (scale // 2,) * 2}
 
 
 def _scratch(*inputs: Shape, scale: int, sample_type: str) -> int:
+    if sample_type == "nearest":
+        return 0
     data = inputs[0]
-    return patch_scratch(data[0], data[1], _bilinear_window(data, scale)) if sample_type == "bilinear" else 0
-
-
-def _factor(size: int, upsampled: int) -> int:
-    return upsampled // size
+    return patch_scratch(data[0], data[1], Window.of_deconvolution(data, **_bilinear_window(scale)))
 
 
 def _repeated(image: Array, height: int) -> Array:
-    factor = _factor(image.shape[2], height)
+    factor = height // image.shape[2]
     return image.repeat(factor, axis=3).repeat(factor, axis=2)
 
 
-@builtin("UpSampling", keeps_rows=lambda: True, arguments=_arguments, scratch=_scratch)
+@derived(
+    "UpSampling",
+    keeps_rows=lambda: True,
+    arguments=_arguments,
+    reads=lambda sample_type: ["inputs"] if sample_type == "bilinear" else [],
+    scratch=_scratch,
+)
 def upsampling(
     *inputs: Array,
     scale: Positive,
@@ -50,11 +54,11 @@ def upsampling(
     `nearest` repeats pixels. It brings any further inputs to the size of the first one's result, and joins
     their channels or adds them. `bilinear` deconvolves each channel with its own filter from `weight`.
     """
-    if 0 in output_shape:
-        return namespace(inputs[0]).zeros(output_shape, inputs[0].dtype)
     if sample_type == "bilinear":
-        data, weight = inputs
-        return convolve_transposed(data, weight, _bilinear_window(data.shape, scale), len(weight))
+        channels = output_shape[1]
+        return applied(
+            deconvolution, *inputs, num_filter=channels, num_group=channels, **_bilinear_window(scale)
+        )
     first, *others = (_repeated(image, output_shape[2]) for image in inputs)
     if multi_input_mode == "sum" or not others:
         return sum(others, first)
@@ -70,7 +74,7 @@ def _(*inputs: Shape | None, scale: int, sample_type: str, multi_input_mode: str
     batch, channels = first[:2]
     height, width = first[2] * scale, first[3] * scale
     if sample_type == "bilinear":
-        weight = (channels, 1, *_bilinear_window(first, scale).kernel)
+        weight = (channels, 1, *Window.of_deconvolution(first, **_bilinear_window(scale)).kernel)
         return {"weight": weight, "output": (batch, channels, height, width)}
     for index, shape in enumerate(others, 1):
         if shape is None:
@@ -85,29 +89,3 @@ def _(*inputs: Shape | None, scale: int, sample_type: str, multi_input_mode: str
         else:
             channels += shape[1]
     return {"output": (batch, channels, height, width)}
-
-
-@upsampling.gradient(when=lambda sample_type: sample_type == "nearest")
-def _(grad: Array, inputs_shape: Sequence[Any], *, multi_input_mode: str) -> list[Array]:
-    if not grad.size:
-        return []
-    grads, start = [], 0
-    for batch, channels, height, width in inputs_shape:
-        factor = _factor(height, grad.shape[2])
-        own = widened(grad[:, start : start + channels])
-        rows = own.reshape(batch, channels, height, factor, width * factor).sum(axis=3)
-        grads.append(rows.reshape(batch, channels, height, width, factor).sum(axis=4))
-        start += channels if multi_input_mode == "concat" else 0
-    return grads
-
-
-@upsampling.gradient(when=lambda sample_type: sample_type == "bilinear")
-def _(grad: Array, *inputs: Array, scale: int, wrt: Sequence[str]) -> tuple[Array, Array]:
-    if not grad.size:
-        return None, None
-    data, weight = inputs
-    window, groups = _bilinear_window(data.shape, scale), len(weight)
-    return (
-        convolve(grad, weight, window, groups) if "data" in wrt else None,
-        correlate(grad, data, window, groups) if "weight" in wrt else None,
-    )
