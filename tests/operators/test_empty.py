@@ -5,6 +5,7 @@ import pytest
 
 import opserve
 from opserve.base.specs import fits
+from opserve.operators.builtin import withheld
 from tests.operators import table
 
 ROWS = table.load_rows()
@@ -37,14 +38,20 @@ def answer(action, *arguments):
         return None
 
 
+def with_gradient(call, inputs):
+    """Asking for a gradient that is withheld is an error, at any size."""
+    names = call.differentiable(inputs) if call.dependency() else []
+    return [name for name in names if name not in withheld(call)]
+
+
 def by_reference(call, inputs):
     outputs = call.forward(inputs, seed=0).outputs
     assert all(
         fits(output.shape, spec.shape) for output, spec in zip(outputs, call.expect(inputs), strict=True)
     )
-    if call.dependency() is None or not call.differentiable(inputs):
+    if not (wrt := with_gradient(call, inputs)):
         return outputs, []
-    grads = call.backward(table.out_grads(outputs), inputs, outputs, seed=0)
+    grads = call.backward(table.out_grads(outputs), inputs, outputs, wrt, seed=0)
     return outputs, [grad for grad in grads if grad is not None]
 
 
@@ -52,7 +59,7 @@ def compiled(op, sample, call, inputs):
     graph, named = opserve.Graph(), dict(zip(call.inputs, inputs, strict=True))
     node = graph.add(op, *map(graph.input, named), **call.kwargs)
     graph.outputs = list(node) if isinstance(node, tuple) else [node]
-    wrt = call.differentiable(inputs) if call.dependency() else []
+    wrt = with_gradient(call, inputs)
     outputs, backward = opserve.compile(graph).vjp(named, wrt=wrt, is_train=sample.is_train, seed=0)
     outputs = list(outputs) if isinstance(outputs, tuple) else [outputs]
     return outputs, list(backward(*table.out_grads(outputs)).values()) if wrt else []
