@@ -94,11 +94,15 @@ def _normalize(
     return standard.affine(gamma, beta, axis), *statistics
 
 
+def _keeps_rows(data: Any, axis: int, is_train: bool, use_global_stats: bool, output_mean_var: bool) -> bool:
+    return axis % len(data) != 0 and not (_uses_batch(is_train, use_global_stats) or output_mean_var)
+
+
 @builtin(
     "BatchNorm",
     **_OPTIONS
     | Options(
-        keeps_rows=lambda data, axis: axis % len(data) != 0,
+        keeps_rows=_keeps_rows,
         whole_gradient=lambda is_train: is_train,
         aliases=["BatchNorm_v1"],
         differs=f"{_DIFFERS} The `var` output of `BatchNorm_v1` is that of `BatchNorm`.",
