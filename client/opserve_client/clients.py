@@ -9,9 +9,9 @@ import httpx
 
 import opserve
 from opserve.wire import messages as m
+from opserve.wire.modes import Awaiting, Blocking, HasMode, Mode, in_mode
 from opserve_client.address import Address
 from opserve_client.graphs import RemoteGraph, sent_samples
-from opserve_client.modes import Awaiting, Blocking, HasMode, Mode, remote
 from opserve_client.operators import RemoteOp
 from opserve_client.transport import AwaitingTransport, BlockingTransport, Progress, Transport, path_of
 from opserve_client.values import natives, received_graph, sent_graph
@@ -55,19 +55,19 @@ class _Client(HasMode[Mode]):
         """A stored graph. Nothing is sent until it is used."""
         return RemoteGraph(self._transport, self.mode, name)
 
-    @remote
+    @in_mode
     async def list_ops(self) -> list[m.OpSummary]:
         return list((await self._transport.call("GET", path_of("ops"), None, m.OpList)).ops)
 
-    @remote
+    @in_mode
     async def list_passes(self) -> list[m.PassInfo]:
         return list((await self._transport.call("GET", path_of("passes"), None, m.PassList)).passes)
 
-    @remote
+    @in_mode
     async def list_graphs(self) -> list[m.GraphEntry]:
         return list((await self._transport.call("GET", path_of("graphs"), None, m.GraphList)).graphs)
 
-    @remote
+    @in_mode
     async def define_op(
         self,
         name: str,
@@ -80,11 +80,11 @@ class _Client(HasMode[Mode]):
         await self._transport.call("PUT", path_of("ops", name), message, m.OpInfo)
         return self.op(name)
 
-    @remote
+    @in_mode
     async def delete_op(self, name: str) -> None:
         await self._transport.call("DELETE", path_of("ops", name), None, m.OpInfo, repeatable=False)
 
-    @remote
+    @in_mode
     async def apply_pass(
         self,
         name: str,
@@ -109,7 +109,7 @@ class _Client(HasMode[Mode]):
         result.report = reply.report
         return result
 
-    @remote
+    @in_mode
     async def put_graph(
         self,
         name: str,
@@ -138,7 +138,7 @@ class _Client(HasMode[Mode]):
         )
         return RemoteGraph(self._transport, self.mode, name, stored)
 
-    @remote
+    @in_mode
     async def delete_graph(self, name: str) -> None:
         await self._transport.call("DELETE", path_of("graphs", name), None, m.Done, repeatable=False)
 

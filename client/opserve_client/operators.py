@@ -1,54 +1,25 @@
 """An operator on a server, bound to its kwargs."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from typing import Any
 
 from opserve.base.arrays import Array, as_dtype
-from opserve.base.bare import as_inputs, settle_like
+from opserve.base.bare import as_inputs
 from opserve.base.progress import Listener
-from opserve.base.specs import Spec
 from opserve.operators.binding import Inferred
 from opserve.operators.call import Forward
 from opserve.operators.kwargs import to_native
 from opserve.wire import messages as m
-from opserve.wire.calling import (
-    BackwardFunction,
-    all_but,
-    one_or_tuple,
-    optional_grads,
-    spread_grads,
-    tensor_list,
-)
+from opserve.wire.calling import Names, one_or_tuple
+from opserve.wire.methods import OperatorMethods, Rest
+from opserve.wire.modes import Mode, in_mode
 from opserve.wire.tensors import dtype_name
-from opserve_client.modes import HasMode, Mode, remote
 from opserve_client.transport import Transport, path_of
-from opserve_client.values import natives, received, received_blocks, received_shape
+from opserve_client.values import natives, received, received_shape, received_within
 
 
-@dataclass
-class Saved:
-    """What backward needs of one forward call, and the states. Other inputs are a dtype and a shape."""
-
-    description: m.Description
-    inputs: list[Any]
-    outputs: list[Array | None]
-    is_train: bool
-    seed: int | None
-    version: str | None
-    aux: list[Array] | None = None  # if forward changed them, or the latest backward did
-
-
-def _received_each(tensors: Sequence[Any]) -> Any:
-    return one_or_tuple([*map(received, tensors)])
-
-
-class RemoteOp(HasMode[Mode]):
-    __all__ = (
-        "describe", "grad", "hessian", "hvp", "infer_shape", "info", "jacobian", "jvp", "kwargs", "map",
-        "name",
-        "run", "vjp",
-    )  # fmt: skip
+class RemoteOp(OperatorMethods[Mode]):
+    __all__ = (*OperatorMethods.__all__, "describe", "info")
 
     def __init__(self, transport: Transport, mode: Mode, name: str, kwargs: dict[str, Any]) -> None:
         self.name, self.kwargs = name, natives(kwargs)
@@ -75,235 +46,86 @@ class RemoteOp(HasMode[Mode]):
         key = (is_train, input_count)
         known = self._descriptions.get(key)
         if known is None or version not in (None, known.version):
+            fields = {"is_train": is_train, "input_count": input_count, "version": version}
             self._descriptions[key] = known = await self._post(
-                "describe",
-                m.Describe,
-                m.Description,
-                is_train=is_train,
-                input_count=input_count,
-                version=version,
+                "describe", m.Describe, m.Description, **fields
             )
         return known
 
     async def _forward(
-        self, inputs: Sequence[Array], is_train: bool, seed: int | None, on_progress: Listener | None = None
+        self,
+        inputs: Sequence[Any],
+        on_progress: Listener | None,
+        is_train: bool,
+        seed: int | None,
+        shared: Names = None,
     ) -> Forward:
-        reply: Any = await self._compute(
-            "forward",
-            m.OpForward,
-            m.OpOutputs,
-            on_progress,
-            inputs=inputs,
-            is_train=is_train or None,
-            seed=seed,
-        )
-        return Forward(
-            [*map(received, reply.outputs)],
-            reply.aux and [*map(received, reply.aux)],
-            reply.seed,
-            reply.version,
-        )
+        fields = {"inputs": as_inputs(inputs), "is_train": is_train or None, "seed": seed, "shared": shared}
+        reply = await self._compute("forward", m.OpForward, m.OpOutputs, on_progress, **fields)
+        return Forward([*map(received, reply.outputs)], received_within(reply.aux), reply.seed, reply.version)
 
-    async def forward_saving(
-        self, inputs: list[Array], is_train: bool, seed: int | None, on_progress: Listener | None = None
-    ) -> tuple[list[Array], Saved]:
-        result = await self._forward(inputs, is_train, seed, on_progress)
-        described: m.Description = await self._describe(is_train, len(inputs), result.version)
-        nothing = m.BackwardDependency(out_grads=[], inputs=[], outputs=[])
-        needed: m.BackwardDependency = described.backward_dependency or nothing
-        whole: set[str] = {*needed.inputs, *described.aux}
+    async def _derive(
+        self,
+        action: str,
+        inputs: Sequence[Any],
+        on_progress: Listener | None,
+        is_train: bool,
+        seed: int | None,
+        **fields: Any,
+    ) -> tuple[list[Array], Any]:
+        request, reply, field = m.OP_DERIVATIVES[action]
+        fields |= {"inputs": as_inputs(inputs), "is_train": is_train, "seed": seed}
+        answer = await self._compute(action, request, reply, on_progress, **fields)
+        return received_within(getattr(answer, "outputs", [])), received_within(getattr(answer, field))
+
+    async def _vjp(
+        self,
+        inputs: Sequence[Any],
+        on_progress: Listener | None,
+        is_train: bool,
+        seed: int | None,
+        wrt: Names,
+    ) -> tuple[Forward, Rest]:
+        """Only what backward reads is kept and sent, and the states. Other inputs are a dtype and a shape."""
+        forward = await self._forward(arrays := as_inputs(inputs), on_progress, is_train, seed)
+        about = await self._describe(is_train, len(arrays), forward.version)
+        needed = about.backward_dependency or m.BackwardDependency(out_grads=[], inputs=[], outputs=[])
+        whole = {*needed.inputs, *about.aux}
         kept = [
-            x if x is None or name in whole else {"dtype": dtype_name(x.dtype), "shape": x.shape}
-            for name, x in zip(described.arguments + described.aux, inputs, strict=False)
+            None
+            if x is None
+            else x.copy()
+            if name in whole
+            else {"dtype": dtype_name(x.dtype), "shape": x.shape}
+            for name, x in zip(about.arguments + about.aux, arrays, strict=False)
         ]
-        outputs = [
-            x if name in needed.outputs else None
-            for name, x in zip(described.outputs, result.outputs, strict=True)
-        ]
-        return result.outputs, Saved(
-            described, kept, outputs, is_train, result.seed, result.version, result.aux
-        )
+        pairs = zip(about.outputs, forward.outputs, strict=True)
+        outputs = [y.copy() if name in needed.outputs else None for name, y in pairs]
+        same = {"inputs": kept, "outputs": outputs, "wrt": wrt, "is_train": is_train}
+        same |= {"seed": forward.seed, "version": forward.version}
+        unread, states = {at for at, x in enumerate(about.outputs) if x not in needed.out_grads}, forward.aux
 
-    async def backward_from(
-        self,
-        saved: Saved,
-        out_grads: Sequence[Array],
-        wrt: Sequence[str] | None,
-        on_progress: Listener | None = None,
-    ) -> list[Array]:
-        needed = saved.description.backward_dependency
-        pairs = zip(saved.description.outputs, out_grads, strict=False)
-        declared = [grad if needed and name in needed.out_grads else None for name, grad in pairs]
-        tensors = {
-            "out_grads": declared + list(out_grads[len(declared) :]),
-            "inputs": saved.inputs,
-            "outputs": saved.outputs,
-        }
-        mode = {"is_train": saved.is_train, "seed": saved.seed, "version": saved.version}
-        reply: Any = await self._compute(
-            "backward", m.OpBackward, m.OpGrads, on_progress, **tensors, **mode, wrt=wrt
-        )
-        if reply.aux:
-            saved.aux = [*map(received, reply.aux)]
-        return [*map(received, reply.in_grads)]
+        async def rest(out_grads: list[Array | None]) -> tuple[Any, Any]:
+            sent = [None if at in unread else grad for at, grad in enumerate(out_grads)]
+            reply = await self._compute(
+                "backward", m.OpBackward, m.OpGrads, on_progress, out_grads=sent, **same
+            )
+            return one_or_tuple(received_within(reply.in_grads)), received_within(reply.aux) or states
 
-    async def push_forward(
-        self, inputs: list[Array], tangents: Sequence[Any], on_progress: Listener | None = None, **env: Any
-    ) -> tuple[list[Array], list[Array | None]]:
-        """The outputs and their tangents. `env` may have `is_train`, `seed` and `version`."""
-        given = settle_like(tensor_list(tangents, "tangents"), inputs)
-        reply: Any = await self._compute(
-            "jvp", m.OpJvp, m.OpTangents, on_progress, inputs=inputs, tangents=given, **env
-        )
-        return [*map(received, reply.outputs)], [*map(received, reply.tangents)]
+        return forward, rest
 
-    @remote
-    async def __call__(self, *inputs: Any, is_train: bool = False, seed: int | None = None) -> Any:
-        """The output, or a tuple of several. Inputs are the arguments, then any auxiliary states."""
-        return one_or_tuple((await self._forward(as_inputs(inputs), is_train, seed)).outputs)
-
-    @remote
-    async def run(
-        self,
-        *inputs: Any,
-        is_train: bool = False,
-        seed: int | None = None,
-        on_progress: Listener | None = None,
-    ) -> Forward:
-        """The `outputs`, the new `aux` if any changed, the `seed` if one was used, and the `version`."""
-        return await self._forward(as_inputs(inputs), is_train, seed, on_progress)
-
-    @remote
-    async def map(
-        self, *inputs: Any, shared: Sequence[str] = (), is_train: bool = False, seed: int | None = None
-    ) -> Any:
-        """A call for each row of the inputs outside `shared`, with the outputs stacked. It is one request."""
-        described = await self._describe(is_train, len(inputs))
-        fields = {"inputs": as_inputs(inputs), "is_train": is_train, "seed": seed}
-        mapped = all_but(described.arguments + described.aux, shared)
-        reply = await self._compute("forward", m.OpForward, m.OpOutputs, None, **fields, mapped=mapped)
-        return _received_each(reply.outputs)
-
-    @remote
-    async def grad(
-        self,
-        *inputs: Any,
-        wrt: Sequence[str] | None = None,
-        out_grads: Sequence[Any] | None = None,
-        is_train: bool = False,
-        seed: int | None = None,
-        on_progress: Listener | None = None,
-    ) -> tuple[Any, Any]:
-        """The output and the arguments' gradients; tuples of several. Those outside `wrt` are None."""
-        fields = {"inputs": as_inputs(inputs), "out_grads": optional_grads(out_grads), "wrt": wrt}
-        reply = await self._compute(
-            "grad", m.OpGrad, m.OpOutputsAndGrads, on_progress, **fields, is_train=is_train, seed=seed
-        )
-        return _received_each(reply.outputs), _received_each(reply.in_grads)
-
-    @remote
-    async def vjp(
-        self,
-        *inputs: Any,
-        wrt: Sequence[str] | None = None,
-        is_train: bool = False,
-        seed: int | None = None,
-        on_progress: Listener | None = None,
-    ) -> tuple[Any, BackwardFunction]:
-        """The output, and a function from its gradient to the arguments', with this call's mode and seed."""
-        outputs, saved = await self.forward_saving(as_inputs(inputs), is_train, seed, on_progress)
-        # Copies, so that the caller is free to change its arrays before it calls backward.
-        saved.inputs = [None if x is None else x.copy() for x in saved.inputs]
-        saved.outputs = [None if x is None else x.copy() for x in saved.outputs]
-        likes = [Spec(x.shape, x.dtype) for x in outputs]
-
-        async def backward(*out_grads: Any) -> Any:
-            this_call = replace(saved)
-            grads = await self.backward_from(this_call, spread_grads(out_grads, likes), wrt, on_progress)
-            pullback.aux = this_call.aux
-            return one_or_tuple(grads)
-
-        pullback: BackwardFunction = BackwardFunction(self.as_mode_calls(backward), saved.aux)
-        return one_or_tuple(outputs), pullback
-
-    @remote
-    async def jvp(
-        self,
-        inputs: Sequence[Any],
-        tangents: Sequence[Any],
-        *,
-        is_train: bool = False,
-        seed: int | None = None,
-        on_progress: Listener | None = None,
-    ) -> tuple[Any, Any]:
-        """The output and its derivative along a tangent per input; tuples of several. None is zero."""
-        outputs, pushed = await self.push_forward(
-            as_inputs(tensor_list(inputs, "inputs")), tangents, on_progress, is_train=is_train, seed=seed
-        )
-        return one_or_tuple(outputs), one_or_tuple(pushed)
-
-    @remote
-    async def hvp(
-        self,
-        inputs: Sequence[Any],
-        tangents: Sequence[Any],
-        *,
-        wrt: Sequence[str] | None = None,
-        out_grads: Sequence[Any] | None = None,
-        is_train: bool = False,
-        seed: int | None = None,
-        on_progress: Listener | None = None,
-    ) -> Any:
-        """The derivative of each argument's gradient along a tangent per input. None is zero."""
-        arrays = as_inputs(tensor_list(inputs, "inputs"))
-        fields = {"inputs": arrays, "tangents": settle_like(tensor_list(tangents, "tangents"), arrays)}
-        more = {"out_grads": optional_grads(out_grads), "wrt": wrt, "is_train": is_train, "seed": seed}
-        reply = await self._compute("hvp", m.OpHvp, m.OpHessianProduct, on_progress, **fields, **more)
-        return _received_each(reply.hvp)
-
-    @remote
-    async def hessian(
-        self,
-        *inputs: Any,
-        wrt: Sequence[str] | None = None,
-        out_grads: Sequence[Any] | None = None,
-        is_train: bool = False,
-        seed: int | None = None,
-        on_progress: Listener | None = None,
-    ) -> dict[str, dict[str, Array]]:
-        """By two arguments, an array of the first's shape followed by the second's."""
-        fields = {"inputs": as_inputs(inputs), "out_grads": optional_grads(out_grads), "wrt": wrt}
-        reply = await self._compute(
-            "hessian", m.OpHessianRequest, m.OpHessian, on_progress, **fields, is_train=is_train, seed=seed
-        )
-        return received_blocks(reply.hessian)
-
-    @remote
-    async def jacobian(
-        self,
-        *inputs: Any,
-        wrt: Sequence[str] | None = None,
-        is_train: bool = False,
-        seed: int | None = None,
-        on_progress: Listener | None = None,
-    ) -> dict[str, dict[str, Array]]:
-        """By output and then by argument, an array of the output's shape followed by the argument's."""
-        fields = {"inputs": as_inputs(inputs), "wrt": wrt, "is_train": is_train, "seed": seed}
-        reply: Any = await self._compute("jacobian", m.OpJacobianRequest, m.OpJacobian, on_progress, **fields)
-        return received_blocks(reply.jacobian)
-
-    @remote
+    @in_mode
     async def describe(self, *, is_train: bool = False) -> m.Description:
         """The names of its `arguments`, `aux`, `outputs`, `resources` and `backward_dependency`."""
         self._descriptions.clear()
         return await self._describe(is_train)
 
-    @remote
+    @in_mode
     async def info(self) -> m.OpInfo:
         """Its `name`, `doc`, `version` and `kwargs`."""
         return await self._transport.call("GET", path_of("ops", self.name), None, m.OpInfo)  # type: ignore[no-any-return]
 
-    @remote
+    @in_mode
     async def infer_shape(
         self, *shapes: Any, dtypes: Sequence[Any] | None = None, is_train: bool = False
     ) -> Inferred:

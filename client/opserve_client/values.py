@@ -42,6 +42,8 @@ def received_graph(reply: Any) -> "opserve.Graph":
     return read_model(reply.symbol, args=received_by_name(reply.args), aux=received_by_name(reply.aux))
 
 
-def received_blocks(blocks: Mapping[str, Any] | None) -> dict[str, dict[str, Array]]:
-    """Those of a Jacobian or a Hessian."""
-    return {name: received_by_name(row) for name, row in (blocks or {}).items()}
+def received_within(field: Any) -> Any:
+    """A reply's list or dict of tensors, however deep. An absent one stays None."""
+    if isinstance(field, dict):
+        return {name: received_within(x) for name, x in field.items()}
+    return [*map(received, field)] if isinstance(field, list) else received(field)

@@ -14,8 +14,8 @@ from opserve.base.specs import Spec
 from opserve.expr.functions import FUNCTIONS, operand_count
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
+from opserve.wire.modes import Blocking
 from opserve_client import AsyncClient
-from opserve_client.modes import Blocking
 from tests.graphs import network
 from tests.servers import ROOT
 from tests.tracing.compare import floats
@@ -115,7 +115,7 @@ def test_a_stored_graph_with_draws_states_and_sizes_that_depend_on_values(client
     graph.outputs = [graph.add("jitter_positive", kept), graph.add("argmax", kept, axis=1), *graph.outputs]
     model, inputs = client.put_graph("forward_mode", graph), {"data": floats(2, 3, 6, 6)}
     tangents = {"data": floats(2, 3, 6, 6, seed=1), "filters": floats(*graph.args["filters"].shape)}
-    outcome = Blocking.finish(model.execute(inputs, tangents=tangents, is_train=True, seed=4))
+    outcome = Blocking.finish(model.execute(inputs, None, "jvp", tangents=tangents, is_train=True, seed=4))
     options = {"wrt": list(tangents), "outputs": outcome.output_names[:1], "is_train": True, "seed": 4}
     y, backward = model.vjp(inputs, **options)
     pulled = sum(np.vdot(grad, tangents[name]) for name, grad in backward(y).items())
@@ -125,7 +125,7 @@ def test_a_stored_graph_with_draws_states_and_sizes_that_depend_on_values(client
     specs = Blocking.finish(model.output_specs({"data": Spec((7, 3, 6, 6), "float32")}))
     assert specs == [((None,), "float64"), ((7,), "float32"), ((7, 5), "float32")]
     with pytest.raises(opserve.InvalidInput, match="did you mean 'data'"):
-        Blocking.finish(model.execute(inputs, tangents={"date": X}))
+        model.jvp(inputs, {"date": X})
 
 
 def test_a_curve_is_fitted(server):

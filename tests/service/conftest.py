@@ -4,6 +4,7 @@ import functools
 
 import pytest
 
+import opserve
 from tests.conftest import PLUGIN_FLAGS
 from tests.servers import DOORS, Server
 
@@ -35,3 +36,23 @@ def server(server, door, request):
 @pytest.fixture
 def start(start, door):
     return functools.partial(start, command=DOORS[door])
+
+
+@pytest.fixture(params=["served", "compiled"])
+def ops(request):
+    """As `client.op`."""
+    if request.param == "served":
+        return request.getfixturevalue("client").op
+    return lambda name, **kwargs: opserve.compile(opserve.get_op(name), threads=1, kwargs=kwargs)
+
+
+@pytest.fixture(params=["served", "compiled"])
+def models(request):
+    """Makes a graph callable, stored or compiled."""
+    if request.param == "compiled":
+        yield lambda graph: opserve.compile(graph, threads=1)
+        return
+    client, stored = request.getfixturevalue("client"), []
+    yield lambda graph: stored.append(client.put_graph(f"derivable{len(stored)}", graph)) or stored[-1]
+    for model in stored:
+        client.delete_graph(model.name)

@@ -1,13 +1,16 @@
 """Running a graph or an operator on a device, as it is or transformed."""
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from opserve.base.arrays import Array, DType, shown
 from opserve.base.bare import Bare, settle_named
-from opserve.base.errors import InvalidInput
+from opserve.base.budget import Cache, Cost
+from opserve.base.errors import InvalidInput, note_fallback
 from opserve.base.specs import Spec, differ
-from opserve.execution.plan_cache import PlanCache, Planned
+from opserve.execution.plan_cache import MAX_PLANS, PlanCache, Planned
 from opserve.execution.stages import CallStage, Stage
 from opserve.operators.call import Call
 from opserve.operators.resources import choose_seed
@@ -18,7 +21,7 @@ from opserve.transforms.chain import Chain, Pick, Vjp, transformed
 from opserve.transforms.quantizing import straight_through
 from opserve.wire.calling import Outcome
 
-Vet: TypeAlias = Callable[[list[Spec]], None]  # may refuse results by their specs, before any is computed
+Vet: TypeAlias = Callable[[Sequence[Any]], None]  # may refuse results by their specs, before any is computed
 Resume: TypeAlias = Callable[[Sequence[Array]], list[Array]]  # from the outputs' gradients to the results
 Profile: TypeAlias = list[dict[str, Any]] | None
 
@@ -57,15 +60,27 @@ class Reached(NamedTuple):
 
     planned: Planned
     tensors: Mapping[str, Array]
-    seed: int | None  # if one has been used
+    seed: int | None  # if any stage draws
 
 
-def accept(results: list[Spec]) -> None:
+class Pause(NamedTuple):
+    """A run that waits between forward and backward."""
+
+    forward: Outcome
+    specs: list[Spec | None]  # of the outputs' gradients that it waits for
+    resume: Callable[[Sequence[Array]], Outcome]  # takes those, once
+
+
+def accept(results: Sequence[Any]) -> None:
     pass
 
 
 def signature(tensors: Iterable[Any]) -> tuple[Any, ...]:
     return tuple([(x.shape, x.dtype) for x in tensors])
+
+
+def _key(inputs: Mapping[str, Array], request: Request) -> Hashable:
+    return frozenset([(name, array.shape, array.dtype) for name, array in inputs.items()]), request
 
 
 class Runner:
@@ -100,13 +115,13 @@ class Runner:
         timings: Profile = [] if profile else None
         request = Request(None if outputs is None else tuple(outputs), is_train)
         reached = self.reach(self.settled(inputs), request, seed, timings, vet)
-        return self._finish(reached.planned, reached, seed, timings)
+        return self._finish(reached, timings)
 
     def begin(self, inputs: Mapping[str, Array], request: Request, vet: Vet = accept) -> Planned:
         """The first stage. Nothing runs."""
-        key = (frozenset([(name, array.shape, array.dtype) for name, array in inputs.items()]), request)
         return self.plans.find(
-            key, lambda: self._forward(self._first_stage(inputs, request), inputs, request, vet)
+            _key(inputs, request),
+            lambda: self._forward(self._first_stage(inputs, request), inputs, request, vet),
         )
 
     def reach(
@@ -119,13 +134,14 @@ class Runner:
     ) -> Reached:
         """Run every stage but the last."""
         planned, tensors, used = self.begin(inputs, request, vet), inputs, None
-        while not (stage := planned.stage).is_last:
+        while True:
             if planned.is_random:
                 seed = used = choose_seed(seed)
+            if (stage := planned.stage).is_last:
+                return Reached(planned, tensors, used)
             results = self._backend.run(planned.plan, tensors, used, profile)
             tensors = {**tensors, **dict(zip(stage.handed_on, results, strict=True))}
             planned = self._next_stage(stage, results, inputs, request, vet)
-        return Reached(planned, tensors, used)
 
     def _next_stage(self, stage: Stage, results: list[Array], *rest: Any) -> Planned:
         wanted = stage.wanted(results)
@@ -140,10 +156,11 @@ class Runner:
     def _forward(self, stage: Stage, inputs: Mapping[str, Array], request: Request, vet: Vet) -> Planned:
         if stage.is_last and request.wrt is not None:
             return Planned(stage, None, stage.whole.is_random, [])
-        return self._planned(stage, stage.program(), inputs, vet if stage.is_last else accept)
+        if stage.is_last:
+            vet(stage.whole.results)
+        return self._planned(stage, stage.program(), inputs)
 
-    def _planned(self, stage: Stage, program: Program, inputs: Mapping[str, Array], vet: Vet) -> Planned:
-        vet([symbol.spec for symbol in program.results])
+    def _planned(self, stage: Stage, program: Program, inputs: Mapping[str, Array]) -> Planned:
         fixed = {name: array for name, array in self.parameters.items() if name not in inputs}
         return Planned(stage, self._backend.plan(program, fixed), program.is_random, [*program.states])
 
@@ -154,9 +171,11 @@ class Runner:
         more: Mapping[str, Array],
         seed: int | None,
         profile: Profile = None,
-        vet: Vet = accept,
     ) -> Outcome:
-        """Run the last stage, transformed. `more` has the inputs that the chain adds, or gives rows."""
+        """Run the last stage, transformed. `more` has the inputs that the chain adds, or gives rows.
+
+        A `seed` takes the place of the one that it was reached with.
+        """
         stage, tensors = reached.planned.stage, {**reached.tensors, **more}
 
         def make() -> Planned:
@@ -167,42 +186,63 @@ class Runner:
                     raise InvalidInput(
                         f"a derivative needs {shown(wanted.dtype)} {wanted.shape}, got {given}"
                     )
-            return self._planned(stage, program, tensors, vet)
+            return self._planned(stage, program, tensors)
 
         planned = self.plans.find((stage, chain, signature(more.values())), make)
-        return self._finish(planned, reached._replace(tensors=tensors), seed, profile)
+        used = reached.seed if reached.seed is None or seed is None else seed
+        return self._finish(Reached(planned, tensors, used), profile)
 
-    def pause(
-        self, reached: Reached, link: Vjp, seed: int | None
-    ) -> tuple[Outcome, Callable[..., Outcome]] | None:
-        """Forward, and a function that takes the seeds of `link`, and goes on from there, once."""
-        stage, tensors = reached.planned.stage, reached.tensors
-        if not isinstance(self._backend, Pausing):
+    def pause(self, inputs: Mapping[str, Array], request: Request, seed: int | None) -> Pause | None:
+        """Forward, in a plan that goes on to backward. None if there is no such plan on this device."""
+        backend, wrt = self._pausing, request.wrt or ()
+
+        def first() -> Planned:
+            return self._forward(self._first_stage(inputs, request), inputs, request, accept)
+
+        if backend is None or self._unless_refused(_key(inputs, request), first) is None:
             return None
+        (stage, *_), tensors, seed = self.reach(inputs, request, seed)
+        specs = [
+            y.spec if x else None for y, x in zip(stage.whole.outputs, stage.needs_gradients, strict=True)
+        ]
 
         def make() -> Planned:
-            whole, count = straight_through(stage.whole), len(link.seeds)
-            program = transformed(whole, (link, Pick(range(count, count + len(link.wrt)), with_states=True)))
-            program = Program(
-                program.inputs, _joined(whole.steps, program.steps), program.outputs, program.states
+            whole, count = straight_through(stage.whole), len(specs)
+            seeds = tuple(spec and f"\0gradient {at}" for at, spec in enumerate(specs))
+            rest = transformed(
+                whole, (Vjp(wrt, seeds), Pick(range(count, count + len(wrt)), with_states=True))
             )
-            program = paused(
-                program, whole.results, {x: program.inputs[x] for x in link.seeds if x is not None}
-            )
-            return self._planned(stage, program.given(stage.carried), tensors, accept)
+            both = replace(rest, steps=[*dict.fromkeys([*whole.steps, *rest.steps])])
+            program = paused(both, whole.results, {x: rest.inputs[x] for x in seeds if x is not None})
+            return self._planned(stage, program.given(stage.carried), tensors)
 
-        planned = self.plans.find((stage, link), make)
-        seed = choose_seed(reached.seed if seed is None else seed) if planned.is_random else reached.seed
-        results, resume = self._backend.run_to_pause(planned.plan, tensors, seed)
+        if (planned := self._unless_refused((stage, wrt), make)) is None:
+            return None
+        results, resume = backend.run_to_pause(planned.plan, tensors, seed)
         forward = self._outcome(planned, tensors, results, seed)
-        return forward, lambda out_grads: self._outcome(planned, tensors, resume(out_grads), seed)
+        return Pause(forward, specs, lambda grads: self._outcome(planned, tensors, resume(grads), seed))
 
-    def _finish(self, planned: Planned, reached: Reached, seed: int | None, profile: Profile) -> Outcome:
-        used = reached.seed
-        if used is None and planned.is_random:
-            used = choose_seed(seed)
-        results = self._backend.run(planned.plan, reached.tensors, used, profile)
-        return self._outcome(planned, reached.tensors, results, used, profile)
+    @cached_property
+    def _pausing(self) -> Pausing | None:
+        return self._backend if isinstance(self._backend, Pausing) else None
+
+    @cached_property
+    def _refusals(self) -> Cache[str]:
+        return Cache[str](lambda reason: Cost(len(reason)), MAX_PLANS)
+
+    def _unless_refused(self, key: Hashable, make: Callable[[], Planned]) -> Planned | None:
+        """Backward may lack a label or a rule where forward lacks nothing. It says so when it is called."""
+        if self._refusals.get(key) is None:
+            try:
+                return self.plans.find(key, make)
+            except InvalidInput as error:
+                note_fallback("vjp runs forward alone", self._refusals.put(key, str(error)))
+        return None
+
+    def _finish(self, reached: Reached, profile: Profile) -> Outcome:
+        planned, tensors, seed = reached
+        results = self._backend.run(planned.plan, tensors, seed, profile)
+        return self._outcome(planned, tensors, results, seed, profile)
 
     def _outcome(
         self,
@@ -218,10 +258,6 @@ class Runner:
             if differ(inputs[name] if name in inputs else self.parameters[name], state):
                 outcome.aux[name] = state
         return outcome
-
-
-def _joined(first: Sequence[Any], second: Sequence[Any]) -> list[Any]:
-    return [*dict.fromkeys([*first, *second])]
 
 
 class CallRunner(Runner):

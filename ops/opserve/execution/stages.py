@@ -8,11 +8,14 @@ import copy
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
+from functools import cached_property
 from typing import Any, Self
 
 from opserve.base.arrays import Array
-from opserve.base.errors import ShapeMismatch
+from opserve.base.errors import ShapeMismatch, excerpt
+from opserve.base.specs import byte_count
 from opserve.operators.call import Call
+from opserve.operators.differences import is_floating
 from opserve.operators.solver import Solver
 from opserve.program.form import Program, Step, Symbol, new_step
 from opserve.program.sizing import Sizing
@@ -37,6 +40,11 @@ class Stage:
         self.is_last = False
 
     @property
+    def subject(self) -> str:
+        """As a message names it."""
+        return f"the graph of {excerpt(self.names[0])}"
+
+    @property
     def whole(self) -> Program:
         """For the last stage, the steps of all, with the sizes that were learned."""
         return self._whole
@@ -53,14 +61,35 @@ class Stage:
         ours = (x for x in steps if not (x.origin and x.origin.op == "Custom") and x.op != "np::broadcast_to")
         return Counter(x.op for x in ours if x.call.traits.moves not in ("reshape", "view"))
 
+    # These are asked at each call, of a last stage that is copied no further.
+
+    @cached_property
+    def value_bytes(self) -> int:
+        return byte_count([x for step in self._whole.steps for x in step.outputs])
+
+    @cached_property
+    def is_approximate(self) -> bool:
+        return any(step.call.is_approximate for step in self._whole.steps)
+
+    @cached_property
+    def has_arbitrary_phases(self) -> bool:
+        steps = (step for step in self._whole.steps if step.call.traits.arbitrary_phases)
+        return any(spec.dtype.kind == "c" for step in steps for spec in step.specs)
+
+    @cached_property
+    def needs_gradients(self) -> list[bool]:
+        """Whether backward's caller must bring each output's. A loss head makes its own."""
+
+        def is_read(source: Step) -> bool:
+            return bool((needed := source.call.dependency()) and needed.out_grads)
+
+        return [is_floating(y) and (y.source is None or is_read(y.source)) for y in self._whole.outputs]
+
     def program(self) -> Program:
         """This stage's own steps. Unless it is the last, its outputs are those of `handed_on`."""
-        own = (
-            self._whole
-            if self.is_last
-            else replace(self._whole, outputs=[*self.handed_on.values()], states={})
-        )
-        return own.given(self.carried)
+        if self.is_last:
+            return self._whole.given(self.carried)
+        return replace(self._whole, outputs=[*self.handed_on.values()], states={}).given(self.carried)
 
     def wanted(self, results: Sequence[Array]) -> dict[int, Array]:
         """By position, the results of which the next stage needs the contents, and not only the specs."""
@@ -109,9 +138,8 @@ class Stage:
         given = {*self._whole.inputs.values(), *self.carried.values()}
         for x in dict.fromkeys([*later, *unsized, *self._whole.states.values()]):
             if x in self._wanted or (x in self._varying and x not in given):
-                self.handed_on[f"\0stage{len(self.carried)}.{len(self.handed_on)}"] = (
-                    x  # as no input is named
-                )
+                name = f"\0stage{len(self.carried)}.{len(self.handed_on)}"  # as no input is named
+                self.handed_on[name] = x
 
     def resized(self, sizes: dict[str, int]) -> Self:
         """A last stage whose sizes have names, with these numbers for them."""
@@ -146,6 +174,10 @@ class CallStage(Stage):
             self._traced = Expansion([], Program({}, [], step.outputs))
         self._go_on({})
 
+    @property
+    def subject(self) -> str:
+        return self._call.operator.name
+
     def _go_on(self, contents: Mapping[Symbol, Array]) -> None:
         self._contents = {**self._contents, **contents}
         if self._traced is None and not self._expand():
@@ -178,9 +210,7 @@ class CallStage(Stage):
             traced = call.guard(call.own.expand, call.env, seen)
         self._wanted = {x for place in traced.wanted if (x := arguments[place])}
         if not self._wanted:
-            self._traced, self._values = (
-                traced,
-                {x: y for x, y in zip(seen, arguments, strict=True) if x and y},
-            )
+            self._traced = traced
+            self._values = {x: y for x, y in zip(seen, arguments, strict=True) if x and y}
             self._left = [replace(step, stream=number) for number, step in enumerate(traced.steps, 1)]
         return not self._wanted

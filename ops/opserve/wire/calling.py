@@ -1,13 +1,17 @@
-"""How graphs are called from Python, alike in this process and through a client."""
+"""What calls take and give in Python, alike in this process and through a client."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from opserve.base.arrays import Array
-from opserve.base.bare import as_tensor, settle_like
+from opserve.base.bare import as_tensor
 from opserve.base.errors import InvalidInput, unknown_name
 from opserve.operators.solver import PartialShape
+
+Names: TypeAlias = Sequence[str] | None
+Named: TypeAlias = Mapping[str, Any]
+Blocks: TypeAlias = dict[str, dict[str, Array]]  # of a Jacobian or a Hessian
 
 
 class Results(dict[str, Array]):
@@ -41,55 +45,34 @@ class Outcome:
     versions: dict[str, str] | None = None  # of a stored graph's plugins
     tangents: list[Array | None] | None = None  # of the outputs, in forward mode
     hvp: dict[str, Array] | None = None
-    jacobian: dict[str, dict[str, Array]] | None = None
-    hessian: dict[str, dict[str, Array]] | None = None
+    jacobian: Blocks | None = None
+    hessian: Blocks | None = None
 
     def pinned(self) -> dict[str, Any]:
         """The fields that make a later request repeat this run, or fail."""
         return {"seed": self.seed, "digest": self.digest, "versions": self.versions}
 
     def results(self) -> Results:
-        results = Results()
-        for place, (name, output) in enumerate(zip(self.output_names, self.outputs, strict=True)):
-            results[f"{name}#{place}" if name in results else name] = output  # nodes may share a name
+        results = Results(zip(distinct(self.output_names), self.outputs, strict=True))
         results.aux, results.seed, results.digest = self.aux, self.seed, self.digest
         results.profile = self.profile
         return results
 
 
-class BackwardFunction:
-    """What `vjp` gives beside the output. `aux` has the states that forward and the latest call changed."""
-
-    def __init__(self, function: Callable[..., Any], aux: Any) -> None:
-        self._function, self.aux = function, aux
-
-    def __call__(self, *out_grads: Any) -> Any:
-        return self._function(*out_grads)
+def distinct(names: Sequence[str]) -> list[str]:
+    """Nodes may share a name, and so may outputs. A later one gets its place too."""
+    found: dict[str, None] = {}
+    for place, name in enumerate(names):
+        found[f"{name}#{place}" if name in found else name] = None
+    return [*found]
 
 
 def one_or_tuple(arrays: Sequence[Any]) -> Any:
     return arrays[0] if len(arrays) == 1 else tuple(arrays)
 
 
-def named_tensors(named: Mapping[str, Any]) -> dict[str, Any]:
+def named_tensors(named: Named) -> dict[str, Any]:
     return {name: as_tensor(value) for name, value in named.items()}
-
-
-def named_tangents(tangents: Any) -> dict[str, Any]:
-    if not isinstance(tangents, Mapping):
-        raise InvalidInput(f"a graph's tangents must be a dict by name, got {type(tangents).__name__}")
-    return {name: as_tensor(x) for name, x in tangents.items() if x is not None}
-
-
-def tensor_list(tensors: Any, what: str) -> list[Any]:
-    """Tangents or outputs' gradients, of which any may be None."""
-    if not isinstance(tensors, list | tuple):
-        raise InvalidInput(f"it takes a list of {what}, as in [x]; got {type(tensors).__name__}")
-    return [None if x is None else as_tensor(x) for x in tensors]
-
-
-def optional_grads(out_grads: Any) -> list[Any] | None:
-    return None if out_grads is None else tensor_list(out_grads, "out_grads")
 
 
 def all_but(names: Sequence[str], shared: Sequence[str]) -> list[str]:
@@ -98,11 +81,3 @@ def all_but(names: Sequence[str], shared: Sequence[str]) -> list[str]:
         if name not in names:
             raise InvalidInput(f"shared: {unknown_name('input', name, names)}")
     return [name for name in names if name not in shared]
-
-
-def spread_grads(out_grads: Sequence[Any], outputs: Sequence[Any]) -> list[Array | None]:
-    """A gradient per output, whether given as separate arguments or as one sequence."""
-    count = len(outputs)
-    if count > 1 and len(out_grads) == 1 and isinstance(out_grads[0], tuple | list):
-        out_grads = out_grads[0]
-    return settle_like([None if x is None else as_tensor(x) for x in out_grads or [None] * count], outputs)

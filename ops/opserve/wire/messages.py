@@ -124,6 +124,12 @@ class OpShapes(Reply):
 class OpForward(Env, Generic[T], kw_only=True):
     inputs: list[T | None]
     mapped: list[str] | None = None  # the inputs that have a leading axis, with a row for each call
+    shared: list[str] | None = None  # in place of `mapped`, all the others
+    seeds: list[Seed] | None = None  # each row draws as a call with its seed does
+
+    @property
+    def has_rows(self) -> bool:
+        return not (self.mapped is self.shared is self.seeds is None)
 
 
 class OpOutputs(Reply, Generic[T]):
@@ -133,12 +139,10 @@ class OpOutputs(Reply, Generic[T]):
     version: str | None = None
 
 
-class OpBackward(Env, Generic[T], kw_only=True):
+class OpBackward(OpForward[T], Generic[T], kw_only=True):
     out_grads: list[T | None]
-    inputs: list[T | None]
     outputs: list[T | None] | None = None
     wrt: list[str] | None = None
-    mapped: list[str] | None = None
 
 
 class OpGrads(Reply, Generic[T]):
@@ -168,6 +172,7 @@ class OpHessianProduct(Reply, Generic[T]):
 
 class OpJvp(OpForward[T], Generic[T], kw_only=True):
     tangents: list[T | None]
+    second_tangents: list[T | None] | None = None  # the reply's are then differentiated again, along these
 
 
 class OpTangents(Reply, Generic[T]):
@@ -319,6 +324,11 @@ class GraphCall(Request, Generic[T], kw_only=True):
 
 class GraphForward(GraphCall[T], Generic[T], kw_only=True):
     mapped: list[str] | None = None  # the inputs that have a leading axis, with a row for each call
+    seeds: list[Seed] | None = None  # each row draws as a call with its seed does
+
+    @property
+    def has_rows(self) -> bool:
+        return not (self.mapped is self.seeds is None)
 
 
 class GraphGrad(GraphForward[T], Generic[T], kw_only=True):
@@ -345,6 +355,7 @@ class GraphBackward(GraphForward[T], Generic[T], kw_only=True):
 
 class GraphJvp(GraphForward[T], Generic[T], kw_only=True):
     tangents: dict[str, T]
+    second_tangents: dict[str, T] | None = None  # the reply's are then differentiated again, along these
 
 
 class GraphOutputs(Reply, Generic[T]):
@@ -360,3 +371,22 @@ class GraphOutputs(Reply, Generic[T]):
     jacobian: dict[str, dict[str, T]] | None = None  # by output, then by input
     hessian: dict[str, dict[str, T]] | None = None
     profile: list[dict[str, Any]] | None = None
+
+
+# By the last part of a route's path: an operator's request, its reply, and the derivative's field in that.
+OP_DERIVATIVES: dict[str, tuple[Any, Any, str]] = {
+    "grad": (OpGrad, OpOutputsAndGrads, "in_grads"),
+    "jvp": (OpJvp, OpTangents, "tangents"),
+    "hvp": (OpHvp, OpHessianProduct, "hvp"),
+    "jacobian": (OpJacobianRequest, OpJacobian, "jacobian"),
+    "hessian": (OpHessianRequest, OpHessian, "hessian"),
+}
+GRAPH_CALLS: dict[str, Any] = {
+    "forward": GraphForward,
+    "backward": GraphBackward,
+    "grad": GraphGrad,
+    "jvp": GraphJvp,
+    "hvp": GraphHvp,
+    "jacobian": GraphJacobian,
+    "hessian": GraphHessian,
+}

@@ -1,6 +1,5 @@
 """The table's routes in OpenAPI, with schemas made from the classes that read their bodies."""
 
-import inspect
 import re
 from typing import Any
 
@@ -63,7 +62,7 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
     error = _PLAIN_ERROR if route.is_open_inference else schemas[Error]
     operation: dict[str, Any] = {
         "operationId": route.name,
-        "summary": inspect.getdoc(route.handler),
+        "summary": route.summary,
         "parameters": in_path + _MORE_PARAMETERS.get(route.name, []),
         "responses": {
             "200": {"description": "Done.", "content": content(schemas[route.reply])},

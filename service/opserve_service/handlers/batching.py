@@ -55,7 +55,7 @@ class _Member(NamedTuple):
 
 
 def _read_operator_call(context: Context, job: Job) -> tuple[PendingCall, _Reply] | None:
-    if (body := decode(job)).mapped is not None:
+    if (body := decode(job)).has_rows:
         return None
     call, inputs = operators.read_call(context, job, body)
 
@@ -68,7 +68,7 @@ def _read_operator_call(context: Context, job: Job) -> tuple[PendingCall, _Reply
 def _read_graph_call(context: Context, job: Job) -> tuple[PendingCall, _Reply] | None:
     body, loaded = decode(job), context.graph(job.name)
     loaded.require(job.name, body.digest, body.versions)
-    if body.is_train or body.profile or body.mapped is not None:
+    if body.is_train or body.profile or body.has_rows:
         return None
     call = GraphCall(context, job, loaded, context.named_arrays(body.inputs, "inputs"), body.outputs)
 

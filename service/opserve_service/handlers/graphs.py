@@ -195,9 +195,10 @@ def answer(
     """The reply to a question about the graph at the request's inputs."""
     loaded = context.graph(job.name)
     loaded.require(job.name, body.digest, body.versions)
-    inputs, mapped = context.named_arrays(body.inputs, "inputs"), getattr(body, "mapped", None)
-    settings = body.outputs, bool(body.is_train), body.seed, mapped, partial(context.check_result, job)
-    outcome = ask(Point(loaded.runner, inputs, *settings, profile=bool(body.profile)))
+    inputs, mode = context.named_arrays(body.inputs, "inputs"), (body.outputs, bool(body.is_train), body.seed)
+    rows = getattr(body, "mapped", None), getattr(body, "seeds", None)
+    vet = partial(context.check_result, job)
+    outcome = ask(Point(loaded.runner, inputs, *mode, *rows, vet, bool(body.profile)))
     context.check_result(job, outcome.outputs)
     outcome.versions = loaded.versions or None
     return outputs_reply(outcome, loaded.record.digest)
@@ -206,7 +207,7 @@ def answer(
 @route("POST", "/v1/graphs/{name}/forward", body=m.GraphForward, reply=m.GraphOutputs)
 def forward_graph(context: Context, job: Job, body: m.GraphForward[Any]) -> Answer:
     """Run a graph."""
-    if body.mapped is not None:
+    if body.has_rows:
         return answer_with(answer(context, job, body, Point.forward), job.accept)
     loaded, inputs = context.graph(job.name), context.named_arrays(body.inputs, "inputs")
     loaded.require(job.name, body.digest, body.versions)

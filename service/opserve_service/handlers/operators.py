@@ -5,8 +5,6 @@ from contextlib import suppress
 from functools import partial
 from typing import Any
 
-import msgspec
-
 from opserve.base.arrays import TENSOR_DTYPES, Array
 from opserve.base.bare import settle_beside, settle_like
 from opserve.base.errors import Conflict, InvalidInput, NotFound, StoreFailed, unknown_name
@@ -16,6 +14,7 @@ from opserve.operators.call import Call, Forward
 from opserve.operators.registry import registry
 from opserve.operators.resources import RESOURCE_NAMES
 from opserve.wire import messages as m
+from opserve.wire.calling import all_but
 from opserve.wire.tensors import dtype_name
 from opserve_service.handlers.catalog import op_info, summary
 from opserve_service.handlers.context import Context
@@ -116,10 +115,11 @@ def infer_op_shape(context: Context, job: Job, body: m.OpInfer) -> dict[str, Any
 @route("POST", "/v1/ops/{op}/forward", body=m.OpForward, reply=m.OpOutputs)
 def forward_op(context: Context, job: Job, body: m.OpForward[Any]) -> Answer:
     """Run an operator."""
-    if body.mapped is not None:
-        rows = read_point(context, job, body).forward()
-        return answer_with(m.OpOutputs(**msgspec.structs.asdict(rows)), job.accept)
     call, inputs = read_call(context, job, body)
+    if body.has_rows:
+        rows = point_of(context, job, body, call, inputs).forward()
+        context.check_result(job, rows.outputs)  # the length of text is known only now
+        return answer_with(reply(call, rows), job.accept)
     result = run(context, job, call, inputs, body.seed)
     return answer_with(reply(call, result), job.accept, target=call.operator)
 
@@ -129,10 +129,14 @@ def read_call(context: Context, job: Job, body: Any, needs_data: bool = True) ->
     return call, settle_beside(context.arrays(body.inputs, "inputs", needs_data), call.texts)
 
 
-def read_point(context: Context, job: Job, body: Any) -> CallPoint:
-    call, inputs = read_call(context, job, body)
+def point_of(context: Context, job: Job, body: Any, call: Call, inputs: list[Array]) -> CallPoint:
+    mapped, shared, seeds = (getattr(body, field, None) for field in ("mapped", "shared", "seeds"))
+    if shared is not None:
+        if mapped is not None:
+            raise InvalidInput("give `mapped` or `shared`, but not both")
+        mapped = call.guard(all_but, call.inputs, shared)
     vet = partial(context.check_result, job)
-    return CallPoint(context.device.engine, call, inputs, body.seed, getattr(body, "mapped", None), vet)
+    return CallPoint(context.device.engine, call, inputs, body.seed, mapped, seeds, vet)
 
 
 def run(context: Context, job: Job, call: Call, inputs: list[Array], seed: int | None = None) -> Forward:
@@ -155,15 +159,18 @@ def reply(call: Call, result: Forward) -> m.OpOutputs[Any]:
 @route("POST", "/v1/ops/{op}/backward", body=m.OpBackward, reply=m.OpGrads)
 def backward_op(context: Context, job: Job, body: m.OpBackward[Any]) -> m.OpGrads[Any]:
     """Compute the gradients of an operator's arguments."""
-    if body.mapped is not None:
-        point, out_grads = read_point(context, job, body), context.arrays(body.out_grads, "out_grads")
-        forward, grads = point.grad(body.wrt, out_grads, with_outputs=False)
-        if forward.seed is not None and body.seed is None:
+    call, inputs = read_call(context, job, body, needs_data=body.has_rows)
+    if body.has_rows:
+        if call.is_random and body.seed is None and body.seeds is None:
             raise InvalidInput(
                 f"{job.name}: draws random numbers, so backward needs the seed that forward returned"
             )
+        point, out_grads = (
+            point_of(context, job, body, call, inputs),
+            context.arrays(body.out_grads, "out_grads"),
+        )
+        forward, grads = point.grad(body.wrt, out_grads, with_outputs=False)
         return m.OpGrads(in_grads=grads, aux=forward.aux, version=forward.version)
-    call, inputs = read_call(context, job, body, needs_data=False)
     expected = call.expect(inputs)
     out_grads = settle_like(context.arrays(body.out_grads, "out_grads", needs_data=False), expected)
     outputs = None

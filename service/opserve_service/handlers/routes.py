@@ -1,5 +1,6 @@
 """The table of routes. Handlers fill it, and it drives dispatch, the workers and the OpenAPI description."""
 
+import inspect
 import re
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -26,6 +27,7 @@ class Route:
     method: str
     path: str
     handler: Callable[..., Any]
+    summary: str
     body: Any = None
     reply: Any = None
     in_gateway: bool = False  # runs no plugin and takes no time, so it needs no worker
@@ -56,11 +58,16 @@ ROUTES: dict[str, Route] = {}
 _by_shape: dict[tuple[str, ...], dict[str, Route]] = {}
 
 
-def route(method: str, path: str, **details: Any) -> Callable[[Handler], Handler]:
-    """A path has at most one parameter, which is its third part."""
+def route(
+    method: str, path: str, name: str = "", summary: str = "", **details: Any
+) -> Callable[[Handler], Handler]:
+    """A path has at most one parameter, which is its third part. By default a route has its handler's
+    name and docstring."""
 
     def add(handler: Handler) -> Handler:
-        ROUTES[handler.__name__] = found = Route(handler.__name__, method, path, handler, **details)
+        about = summary or inspect.getdoc(handler) or ""
+        found = Route(name or handler.__name__, method, path, handler, about, **details)
+        ROUTES[found.name] = found
         for spelling in found.paths:
             shape = tuple("{}" if part.startswith("{") else part for part in spelling.split("/")[1:])
             _by_shape.setdefault(shape, {})[method] = found
