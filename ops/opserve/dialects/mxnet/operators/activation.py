@@ -27,6 +27,7 @@ def activation(data: Array, *, act_type: Literal["relu", "sigmoid", "tanh", "sof
 
 
 for _name, _row in ACTIVATIONS.items():
+    assert _row.gradients[0] is not None
     activation.gradient(when=_of_type(_name))(_row.gradients[0])
 
 
