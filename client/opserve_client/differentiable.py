@@ -1,223 +1,220 @@
-"""What PyTorch and JAX share: an operator or a graph as a function of NumPy arrays, with its derivatives."""
+"""What PyTorch and JAX share: a remote function f as a family of tasks that is closed under their transforms.
 
-from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+Every derivative is the number <u, D^k f(x)[t1, ..., tk]>, which is linear in each of its *sides* u, t1, ...,
+tk. A task is given all sides but one, and finds that one:
+
+    given     finds
+              u        forward
+    t1        u        jvp
+    u         t1       backward
+    u, t1     t2       hvp
+    t1, t2    u        jvp of jvp
+
+So a derivative by x adds a side, reverse mode changes which side is found, and `vmap` adds a leading axis.
+A framework only has to make a task one of its own operations, and to call these rules.
+"""
+
+import math
+import zlib
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from itertools import compress
-from typing import Any, TypeAlias
-from weakref import WeakKeyDictionary
+from functools import reduce
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 
-from opserve.base.arrays import DTYPES, Array
+from opserve.base.arrays import Array
 from opserve.base.errors import InvalidInput
-from opserve.base.specs import Spec
-from opserve.base.text import as_text, first_item
+from opserve.operators.resources import MAX_SEED
 from opserve.wire.calling import one_or_tuple
+from opserve.wire.modes import Blocking
+from opserve_client.calls import At, ByPlace, Call, GraphCall, Key, OperatorCall
 from opserve_client.graphs import RemoteGraph
-from opserve_client.modes import Blocking
 from opserve_client.operators import RemoteOp
 
 Remote: TypeAlias = RemoteOp[Blocking] | RemoteGraph[Blocking]
-Key: TypeAlias = Any  # of an input: its position for an operator, and its name for a graph
-
-FIRST_ORDER_ONLY = "an opserve call has first derivatives only, and one of them was differentiated"
-# The built-ins whose backward is that of a loss which they never compute.
-LOSS_LAYERS = frozenset({
-    "SoftmaxOutput", "Softmax", "LinearRegressionOutput", "LogisticRegressionOutput", "MAERegressionOutput",
-    "SVMOutput", "MakeLoss", "make_loss", "IdentityAttachKLSparseReg",
-})  # fmt: skip
-
-_without_loss_layers: WeakKeyDictionary[Any, Any] = WeakKeyDictionary()  # by graph, what was last checked
+Apply: TypeAlias = Callable[["Task", Sequence[Any]], Sequence[Any]]  # runs a task on a framework's tensors
 
 
-@dataclass
-class Receipt:
-    """What the derivatives need of one forward run, apart from its tensors and its seed."""
+class Side(NamedTuple):
+    """Tensors like some of the outputs, or like some of the inputs. Those for the others are zero."""
 
-    version: str  # differs if the operator does, or the graph, or one of its plugins
-    is_random: bool
-    needed: list[bool]  # whether backward reads each of the inputs, and then each of the outputs
-    outputs: list[Spec]
-    details: Any
+    is_output: bool
+    places: tuple[int, ...]
 
 
-class Call(ABC):
-    """One call in a user's program, which a framework may run many times.
+@dataclass(frozen=True)
+class Task:
+    """Forward takes a seed and the inputs, and gives a ticket and the outputs.
 
-    Methods take the inputs of `keys`. The others, absent ones and text, are no tensors to a framework.
+    A derivative takes all of those, and then the tensors of `given`. The ticket names the run's receipt. It
+    flows as data, since compiled code may outlive a version, and run on several threads.
     """
 
-    def __init__(self, remote: Any, is_train: bool, inputs: Mapping[Key, Any]) -> None:
-        self.remote, self.is_train = remote, is_train
-        self.keys = [key for key, x in inputs.items() if x is not None and not _is_text(x)]
-        self._constants = {key: as_text(x) if _is_text(x) else None for key, x in inputs.items()}
+    call: Call
+    depth: int = 0  # each vmap gives every operand a leading axis, of size 1 if its rows share it
+    given: tuple[Side, ...] = ()
+    finds: Side | None = None  # None for forward
 
     def __repr__(self) -> str:
-        return str(self.remote.name)
+        return str(self.call) + "'" * len(self.given)
 
-    def _all(self, inputs: Sequence[Any]) -> dict[Key, Any]:
-        return self._constants | dict(zip(self.keys, inputs, strict=True))
+    @property
+    def inputs(self) -> range:
+        """Their places among the operands."""
+        return range(1, 1 + len(self.call.keys))
 
-    @abstractmethod
-    def infer(self, inputs: Sequence[Spec]) -> list[Spec]:
-        """The outputs, as far as the shape rules tell."""
+    def levels(self, operands: Sequence[Any]) -> tuple[int, ...]:
+        """The leading axes of the results."""
+        return np.broadcast_shapes(*(x.shape[: self.depth] for x in operands if x is not None))
 
-    @abstractmethod
-    def forward(self, inputs: Sequence[Array], seed: int) -> tuple[list[Array], Receipt]: ...
+    def likes(self, operands: Sequence[Any]) -> list[Any]:
+        """For each of a derivative's results, the operand of which it is a tangent or a gradient."""
+        assert self.finds is not None
+        start = self.inputs.stop + 1 if self.finds.is_output else self.inputs.start
+        return [operands[start + place] for place in self.finds.places]
 
-    @abstractmethod
-    def push(self, receipt: Receipt, seed: int, inputs: Sequence[Array], tangents: Sequence[Array]) -> Any:
-        """A tangent per output, and None for one that isn't floating. An input's None is zero."""
+    def third_derivative(self) -> RuntimeError:
+        return RuntimeError(f"{self.call}: an opserve call has first and second derivatives, and no third")
 
-    @abstractmethod
-    def _pull(self, receipt: Receipt, seed: int, kept: Any, out_grads: Any, wrt: list[Key]) -> Any:
-        """The gradients by key."""
+    def vmap(self, operands: Sequence[Any], axes: Sequence[Any], move: Any) -> tuple[Self, list[Any]]:
+        """The task for all rows, and its operands. `move` is the framework's `moveaxis`."""
+        pairs = zip(operands, axes, strict=True)
+        moved = [x if x is None else x[None] if axis is None else move(x, axis, 0) for x, axis in pairs]
+        return replace(self, depth=self.depth + 1), moved
 
-    def pull(
+    def jvp(
+        self, apply: Apply, operands: Sequence[Any], results: Sequence[Any], tangents: Sequence[Any]
+    ) -> list[Any]:
+        """For each result, the terms that its tangent is the sum of. An operand's None is zero."""
+        point, given, finds, where = self._parts(operands, results)
+        terms: list[list[Any]] = [[] for _ in results or where]  # only forward's results need be given
+        for others, is_output, positions in self._factors(given, len(point)):
+            if moving := _present({place: tangents[at] for place, at in positions.items()}):
+                found = self._derive(apply, point, [*others, (is_output, moving)], finds)
+                for at, term in zip(where, found, strict=True):
+                    terms[at] += [] if term is None else [term]
+        return terms
+
+    def vjp(
         self,
-        receipt: Receipt,
-        seed: int,
-        kept: Sequence[Array],
-        out_grads: Sequence[Array],
+        apply: Apply,
+        operands: Sequence[Any],
+        results: Sequence[Any],
+        grads: Sequence[Any],
         wanted: Sequence[bool],
-    ) -> list[Array | None]:
-        """A gradient or None per input. `kept` has the inputs and outputs, or at least those `needed`."""
-        filled = [
-            np.zeros(*spec) if grad is None and is_floating(spec) else grad
-            for grad, spec in zip(out_grads, receipt.outputs, strict=True)
+    ) -> list[Any]:
+        """A gradient or None for each operand. It has all rows, even if the operand is shared."""
+        point, given, finds, where = self._parts(operands, results)
+        weights = _present({place: grads[at] for place, at in zip(finds.places, where, strict=True)})
+        found: dict[int, Any] = {}
+        for others, is_output, positions in self._factors(given, len(point)) if weights else ():
+            if asked := {place: at for place, at in positions.items() if wanted[at]}:
+                sides = [*others, (finds.is_output, weights)]
+                shares = self._derive(apply, point, sides, Side(is_output, tuple(asked)))
+                found.update(zip(asked.values(), shares, strict=True))
+        return [*map(found.get, range(len(operands)))]
+
+    def _split(self, operands: Sequence[Any]) -> tuple[Sequence[Any], list[tuple[bool, ByPlace]]]:
+        """A derivative's operands, as those that forward took and gave, and the sides."""
+        start = len(operands) - sum(len(side.places) for side in self.given)
+        rest = iter(operands[start:])
+        sides = [(side.is_output, {at: next(rest) for at in side.places}) for side in self.given]
+        return operands[:start], sides
+
+    def _parts(self, operands: Sequence[Any], results: Sequence[Any]) -> tuple[Any, Any, Side, Sequence[int]]:
+        """As `_split`, then the side that is found, and its places among the results."""
+        if self.finds is not None:
+            return *self._split(operands), self.finds, range(len(self.finds.places))
+        # An output that PyTorch hasn't kept may be floating.
+        floating = tuple(at for at, y in enumerate(results[1:]) if y is None or is_floating(y))
+        return [*operands, *results], [], Side(True, floating), [1 + at for at in floating]
+
+    def _factors(self, given: list[Any], start: int) -> Iterator[tuple[list[Any], bool, dict[int, int]]]:
+        """The product rule. For the inputs and then each side: the sides that stay, and where it lies."""
+        yield given, False, dict(enumerate(self.inputs))
+        for at, side in enumerate(self.given):
+            positions = {place: start + offset for offset, place in enumerate(side.places)}
+            yield given[:at] + given[at + 1 :], side.is_output, positions
+            start += len(side.places)
+
+    def _derive(self, apply: Apply, point: Sequence[Any], sides: list[Any], finds: Side) -> Sequence[Any]:
+        if len(sides) > 2:
+            raise self.third_derivative()
+        given = tuple(Side(is_output, tuple(tensors)) for is_output, tensors in sides)
+        operands = [*point, *(x for _, tensors in sides for x in tensors.values())]
+        return apply(replace(self, given=given, finds=finds), operands) if finds.places else []
+
+    def compute(self, operands: Sequence[Array]) -> list[Array | None]:
+        """The results, from NumPy arrays. None is zeros. All the levels' rows go in one request."""
+        if not self.depth:
+            return self._request(operands)
+        levels = self.levels(operands)
+        has_rows = [x is not None and x.shape[: self.depth] != (1,) * self.depth for x in operands]
+        flat = [_flat(x, levels, is_mapped) for x, is_mapped in zip(operands, has_rows, strict=True)]
+        if self.finds is None:
+            ticket, *outputs = self._request(flat, has_rows, math.prod(levels))
+            return [np.full(levels, ticket), *(x.reshape(levels + x.shape[1:]) for x in outputs)]
+        # Under JAX's `cond`, a row that took another branch has no ticket.
+        stacks, tickets = dict[int, Array](), np.broadcast_to(operands[self.inputs.stop], levels).ravel()
+        for ticket in [*self.call.receipts]:
+            if len(rows := np.flatnonzero(tickets == ticket)) or not len(tickets):
+                taken = [x[rows] if is_mapped else x for x, is_mapped in zip(flat, has_rows, strict=True)]
+                taken[self.inputs.stop] = ticket
+                for at, x in enumerate(self._request(taken, has_rows, len(rows))):
+                    if x is not None:
+                        stacks.setdefault(at, np.zeros((len(tickets), *x.shape[1:]), x.dtype))[rows] = x
+        shaped = {at: x.reshape(levels + x.shape[1:]) for at, x in stacks.items()}
+        return [*map(shaped.get, range(len(self.finds.places)))]
+
+    def _request(self, operands: Sequence[Any], has_rows: Sequence[bool] = (), count: int = 0) -> list[Any]:
+        call, end = self.call, self.inputs.stop
+        mapped = [place for place, at in enumerate(self.inputs) if has_rows[at]] if has_rows else None
+        # A seed comes as words, since JAX may have no 64-bit integers.
+        seed = reduce(lambda high, low: high << 32 | low, operands[0].T.astype("uint64")) % MAX_SEED
+        # With a seed for each, a row draws the same in any request. A Jacobian's rows are faster with one.
+        has_one_seed = not has_rows or (call.is_random and count > 1 and not any(has_rows[:end]))
+        draws = {"seed": int(seed)} if has_one_seed else {"seeds": np.broadcast_to(seed, count).tolist()}
+        at = At(operands[1:end], draws, mapped)
+        if self.finds is None:
+            outputs, receipt = call.forward(at)
+            call.check_outputs(outputs)
+            ticket = zlib.crc32(repr(receipt.pinned).encode()) >> 1 or 1
+            call.receipts[ticket] = receipt
+            return [np.array(ticket, "int32"), *outputs]
+        if not operands[end]:  # a branch of JAX's `cond` that wasn't taken
+            return [None] * len(self.finds.places)
+        receipt, (point, sides) = call.receipts[int(operands[end])], self._split(operands)
+        tangents = [tensors for is_output, tensors in sides if not is_output]
+        if self.finds.is_output:
+            pushed = call.push(at, receipt, tangents)
+            return [pushed[place] for place in self.finds.places]
+        (weights,) = (tensors for is_output, tensors in sides if is_output)
+        out_grads = [
+            np.zeros(*y) if place not in weights and is_floating(y) else weights.get(place)
+            for place, y in enumerate(receipt.outputs)
         ]
-        wrt = list(compress(self.keys, wanted))
-        return [*map(self._pull(receipt, seed, kept, filled, wrt).get, self.keys)]
-
-    def _loss_layer(self, what: str) -> InvalidInput:
-        return InvalidInput(
-            f"{self}: {what} is a loss layer, whose backward isn't the gradient of its output. Put its "
-            "activation in its place, as the pass strip_training does, and compute the loss yourself; "
-            "or get the layer's own gradient from the client's vjp"
-        )
-
-    def widen_integers(self) -> None:  # noqa: B027
-        """From now on, send int32 as int64 where that is declared. An operator declares no input's dtype."""
-
-    def check_inputs(self, dtypes: Sequence[str]) -> None:
-        for key, dtype in zip(self.keys, dtypes, strict=True):
-            if dtype not in DTYPES:
-                raise InvalidInput(
-                    f"{self}: input {key!r} is {dtype}, which opserve doesn't take; convert it to float32"
-                )
-
-    def check_outputs(self, outputs: Sequence[Any]) -> None:
-        for place, output in enumerate(outputs):
-            if output.dtype.name not in DTYPES:
-                raise InvalidInput(f"{self}: output {place} is text, which only the client itself can return")
+        along = tangents[0] if tangents else None
+        return call.pull(at, receipt, point[end + 1 :], out_grads, self.finds.places, along)
 
 
-class _OperatorCall(Call):
-    def _listed(self, inputs: Sequence[Any]) -> list[Any]:
-        return list(self._all(inputs).values())
-
-    def infer(self, inputs: Sequence[Spec]) -> list[Spec]:
-        given = [Spec(None, None) if x is None else x for x in self._listed(inputs)]
-        found = self.remote.infer_shape(
-            *(x.shape for x in given), dtypes=[x.dtype for x in given], is_train=self.is_train
-        )
-        return [*map(Spec, found.outputs, found.output_dtypes)]
-
-    def forward(self, inputs: Sequence[Array], seed: int) -> tuple[list[Array], Receipt]:
-        outputs, saved = Blocking.finish(
-            self.remote.forward_saving(self._listed(inputs), self.is_train, seed)
-        )
-        needed = [
-            isinstance(x, np.ndarray) for x in [*(saved.inputs[at] for at in self.keys), *saved.outputs]
-        ]
-        # The framework keeps the tensors, so that it can free them, and notice if one is changed in place.
-        dropped = set(compress(self.keys, needed))
-        rest = [None if at in dropped else x for at, x in enumerate(saved.inputs)]
-        details = replace(saved, inputs=rest, outputs=[], aux=None)
-        return outputs, Receipt(saved.version, saved.seed is not None, needed, specs_of(outputs), details)
-
-    def push(self, receipt: Receipt, seed: int, inputs: Sequence[Array], tangents: Sequence[Array]) -> Any:
-        by_key = dict(zip(self.keys, tangents, strict=True))
-        same = {"is_train": self.is_train, "seed": seed, "version": receipt.version}
-        request = self.remote.push_forward(self._listed(inputs), [*map(by_key.get, self._constants)], **same)
-        return Blocking.finish(request)[1]
-
-    def _pull(self, receipt: Receipt, seed: int, kept: Any, out_grads: Any, wrt: list[Key]) -> Any:
-        sent = [x if is_needed else None for x, is_needed in zip(kept, receipt.needed, strict=True)]
-        inputs = list(receipt.details.inputs)
-        for at, x in zip(self.keys, sent, strict=False):
-            inputs[at] = inputs[at] if x is None else x
-        saved = replace(receipt.details, inputs=inputs, outputs=sent[len(self.keys) :], seed=seed)
-        names = [name for at, name in enumerate(saved.description.arguments) if at in wrt]
-        grads = Blocking.finish(self.remote.backward_from(saved, out_grads, names))
-        reads = saved.description.backward_dependency
-        # A flat function ignores its outputs' gradients too, but it reads nothing, and gives zeros.
-        is_loss = reads and not reads.out_grads and (reads.inputs or reads.outputs or _any_nonzero(grads))
-        if is_loss or self.remote.name in LOSS_LAYERS:
-            raise self._loss_layer("it")
-        return dict(enumerate(grads))
+def _flat(array: Array | None, levels: tuple[int, ...], is_mapped: bool) -> Any:
+    """With one leading axis for all the levels, or with none."""
+    if array is None:
+        return None
+    shape = array.shape[len(levels) :]
+    if not is_mapped:
+        return array.reshape(shape)
+    return np.broadcast_to(array, levels + shape).reshape(math.prod(levels), *shape)
 
 
-class _GraphCall(Call):
-    _wide: Collection[str] = ()
-
-    def widen_integers(self) -> None:
-        self._wide = {entry.name for entry in self.remote.info().inputs if entry.dtype == "int64"}
-
-    def _all(self, inputs: Sequence[Any]) -> dict[Key, Any]:
-        named = {name: x for name, x in super()._all(inputs).items() if x is not None}
-        for name, x in named.items():
-            if name in self._wide and x.dtype == "int32":
-                named[name] = Spec(x.shape, DTYPES["int64"]) if isinstance(x, Spec) else x.astype("int64")
-        return named
-
-    def _execute(self, inputs: Sequence[Array], **fields: Any) -> Any:
-        return Blocking.finish(self.remote.execute(self._all(inputs), is_train=self.is_train, **fields))
-
-    def infer(self, inputs: Sequence[Spec]) -> list[Spec]:
-        named = self._all(inputs)
-        specs = dict(zip(named, specs_of(named.values()), strict=True))
-        return list(Blocking.finish(self.remote.output_specs(specs, self.is_train)))
-
-    def forward(self, inputs: Sequence[Array], seed: int) -> tuple[list[Array], Receipt]:
-        outcome = self._execute(inputs, seed=seed)
-        outputs, pinned = outcome.outputs, outcome.pinned()
-        is_random = pinned.pop("seed") is not None
-        needed = [True] * len(inputs) + [False] * len(outputs)  # the server runs forward again
-        return outputs, Receipt(repr(pinned), is_random, needed, specs_of(outputs), pinned)
-
-    def push(self, receipt: Receipt, seed: int, inputs: Sequence[Array], tangents: Sequence[Array]) -> Any:
-        moving = {name: x for name, x in zip(self.keys, tangents, strict=True) if x is not None}
-        return self._execute(inputs, tangents=moving, seed=seed, **receipt.details).tangents
-
-    def _pull(self, receipt: Receipt, seed: int, kept: Any, out_grads: Any, wrt: list[Key]) -> Any:
-        def backward(grads: Sequence[Array]) -> Any:
-            inputs = kept[: len(self.keys)]
-            return self._execute(inputs, out_grads=grads, wrt=wrt, seed=seed, **receipt.details).grads
-
-        if _without_loss_layers.get(self.remote) == (checked := (receipt.version, wrt)):
-            return backward(out_grads)
-        for node in _nodes_of(self.remote.info().symbol):
-            if node["op"] in LOSS_LAYERS:
-                raise self._loss_layer(f"the node {node['name']!r}")
-        # A true gradient is zero when those of the outputs are.
-        zeros = [None if x is None else np.zeros_like(x) for x in out_grads]
-        if receipt.details.get("versions") and _any_nonzero(backward(zeros).values()):
-            raise self._loss_layer("one of its plugins")
-        grads, _without_loss_layers[self.remote] = backward(out_grads), checked
-        return grads
+def _present(tensors: ByPlace) -> ByPlace:
+    return {place: x for place, x in tensors.items() if x is not None and is_floating(x)}
 
 
-def _nodes_of(symbol: Mapping[str, Any]) -> Iterator[Mapping[str, Any]]:
-    for node in symbol["nodes"]:
-        yield node
-        for subgraph in node.get("subgraphs", ()):
-            yield from _nodes_of(subgraph)
-
-
-def _any_nonzero(grads: Iterable[Array | None]) -> bool:
-    return any(x is not None and (abs(x) > 0).any() for x in grads)
+def is_floating(tensor: Any) -> bool:
+    """By its dtype's name, which is all that the frameworks' dtypes have in common."""
+    return str(tensor.dtype).removeprefix("torch.").startswith(("float", "complex"))
 
 
 def function_of(
@@ -232,25 +229,11 @@ def function_of(
         if isinstance(remote, RemoteOp):
             if by_name:
                 raise TypeError(f"{remote.name} takes its inputs by position, and its kwargs in client.op()")
-            call: Call = _OperatorCall(remote, is_train, inputs := dict(enumerate(by_position)))
+            call: Call = OperatorCall(remote, is_train, inputs := dict(enumerate(by_position)))
         else:
             if by_position:
                 raise TypeError(f"{remote.name} is a graph, which takes its inputs by name")
-            call = _GraphCall(remote, is_train, inputs := by_name)
+            call = GraphCall(remote, is_train, inputs := by_name)
         return one_or_tuple(run(call, [inputs[key] for key in call.keys]))
 
     return function
-
-
-def specs_of(tensors: Any) -> list[Spec]:
-    return [Spec(tuple(x.shape), x.dtype) for x in tensors]
-
-
-def is_floating(tensor: Any) -> bool:
-    return tensor.dtype.kind in "fc"
-
-
-def _is_text(value: Any) -> bool:
-    if isinstance(value, np.ndarray):
-        return value.dtype.kind in "USTO"
-    return isinstance(first_item(value), str | bytes)

@@ -1,4 +1,6 @@
-"""An operator for the tests of forward mode."""
+"""Operators for the tests of derivatives."""
+
+import numpy as np
 
 import opserve
 
@@ -14,3 +16,13 @@ def squared_head(data):
 
 
 squared_head.register_backward(lambda output: output - 1)
+
+
+@opserve.op(shape="(...)->(...)")
+def opaque_cube(data):
+    return data**3
+
+
+@opaque_cube.register_backward
+def _(grad, data):
+    return grad * 3 * np.frombuffer(data.tobytes(), data.dtype).reshape(data.shape) ** 2

@@ -1,6 +1,6 @@
 """For the tests of PyTorch and JAX, which treat operators and stored graphs alike."""
 
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 
 import opserve
 from opserve.api.models import read_model
@@ -33,3 +33,19 @@ class Remotes:
             self.client.delete_graph("one-node")
         with suppress(opserve.NotFound):
             self.client.delete_op("rolled_out")
+
+
+@contextmanager
+def computing(client):
+    """A list of the actions of the requests that compute something, as they are sent."""
+    actions, hooks = [], client._transport.http.event_hooks["request"]
+
+    def note(request):
+        if (action := request.url.path.rpartition("/")[2]) in ("forward", "backward", "jvp", "hvp"):
+            actions.append(action)
+
+    hooks.append(note)
+    try:
+        yield actions
+    finally:
+        hooks.remove(note)

@@ -1,9 +1,11 @@
+import itertools
+
 import numpy as np
 import pytest
 
 import opserve
 from tests.graphs import floats, network
-from tests.tools.remotes import Remotes
+from tests.tools.remotes import Remotes, computing
 
 jax = pytest.importorskip("jax")
 jnp = jax.numpy
@@ -36,6 +38,12 @@ TRANSFORMS = {
     "vmap": lambda f: jax.vmap(f, in_axes=1),
     "vmap of grad": lambda f: jax.jit(jax.vmap(TRANSFORMS["grad"](f))),
     "grad of vmap": lambda f: jax.jit(TRANSFORMS["grad"](jax.vmap(f))),
+    "vmap of vmap": lambda f: lambda x: jax.vmap(jax.vmap(f, 1, 1), 2)(jnp.stack([x, x * x], 1)),
+    "grad of grad": lambda f: jax.jit(TRANSFORMS["grad"](TRANSFORMS["grad"](f))),
+    "hessian": lambda f: jax.jit(jax.hessian(f)),
+    "jacrev of jacfwd": lambda f: jax.jit(jax.jacrev(jax.jacfwd(f))),
+    "jacfwd of jacfwd": lambda f: jax.jit(jax.jacfwd(jax.jacfwd(lambda x: f(x * x)))),
+    "vmap of hessian": lambda f: jax.jit(jax.vmap(jax.hessian(lambda x: jnp.sin(f(x)).sum()))),
 }
 
 
@@ -44,6 +52,39 @@ def test_transforms_of_an_operator_that_mixes_rows(remote, transform):
     x = floats(2, 3)
     want = jax.jit(transform(lambda x: jax.nn.softmax(x, 0)))(x)
     assert_close(transform(remote("softmax", {"axis": 0}))(x), want)
+
+
+@pytest.mark.parametrize(
+    ("transform", "requests"),
+    [
+        ("vmap", "forward"),
+        ("vmap of vmap", "forward"),
+        ("jacrev", "forward backward"),
+        ("jacfwd", "forward jvp"),
+        ("vmap of grad", "forward backward"),
+        ("grad of vmap", "forward backward"),
+        ("hessian", "forward hvp"),
+    ],
+)
+def test_rows_share_a_request(client, remote, transform, requests):
+    function = TRANSFORMS[transform](remote("exp"))
+    with computing(client) as sent:
+        function(floats(2, 3)).block_until_ready()
+    assert sent == requests.split()
+
+
+def test_each_row_draws_as_a_call_with_its_key_does(client, remote):
+    def noisy(key, x):
+        return jax.value_and_grad(lambda x: remote("Dropout", is_train=True, seed=key)(x).sum())(x)
+
+    keys, x = jax.random.split(jax.random.key(0)), np.ones((2, 40), "float32")
+    alone = jax.tree.map(lambda *rows: np.stack(rows), *map(noisy, keys, x))
+    with computing(client) as sent:
+        assert_close(jax.vmap(noisy)(keys, x), alone)
+    assert sent == ["forward", "backward"]
+    assert (jax.vmap(noisy, (None, 0))(keys[0], x)[1] == alone[1][0]).all()
+    with pytest.raises(opserve.InvalidInput, match="pass a JAX key"):
+        jax.vmap(remote("Dropout", is_train=True))(x)
 
 
 def test_a_python_number_under_checkpoint_and_an_input_by_name(client):
@@ -58,7 +99,9 @@ def test_gradients_by_example_with_a_shared_weight(client, x64):
     def gradients(dense):
         loss = jax.grad(lambda x, w: dense(x, w).sum(), argnums=(0, 1))
         by_example = jax.jit(jax.vmap(jax.vmap(loss, (0, None)), (0, None)))
-        return by_example(floats(2, 2, 1, 3).astype("float64"), floats(2, 3).astype("float64"))
+        x, w = floats(2, 2, 1, 3).astype("float64"), floats(2, 3).astype("float64")
+        together = jax.hessian(lambda x, w: jnp.sin(jax.vmap(dense, (0, None))(x, w)).sum(), (0, 1))
+        return by_example(x, w), jax.jit(together)(x[0], w)
 
     ours = as_function(client.op("soft_dense", units=2))
     assert_close(gradients(ours), gradients(lambda x, w: jnp.tanh(x @ w.T)))
@@ -70,7 +113,8 @@ def test_loops_and_branches(client):
         def twice(x):
             return jax.lax.scan(lambda x, _: (jax.lax.cond(x > 0, exp, jnp.abs, x), None), x, length=2)[0]
 
-        return jax.jit(jax.vmap(jax.grad(twice)))(np.float32([0.5, -0.5]))
+        slope, x = jax.grad(twice), np.float32([0.5, -0.5, 0.25])
+        return jax.jit(jax.vmap(jax.value_and_grad(slope)))(x), jax.jit(slope)(x[1])
 
     assert_close(gradients(as_function(client.op("exp"))), gradients(jnp.exp))
 
@@ -97,11 +141,11 @@ def test_a_graph_that_declares_int64_takes_jaxs_integers(client):
 
 def test_complex_numbers_follow_jaxs_convention(client):
     def derivatives(f):
-        return jax.jit(lambda z: (jax.jvp(f, (z,), (1j * z,)), jax.vjp(f, z)[1](1j * z)))(
-            np.complex64([1 + 2j])
-        )
+        return lambda z: sum(jax.jvp(f, (z,), (1j * z,))) + 3 * jax.vjp(f, z)[1](2j * z)[0]
 
-    assert_close(derivatives(as_function(client.op("np::square"))), derivatives(jnp.square))
+    ours, z = as_function(client.op("np::square")), np.complex64([1 + 2j])
+    for transform in derivatives, lambda f: derivatives(derivatives(f)):
+        assert_close(jax.jit(transform(ours))(z), jax.jit(transform(jnp.square))(z))
 
 
 @pytest.mark.slow
@@ -134,12 +178,22 @@ def test_derivatives_see_the_draws_of_their_forward(remote):
         jax.jit(remote("Dropout", is_train=True))(x).block_until_ready()
 
 
-def test_no_mix_of_modes_gives_a_second_derivative(remote):
+MODES = jax.jacrev, jax.jacfwd
+
+
+def test_a_third_derivative_is_an_error_and_never_zeros(remote):
     function = remote("exp")
-    for outer in jax.jacrev, jax.jacfwd:
-        for inner in jax.jacrev, jax.jacfwd:
-            with pytest.raises(RuntimeError, match="first derivatives only"):
-                jax.jit(outer(inner(lambda x: function(x) + x**2)))(floats(1))
+    for outer, middle, inner in itertools.product(MODES, repeat=3):
+        with pytest.raises(RuntimeError, match="no third"):
+            jax.jit(outer(middle(inner(lambda x: function(x) + x**3))))(floats(1))
+
+
+def test_a_backward_that_cannot_be_traced_has_no_derivative(remote):
+    function, x = remote("opaque_cube"), floats(2)
+    assert_close(jax.vmap(jax.grad(function))(x), 3 * x**2)
+    for outer, inner in itertools.product(MODES, repeat=2):
+        with pytest.raises(opserve.InvalidInput, match=r"opaque_cube.*can't be traced"):
+            outer(inner(function))(x)
 
 
 def test_backward_never_reaches_another_version(remote):
@@ -157,9 +211,9 @@ def test_backward_never_reaches_another_version(remote):
 def test_only_compiled_code_needs_a_shape_rule(remote):
     tally, x = remote("tally"), np.float32([5, 5, 7])
     assert jax.tree.leaves(tally(x))[0].tolist() == [5, 7]
-    for transform in jax.jit, jax.vmap:
-        with pytest.raises(opserve.InvalidInput, match="no shape rule gives them"):
-            transform(tally)(x[None])
+    assert jax.tree.leaves(jax.vmap(tally)(np.stack([x, x + 1])))[0].tolist() == [[5, 7], [6, 8]]
+    with pytest.raises(opserve.InvalidInput, match="no shape rule gives them"):
+        jax.jit(tally)(x)
 
 
 @pytest.mark.parametrize("wrap", [jax.jit, lambda f: f], ids=["jit", "eager"])

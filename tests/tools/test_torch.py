@@ -1,16 +1,16 @@
+import itertools
 import subprocess
 import sys
-import weakref
 from functools import partial
 
 import pytest
 
 import opserve
 from opserve.operators.registry import registry
-from opserve_client.differentiable import LOSS_LAYERS
+from opserve_client.calls import LOSS_LAYERS
 from tests.graphs import floats, network
 from tests.servers import ROOT
-from tests.tools.remotes import Remotes
+from tests.tools.remotes import Remotes, computing
 
 torch = pytest.importorskip("torch")
 pytest.importorskip("torch.utils.checkpoint")
@@ -24,7 +24,8 @@ def doubles(*shape):
 
 
 def gradcheck(function, inputs):
-    return torch.autograd.gradcheck(function, inputs, check_forward_ad=True)
+    first = torch.autograd.gradcheck(function, inputs, check_forward_ad=True)
+    return first and torch.autograd.gradgradcheck(function, inputs, check_fwd_over_rev=True, fast_mode=True)
 
 
 def test_gradcheck(client):
@@ -45,10 +46,9 @@ def test_complex_results_are_aligned_wherever_they_lie_in_the_reply(client):
     assert [x.data_ptr() % 16 for x in parts] == [0] * 16
 
 
-def test_it_keeps_the_seed_and_saves_only_what_is_declared(client):
+def test_it_keeps_the_seed(client):
     x = torch.ones(50, requires_grad=True)
     y = as_function(client.op("Dropout"), is_train=True)(x)
-    assert y.grad_fn.saved_tensors == (None, None)
     y.sum().backward()
     assert torch.equal(x.grad, y) and set(y.tolist()) == {0, 2}
 
@@ -95,29 +95,65 @@ def test_a_call_that_draws_nothing_leaves_the_generator_alone(remote):
 
 
 @pytest.mark.parametrize("op", ["square", "exp", "negative"])
-def test_a_second_derivative_is_an_error_and_never_zeros(remote, op):
-    function, x = remote(op), doubles(2)
-    with pytest.raises(RuntimeError, match="first derivatives only"):
-        torch.autograd.functional.jvp(function, x, torch.ones_like(x))
-    with pytest.raises(RuntimeError, match="first derivatives only"):
-        torch.autograd.functional.hessian(lambda x: function(x).sum(), x)
-    assert torch.equal(
-        *(torch.autograd.grad(function(x).sum(), x, create_graph=on)[0] for on in (False, True))
-    )
+def test_second_derivatives_by_repeated_backward(remote, op):
+    x, direction, functional = doubles(2), torch.tensor([1.0, -3.0]).double(), torch.autograd.functional
+
+    def derivatives(f):
+        def loss(x):
+            return f(2 * x).sin().sum()
+
+        return (
+            functional.jvp(f, x, direction),
+            functional.hessian(loss, x),
+            functional.hvp(loss, x, direction),
+        )
+
+    assert_close(derivatives(remote(op)), derivatives(getattr(torch, op)))
 
 
-def test_no_mix_of_modes_gives_a_second_derivative(remote):
-    function, x = remote("exp"), doubles(1).detach()
-    for outer in func.jacrev, func.jacfwd:
-        for inner in func.jacrev, func.jacfwd:
-            with pytest.raises(RuntimeError, match="first derivatives only"):
-                outer(inner(lambda x: function(x) + x**2))(x)
-    with forward_ad.dual_level():
-        y = function(forward_ad.make_dual(x.requires_grad_(), torch.ones_like(x)))
-        with pytest.raises(RuntimeError, match="first derivatives only"):
-            forward_ad.unpack_dual(y).tangent.backward()
-        with pytest.raises(RuntimeError, match="first derivatives only"):
-            y.backward()
+def test_second_derivatives_of_dual_tensors(remote):
+    def derivatives(f):
+        with forward_ad.dual_level():
+            y = f(forward_ad.make_dual(x := doubles(2), torch.ones(2).double())).sum()
+            (over_reverse,) = torch.autograd.grad(y, x, create_graph=True)
+            slope, over_reverse = (forward_ad.unpack_dual(z).tangent for z in (y, over_reverse))
+        return over_reverse, torch.autograd.grad(slope, x)
+
+    assert_close(derivatives(remote("exp")), derivatives(torch.exp))
+
+
+MODES = func.jacrev, func.jacfwd
+
+
+def test_a_third_derivative_is_an_error_and_never_zeros(remote):
+    function, x = remote("exp"), doubles(1)
+    for outer, middle, inner in itertools.product(MODES, repeat=3):
+        with pytest.raises(RuntimeError, match="no third"):
+            outer(middle(inner(lambda x: function(x) + x**3)))(x.detach())
+    y = function(x) + x**3
+    for _ in range(2):
+        (y,) = torch.autograd.grad(y, x, create_graph=True)
+    with pytest.raises(RuntimeError, match="no third"):
+        y.backward()
+
+
+def test_a_backward_that_cannot_be_traced_has_no_derivative(remote):
+    function, x = remote("opaque_cube"), doubles(2).detach()
+    assert_close(func.vmap(func.grad(function))(x), 3 * x**2)
+    for outer, inner in itertools.product(MODES, repeat=2):
+        with pytest.raises(opserve.InvalidInput, match=r"opaque_cube.*can't be traced"):
+            outer(inner(function))(x)
+
+
+def test_a_second_derivative_is_linear_in_a_direction_that_varies(remote):
+    def by_direction(f):
+        def second(direction):
+            return func.jvp(lambda x: func.jvp(f, (x,), (x * direction,))[1], (x,), (direction,))[1]
+
+        return [mode(second)(x + 1) for mode in MODES]
+
+    x = doubles(2).detach()
+    assert_close(by_direction(remote("exp")), by_direction(torch.exp))
 
 
 TRANSFORMS = {
@@ -129,6 +165,13 @@ TRANSFORMS = {
     "vmap of jacfwd": lambda f: func.vmap(func.jacfwd(f)),
     "grad of vmap": lambda f: TRANSFORMS["grad"](func.vmap(f)),
     "jacfwd of vmap": lambda f: func.jacfwd(func.vmap(f)),
+    "vmap of vmap": lambda f: lambda x: func.vmap(func.vmap(f, 1, 1), 2)(torch.stack([x, x * x], 1)),
+    "hessian": func.hessian,
+    "jacrev of jacrev": lambda f: func.jacrev(func.jacrev(f)),
+    "jacrev of jacfwd": lambda f: func.jacrev(func.jacfwd(f)),
+    "jacfwd of jacfwd": lambda f: func.jacfwd(func.jacfwd(lambda x: f(x * x))),
+    "vmap of hessian": lambda f: func.vmap(func.hessian(lambda x: f(x).sin().sum())),
+    "hessian of vmap": lambda f: func.hessian(lambda x: func.vmap(f)(x).sin().sum()),
 }
 
 
@@ -138,13 +181,71 @@ def test_transforms_of_an_operator_that_mixes_rows(remote, transform):
     assert_close(transform(remote("softmax", {"axis": 0}))(x), transform(lambda x: x.softmax(0))(x))
 
 
-def test_gradients_by_example_with_a_shared_weight(client):
-    def gradients(dense):
-        loss = func.grad(lambda x, w: dense(x, w).sum(), argnums=(0, 1))
-        return func.vmap(func.vmap(loss, (0, None)), (0, None))(doubles(2, 2, 1, 3), doubles(2, 3))
+@pytest.mark.parametrize(
+    ("transform", "requests"),
+    [
+        ("vmap", "forward"),
+        ("vmap of vmap", "forward"),
+        ("jacrev", "forward backward"),
+        ("jacfwd", "forward jvp"),
+        ("vmap of grad", "forward backward"),
+        ("grad of vmap", "forward backward"),
+        ("hessian", "forward jvp backward hvp"),
+    ],
+)
+@pytest.mark.parametrize("op", ["exp", "Dropout"])
+def test_rows_share_a_request(client, remote, op, transform, requests, monkeypatch):
+    monkeypatch.setattr(func, "vmap", partial(func.vmap, randomness="different"))
+    function = TRANSFORMS[transform](remote(op, is_train=True, seed=1))
+    with computing(client) as sent:
+        function(doubles(3, 4).detach())
+    assert sent == requests.split()
+
+
+def test_a_shared_weight(client):
+    def derivatives(dense):
+        def loss(x, w):
+            return dense(x, w).sum()
+
+        def by_example(f):
+            return func.vmap(func.vmap(f, (0, None)), (0, None))
+
+        def crossed(x, w):
+            return (
+                func.vmap(func.vmap(loss, (0, None)), (None, 1))(x[0], torch.stack([w, w * w], 1)).sin().sum()
+            )
+
+        x, w = doubles(2, 2, 1, 3), doubles(2, 3)
+        (plain,) = torch.autograd.grad(by_example(dense)(x, w).sum(), w)
+        return by_example(func.grad(loss, (0, 1)))(x, w), func.hessian(crossed, (0, 1))(x, w), plain
 
     ours = as_function(client.op("soft_dense", units=2))
-    assert_close(gradients(ours), gradients(lambda x, w: (x @ w.T).tanh()))
+    assert_close(derivatives(ours), derivatives(lambda x, w: (x @ w.T).tanh()))
+
+
+@pytest.mark.parametrize("rows", [0, 1])
+def test_no_rows_or_one(remote, rows):
+    function, x = remote("exp"), torch.ones(rows, 2)
+    assert_close(func.vmap(function)(x), x.exp())
+    assert_close(func.jvp(func.vmap(function), (x,), (x,))[1], x.exp())
+    assert_close(func.vmap(func.grad(lambda x: function(x).sum()))(x), x.exp())
+
+
+def test_rows_go_to_the_right_input_of_a_new_version(client):
+    function = func.vmap(as_function(client.op("reordered")), (0, None))
+    for arguments, want in (["a", "b"], [1, 2]), (["b", "a"], [-1, -2]):
+        client.define_op("reordered", arguments, "a - b")
+        assert function(torch.tensor([2.0, 3.0]), torch.tensor(1.0)).tolist() == want
+    client.delete_op("reordered")
+
+
+def test_auxiliary_states_may_have_rows_and_have_no_gradient(client):
+    norm = as_function(client.op("BatchNorm", fix_gamma=False, eps=0.25))
+    x, mean, one = doubles(3, 2, 2), doubles(3, 2), torch.ones(2).double()
+    y = func.vmap(norm, (0, None, None, 0, None))(x, one, 0 * one, mean, 3.75 * one)
+    assert_close(y, (x - mean[:, None]) / 2)
+    y.sum().backward()
+    assert mean.grad is None and (x.grad == 0.5).all()
 
 
 def test_inputs_and_outputs_that_have_no_gradient(client):
@@ -156,15 +257,20 @@ def test_inputs_and_outputs_that_have_no_gradient(client):
         assert jacobian(take)(x, indices).tolist() == [[0, 0, 1]] * 2
         assert jacobian(lambda x: times(["a b", "c", ""], x))(x).diag().tolist() == [2, 1, 0]
         assert jacobian(lambda x: top(x)[0] * (1 + top(x)[1]))(x).tolist() == [[1, 0, 0]]
+        assert not jacobian(take, 1)(x, indices.float()).any()
+        assert jacobian(jacobian(lambda x: top(x)[0] ** 2))(x).flatten().tolist() == [2] + [0] * 8
     head = as_function(client.op("SoftmaxOutput"))
     assert_close(head(x[None], None), x.softmax(0)[None])
 
 
-def test_an_input_that_backward_does_not_read_is_freed(client):
-    x = doubles(2) + 1
-    y, alive = as_function(client.op("exp"))(x), weakref.ref(x)
-    del x
-    assert alive() is None and y.requires_grad
+def test_an_input_that_backward_does_not_read_may_be_changed_in_place(client):
+    def second(exp):
+        y = (x := doubles(2)) + 1
+        y += exp(y)
+        y = func.vmap(lambda row: row.add_(exp(row)))(-y)
+        return torch.autograd.grad(torch.autograd.grad(y.sum(), x, create_graph=True)[0].sum(), x)
+
+    assert_close(second(as_function(client.op("exp"))), second(torch.exp))
 
 
 def test_derivatives_see_the_draws_of_their_forward(remote):
@@ -180,18 +286,46 @@ def test_derivatives_see_the_draws_of_their_forward(remote):
         func.vmap(drop)(x)
 
 
+@pytest.mark.parametrize("outer", ["same", "different"])
+@pytest.mark.parametrize("inner", ["same", "different"])
+def test_the_draws_of_nested_rows_reach_their_second_derivatives(remote, outer, inner):
+    def derivatives(x):
+        def slope(x):
+            return func.grad(lambda x: ((y := drop(x)).square().sum() / 2, y), has_aux=True)(x)
+
+        return func.jacrev(slope, has_aux=True)(x)
+
+    drop = remote("Dropout", is_train=True)
+    hessian, y = func.vmap(func.vmap(derivatives, randomness=inner), randomness=outer)(torch.ones(2, 2, 40))
+    assert torch.equal(hessian, torch.diag_embed(y * y))
+    assert (torch.equal(*y), torch.equal(*y[0])) == (outer == "same", inner == "same")
+
+
+def test_a_jacobian_and_rows_that_draw_the_same_are_those_of_a_plain_call(remote):
+    drop, x = remote("Dropout", is_train=True, seed=5), torch.ones(40)
+    assert torch.equal(func.vmap(drop)(x.expand(2, 40)), drop(x).expand(2, 40))
+    for jacobian in MODES:
+        assert torch.equal(jacobian(drop)(x), drop(x).diag())
+
+
 def test_backward_never_reaches_another_version(remote):
     function = remote.roll_out("2 * x")
     y = function(doubles(1))
     remote.roll_out("3 * x")
     with pytest.raises(opserve.DigestMismatch):
         y.backward()
+    (slope,) = torch.autograd.grad(function(x := doubles(1)), x, create_graph=True)
+    remote.roll_out("3 * x + 0")
+    with pytest.raises(opserve.DigestMismatch):
+        slope.backward()
     assert func.jacrev(function)(doubles(1)).item() == 3
 
 
 def test_what_cannot_be_sent_or_returned(client, remote):
     with pytest.raises(opserve.InvalidInput, match=r"input \S+ is bfloat16.*convert it to float32"):
         remote("exp")(torch.ones(2, dtype=torch.bfloat16))
+    with pytest.raises(opserve.InvalidInput, match=r"exp.*got 2"):
+        func.vmap(as_function(client.op("exp")))(torch.ones(2), torch.ones(2))
     with pytest.raises(opserve.InvalidInput, match="output 0 is text"):
         as_function(client.op("echo"))(["a"])
 
