@@ -5,9 +5,9 @@ import numpy as np
 import opserve
 from benchmarks.common import heading, interleaved, row
 from benchmarks.models import MODELS
+from opserve.composites.formulas import DefinedOperator
 from opserve.expr import integer
 from opserve.operators.call import Call
-from opserve.operators.formula import DefinedOperator
 from opserve.runtime.device import open_device
 
 GELU = "0.5 * x * (1 + tanh(0.7978845608 * (x + 0.044715 * x * x * x)))"

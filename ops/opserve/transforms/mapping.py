@@ -8,8 +8,9 @@ from typing import Any
 
 import numpy as np
 
+from opserve.base.arrays import is_text
 from opserve.base.errors import note_fallback
-from opserve.operators.batch import Batch, folded_into_rows
+from opserve.operators.batch import Batch, folded_into_rows, leading
 from opserve.operators.solver import Solver
 from opserve.program.form import Program, Step, Symbol, blame, new_step
 from opserve.program.verifier import transform
@@ -36,6 +37,9 @@ def mapped(program: Program, names: Sequence[str], count: int, draws_alike: bool
             rows.update(zip(step.outputs, (as_stand_in(x).symbol for x in results), strict=True))
 
         def stacked(symbol: Symbol) -> Symbol:
+            if symbol not in rows and is_text(symbol.dtype):  # which no built-in takes
+                same = Symbol(*symbol.spec)
+                return Rows(Program({"x": same}, [], [same]), [], count, True).record([symbol])[0]
             return rows.get(symbol) or np.broadcast_to(StandIn(symbol), (count, *symbol.shape)).symbol  # type: ignore[attr-defined]
 
         outputs, states = [*map(stacked, program.outputs)], {k: stacked(x) for k, x in program.states.items()}
@@ -55,7 +59,8 @@ def _at_once(step: Step, batch: Batch, draws_alike: bool) -> Sequence[Any] | Non
         count = len(call.call.inputs)
         if any(batch.is_mapped[:count]) or (call.is_random and not draws_alike):
             return None
-        inputs = [*batch.inputs[:count], *batch.whole()[count:]]
+        added = batch._replace(inputs=batch.inputs[count:], is_mapped=batch.is_mapped[count:])
+        inputs = [*batch.inputs[:count], *added.whole()]
         return [*map(StandIn, call.for_rows(batch.count).record(_symbols(inputs)))]
     if call.is_random or step.changes_state or not call.trusted:
         return None
@@ -68,6 +73,12 @@ def _at_once(step: Step, batch: Batch, draws_alike: bool) -> Sequence[Any] | Non
 def _backward_at_once(call: Pullback, batch: Batch) -> Sequence[Any] | None:
     """If a layer takes each of its images on its own, so does the gradient of its data."""
     forward, (_, is_mapped, _) = call.primal, call.parts(batch.is_mapped)
+    if getattr(forward.call.own, "options", {}).get("maps") is leading:  # as then its backward does
+        data, likes = (
+            [Symbol((batch.count, *x.shape), x.dtype) for x in xs] for xs in (forward.reads, forward.results)
+        )
+        whole = Pullback(new_step(forward.call, data, likes, None), call.wrt)
+        return [*map(StandIn, current_trace().add(whole, _symbols(batch.whole()), whole.specs))]
     shapes = [None if x is None else x.shape for x in forward.inputs]
     if call.wrt != forward.call.arguments[:1] or any(is_mapped[1:]):
         return None

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
 import numpy as np
 
@@ -270,6 +270,10 @@ class Differenced(Opaque):
         count = len(self._present) + len(wrt)
         super().__init__(f"{forward.call.operator.name}::differences", count, forward.specs, [forward.call])
         self.operator.device_arrays = False
+
+    def dependency(self, wrt: Sequence[str] | None = None) -> NoReturn:
+        problem = "its derivative is taken by finite differences, and so has no derivative itself"
+        raise InvalidInput(f"{self._call.operator.name}: {problem}")
 
     def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:
         call, tensors = self._call, [*map(to_host, inputs)]

@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from typing import Literal, TypeAlias
 
-from opserve.dialects.onnx.operators.arithmetic import wide
+from opserve.base.arrays import widened
 from opserve.dialects.onnx.operators.operator import onnx_op
 from opserve.dialects.onnx.operators.shapes import flatten
 from opserve.operators.shapes import merge, normalize_axis, require
@@ -48,12 +48,12 @@ def selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.05070
 
 @onnx_op("Celu")
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return np.where(x > 0, x, alpha * np.expm1(np.minimum(wide(x), 0) / alpha))
+    return np.where(x > 0, x, alpha * np.expm1(np.minimum(widened(x), 0) / alpha))
 
 
 @onnx_op("Gelu")
 def gelu(x: Tensor, *, approximate: Approximation = "none") -> Tensor:
-    x = wide(x)
+    x = widened(x)
     if approximate == "none":
         return apply("LeakyReLU", x, act_type="gelu")
     return 0.5 * x * (1 + np.tanh(math.sqrt(2 / math.pi) * (x + 0.044715 * x * x * x)))

@@ -4,6 +4,7 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
+from opserve.base.arrays import widened
 from opserve.dialects.onnx.operators.operator import element_type, onnx_op
 from opserve.operators.own import Traits
 from opserve.tracing.dispatch import Tensor, elementwise
@@ -32,11 +33,6 @@ _ORDERED = {
 # Each of these is one row of the ufuncs, and is written as that row too.
 SAME_AS_UFUNC = _UNARY | _COMMUTATIVE | _ORDERED
 LARGEST_FLOAT = 3.4028234663852886e38
-
-
-def wide(x: Tensor) -> Tensor:
-    """Half precision as single, for work of several steps."""
-    return x.astype("float32") if x.dtype == "float16" else x
 
 
 def _unary(name: str) -> Callable[..., Tensor]:
@@ -172,9 +168,9 @@ def grouped_matmul(
 
 @onnx_op("Einsum")
 def einsum(first: Tensor, *others: Tensor, equation: str) -> Tensor:
-    return np.einsum(equation, *map(wide, (first, *others)))
+    return np.einsum(equation, *map(widened, (first, *others)))
 
 
 @onnx_op("Det")
 def det(x: Tensor) -> Tensor:
-    return np.linalg.det(wide(x))
+    return np.linalg.det(widened(x))

@@ -3,10 +3,10 @@
 import math
 from typing import Literal
 
+from opserve.base.arrays import widened
 from opserve.base.errors import InvalidGraph
 from opserve.composites.control.flow import scan
 from opserve.dialects.onnx.operators.activations import swish
-from opserve.dialects.onnx.operators.arithmetic import wide
 from opserve.dialects.onnx.operators.convolution import Convolving, conv
 from opserve.dialects.onnx.operators.operator import element_type, onnx_op
 from opserve.operators.kwargs import Count, Positive
@@ -86,7 +86,7 @@ def attention(
     if past_key is not None:
         keys, values = np.concatenate([past_key, keys], 2), np.concatenate([past_value, values], 2)
     scale = 1 / math.sqrt(int(queries.shape[3])) if scale is None else scale
-    scores = _grouped_product(wide(queries) * scale, wide(keys).mT)
+    scores = _grouped_product(widened(queries) * scale, widened(keys).mT)
     capped = softcap * np.tanh(scores / softcap) if softcap > 0 else scores
 
     bias = None if attn_mask is None else _mask_as_bias(attn_mask, scores)
@@ -118,7 +118,7 @@ def rotary_embedding(
     num_heads: Count = 0,
     rotary_embedding_dim: Count = 0,
 ) -> Tensor:
-    x = _split_heads(wide(X), num_heads)
+    x = _split_heads(widened(X), num_heads)
     width = rotary_embedding_dim or x.shape[3]
     half = same(
         exact_quotient(width, 2, "the rotated width"), cos_cache.shape[-1], "the pairs and the angles"
@@ -126,7 +126,7 @@ def rotary_embedding(
     caches = (
         (cos_cache, sin_cache) if position_ids is None else (cos_cache[position_ids], sin_cache[position_ids])
     )
-    cos, sin = (wide(cache)[..., None, :, :] for cache in caches)
+    cos, sin = (widened(cache)[..., None, :, :] for cache in caches)
     a, b = (x[..., 0:width:2], x[..., 1:width:2]) if interleaved else (x[..., :half], x[..., half:width])
     parts = [cos * a - sin * b, sin * a + cos * b]
     parts = [np.stack(parts, -1).reshape(*x.shape[:3], width)] if interleaved else parts
@@ -158,15 +158,15 @@ def linear_attention(
     if v_num_heads and q_num_heads != kv_num_heads:
         raise InvalidGraph("with v_num_heads, q_num_heads and kv_num_heads must be equal")
     heads = v_num_heads or kv_num_heads
-    q, k, v = map(_split_heads, map(wide, (query, key, value)), (q_num_heads, kv_num_heads, heads))
+    q, k, v = map(_split_heads, map(widened, (query, key, value)), (q_num_heads, kv_num_heads, heads))
     q = q * (scale or 1 / math.sqrt(int(q.shape[3])))
     if heads != kv_num_heads:
         q, k = (np.repeat(x, exact_quotient(heads, kv_num_heads, "v_num_heads"), 1) for x in (q, k))
     gates = {}
     if decay is not None:
-        gates["kept"] = np.exp(_split_heads(wide(decay), heads)).mT
+        gates["kept"] = np.exp(_split_heads(widened(decay), heads)).mT
     if beta is not None:
-        gates["rate"] = wide(beta).mT[:, :, None]
+        gates["rate"] = widened(beta).mT[:, :, None]
 
     def step(state: Tensor, q: Tensor, k: Tensor, v: Tensor, *own_gates: Tensor) -> list[Tensor]:
         own = {name: gate[..., None] for name, gate in zip(gates, own_gates, strict=True)}
@@ -201,7 +201,7 @@ def causal_conv_with_state(
     if length == 0:
         return [input, past]
     whole = np.concatenate([past, input], 2)
-    bias = None if bias is None else wide(bias)
+    bias = None if bias is None else widened(bias)
     window = Convolving(dilations=(dilation,), group=int(weight.shape[0]))
-    y = conv(wide(whole), wide(weight), bias, window=window)
+    y = conv(widened(whole), widened(weight), bias, window=window)
     return [y if activation == "none" else swish(y), whole[:, :, length:]]

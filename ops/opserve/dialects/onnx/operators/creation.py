@@ -6,8 +6,7 @@ Draws follow the run's seed, as those of all operators do. A node's own `seed` h
 from collections.abc import Mapping
 from typing import Any
 
-from opserve.base.arrays import DType
-from opserve.dialects.onnx.operators.arithmetic import wide
+from opserve.base.arrays import DType, widened
 from opserve.dialects.onnx.operators.operator import ELEMENT_NUMBERS, element_type, onnx_op
 from opserve.dialects.onnx.operators.shapes import INTS, size_of
 from opserve.operators.kwargs import Count
@@ -133,5 +132,5 @@ def dropout(
     share = 0.5 if ratio is None else values_of(ratio).item()
     require(0 <= share < 1, f"ratio must be at least 0 and below 1, got {share}")
     kept = rng.random(data.shape, "float32") >= share
-    scaled = wide(data) * kept
+    scaled = widened(data) * kept
     return [scaled / (1 - (share if ratio is None else np.asarray(ratio, scaled.dtype).reshape(()))), kept]

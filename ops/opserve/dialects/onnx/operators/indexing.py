@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-from opserve.dialects.onnx.operators.arithmetic import wide
+from opserve.base.arrays import widened
 from opserve.dialects.onnx.operators.operator import onnx_op
 from opserve.dialects.onnx.operators.shapes import size_of
 from opserve.operators.shapes import merge, normalize_axis, require, require_rank, same, show
@@ -39,7 +39,7 @@ def _scattered(data: Tensor, key: list[Tensor], updates: Tensor, reduction: Redu
         return apply("np::scatter", data, updates, *key, combine=_COMBINE[reduction])
     counts = _scattered(np.ones_like(data, "int64"), key, np.ones_like(updates, "int64"), "add")
     if data.dtype.kind == "f":
-        return _scattered(wide(data), key, wide(updates), "add") / counts.astype(wide(data).dtype)
+        return _scattered(widened(data), key, widened(updates), "add") / counts.astype(widened(data).dtype)
     # Quotients and remainders are summed apart, so that no total overflows.
     dtype = "uint64" if data.dtype.kind == "u" else "int64"
     data, updates, counts = (x.astype(dtype) for x in (data, updates, counts))

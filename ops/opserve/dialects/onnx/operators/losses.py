@@ -2,7 +2,7 @@
 
 from typing import Literal, TypeAlias
 
-from opserve.dialects.onnx.operators.arithmetic import wide
+from opserve.base.arrays import widened
 from opserve.dialects.onnx.operators.operator import onnx_op
 from opserve.operators.shapes import merge, require, show, with_dim
 from opserve.tracing.dispatch import Tensor
@@ -28,7 +28,7 @@ def negative_log_likelihood(
         f"the labels must be {show(wanted)}, got {show(target.shape)}",
     )
     counts = np.ones_like(target, bool) if ignore_index is None else target != ignore_index
-    labels, logs = not_negative(np.where(counts, target, 0)), wide(logs)
+    labels, logs = not_negative(np.where(counts, target, 0)), widened(logs)
     weights = counts.astype(logs.dtype) * (1 if weight is None else weight[labels])
     losses = weights * np.where(counts, -np.take_along_axis(logs, labels[:, None], 1)[:, 0], 0)
     if reduction == "none":
@@ -45,6 +45,6 @@ def softmax_cross_entropy(
     ignore_index: int | None = None,
     reduction: Reduction = "mean",
 ) -> list[Tensor]:
-    logs = apply("log_softmax", wide(scores), axis=1)
+    logs = apply("log_softmax", widened(scores), axis=1)
     loss = negative_log_likelihood(logs, labels, weights, ignore_index=ignore_index, reduction=reduction)
     return [loss, logs.astype(scores.dtype)]

@@ -1,8 +1,7 @@
 """Quantized models: converting to and from integers, and the products that work on those."""
 
-from opserve.base.arrays import FLOAT32, FLOAT64, DType
+from opserve.base.arrays import FLOAT32, FLOAT64, DType, widened
 from opserve.base.errors import InvalidGraph
-from opserve.dialects.onnx.operators.arithmetic import wide
 from opserve.dialects.onnx.operators.convolution import Convolving, conv
 from opserve.dialects.onnx.operators.operator import element_type, onnx_op
 from opserve.dialects.onnx.operators.windows import per_channel
@@ -31,7 +30,7 @@ def _spread(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Ten
 
 
 def _saturated(x: Tensor, zero_point: Tensor, dtype: DType) -> Tensor:
-    x, bounds = wide(x), np.iinfo(dtype)
+    x, bounds = widened(x), np.iinfo(dtype)
     if zero_point is None:
         return nearest_code(x, bounds.min, bounds.max).astype(dtype)
     zero_point = zero_point.astype(x.dtype)
@@ -75,7 +74,7 @@ def dequantize_linear(
     block_size: Count = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    scale = _spread(wide(x_scale), x, axis, block_size)
+    scale = _spread(widened(x_scale), x, axis, block_size)
     zero_point = None if x_zero_point is None else _spread(x_zero_point, x, axis, block_size)
     y = _centered(x, zero_point, scale.dtype) * scale
     return y.astype(element_type(output_dtype) if output_dtype else x_scale.dtype, copy=False)
@@ -146,7 +145,7 @@ def qlinear_matmul(
     y_scale: Tensor,
     y_zero_point: Tensor,
 ) -> Tensor:
-    factor = _by_row(wide(a_scale)) * _by_column(wide(b_scale)) / _by_row(wide(y_scale))
+    factor = _by_row(widened(a_scale)) * _by_column(widened(b_scale)) / _by_row(widened(y_scale))
     sums = _exact_matmul(a, b, a_zero_point, b_zero_point).astype(FLOAT32, copy=False)
     return _saturated(sums * factor, _by_row(y_zero_point), y_zero_point.dtype)
 

@@ -5,10 +5,10 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Literal, NamedTuple, TypeAlias
 
+from opserve.base.arrays import widened
 from opserve.base.errors import InvalidGraph, ShapeMismatch
 from opserve.composites.control.flow import scan
 from opserve.dialects.onnx.operators import activations as functions
-from opserve.dialects.onnx.operators.arithmetic import wide
 from opserve.dialects.onnx.operators.operator import onnx_op, unsupported
 from opserve.operators.kwargs import Positive
 from opserve.operators.shapes import Shape, merge, require_rank, show
@@ -68,7 +68,7 @@ def _activations(names: Sequence[str], alphas: FLOATS, betas: FLOATS) -> Iterato
 def _shaped(name: str, tensor: Tensor, shape: Shape, like: Tensor) -> Tensor:
     if tensor is not None and merge(tensor.shape, shape) is None:
         raise ShapeMismatch(f"{name} must have shape {show(shape)}, got {show(tensor.shape)}")
-    return np.zeros(shape, like.dtype) if tensor is None else wide(tensor)
+    return np.zeros(shape, like.dtype) if tensor is None else widened(tensor)
 
 
 @dataclass(kw_only=True)
@@ -99,7 +99,7 @@ class _Layer:
         P: Tensor = None,
     ) -> list[Tensor]:
         require_rank(X.shape, "X", 3)
-        x = wide(X.swapaxes(0, 1) if self.layout else X)
+        x = widened(X.swapaxes(0, 1) if self.layout else X)
         (steps, batch, features), size = x.shape, self.hidden_size or int(R.shape[-1])
         defaults, gates = _MODES[cell.modes[0]]
         count, rows = self.directions, len(gates) * size

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any
 
-from opserve.dialects.onnx.operators.arithmetic import wide
+from opserve.base.arrays import widened
 from opserve.dialects.onnx.operators.operator import onnx_op
 from opserve.dialects.onnx.operators.shapes import INTS, axes_of, size_of
 from opserve.operators.shapes import may_be_zero, normalize_axis, require
@@ -37,10 +37,10 @@ _REDUCTIONS: dict[str, Callable[..., Tensor]] = {
     "Max": _extreme(np.max, 0),
     "Min": _extreme(np.min, 1),
     "L1": lambda x, **where: abs(x).sum(**where),
-    "L2": lambda x, **where: np.linalg.vector_norm(wide(x), **where),
-    "SumSquare": lambda x, **where: np.square(wide(x)).sum(**where),
-    "LogSum": lambda x, **where: np.log(wide(x).sum(**where)),
-    "LogSumExp": lambda x, **where: log_sum_exp(wide(x), **where),
+    "L2": lambda x, **where: np.linalg.vector_norm(widened(x), **where),
+    "SumSquare": lambda x, **where: np.square(widened(x)).sum(**where),
+    "LogSum": lambda x, **where: np.log(widened(x).sum(**where)),
+    "LogSumExp": lambda x, **where: log_sum_exp(widened(x), **where),
 }
 
 
@@ -63,7 +63,7 @@ def _position(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 def _running(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     def running(x: Tensor, axis: Tensor, *, exclusive: int = 0, reverse: int = 0) -> Tensor:
         (place,) = axes_of(axis)
-        totals = function(wide(np.flip(x, place) if reverse else x), axis=place, include_initial=exclusive)
+        totals = function(widened(np.flip(x, place) if reverse else x), axis=place, include_initial=exclusive)
         totals = along(totals, place, slice(-1)) if exclusive else totals
         return np.flip(totals, place) if reverse else totals
 
@@ -80,7 +80,7 @@ onnx_op("CumProd")(_running(np.cumulative_prod))
 
 @onnx_op("LogCumSumExp")
 def log_cum_sum_exp(x: Tensor, *, axis: int = 0) -> Tensor:
-    return np.logaddexp.accumulate(wide(x), axis)
+    return np.logaddexp.accumulate(widened(x), axis)
 
 
 @onnx_op("TopK", was_attribute={"k": int})

@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from opserve.dialects.onnx.operators.arithmetic import wide
+from opserve.base.arrays import widened
 from opserve.dialects.onnx.operators.operator import element_type, onnx_op
 from opserve.dialects.onnx.operators.shapes import axes_of, size_of
 from opserve.operators.shapes import maximum, normalize_axis, require, require_rank, same
@@ -13,7 +13,7 @@ from opserve.tracing.symbolic import numpy as np
 
 
 def _as_numbers(parts: Tensor) -> Tensor:
-    parts, count = wide(parts), int(parts.shape[-1])
+    parts, count = widened(parts), int(parts.shape[-1])
     require(count in (1, 2), f"the last axis must have size 1 or 2, got {count}")
     return parts[..., 0] if count == 1 else parts[..., 0] + 1j * parts[..., 1]
 
@@ -45,7 +45,7 @@ def stft(
     onesided: int = 1,
 ) -> Tensor:
     require_rank(signal.shape, "signal", 2, 3)
-    samples = wide(signal) if signal.ndim == 2 else _as_numbers(signal)  # PyTorch leaves out the last axis
+    samples = widened(signal) if signal.ndim == 2 else _as_numbers(signal)  # PyTorch leaves out the last axis
     step, size = size_of(frame_step), samples.shape[1]
     length = size_of(frame_length) if frame_length is not None else size if window is None else window.size
     require(step >= 1, f"frame_step must be positive, got {step}")
