@@ -7,6 +7,7 @@ from opserve.composites.base import composite
 from opserve.dialects.mxnet.composites.classic.common import require_floats, require_shape
 from opserve.operators.builtin import builtin
 from opserve.operators.function import as_list
+from opserve.operators.own import Traits
 from opserve.operators.registry import registry
 from opserve.operators.schema import Aux
 from opserve.operators.shapes import Shape, exact_quotient, require, require_rank
@@ -60,7 +61,11 @@ def identity_like(lhs: Tensor, rhs: Tensor) -> Tensor:
     return lhs
 
 
-@builtin("IdentityAttachKLSparseReg", differs="Backward leaves `moving_avg` as it is.")
+@builtin(
+    "IdentityAttachKLSparseReg",
+    traits=Traits(training_only=True),
+    differs="Backward leaves `moving_avg` as it is.",
+)
 def sparseness_penalty(
     data: Array,
     moving_avg: Aux,
