@@ -61,7 +61,7 @@ class RemoteOp(OperatorMethods[Mode]):
         shared: Names = None,
     ) -> Forward:
         fields = {"inputs": as_inputs(inputs), "is_train": is_train or None, "seed": seed, "shared": shared}
-        reply = await self._compute("forward", m.OpForward, m.OpOutputs, on_progress, **fields)
+        reply: Any = await self._compute("forward", m.OpForward, m.OpOutputs, on_progress, **fields)
         return Forward([*map(received, reply.outputs)], received_within(reply.aux), reply.seed, reply.version)
 
     async def _derive(
@@ -88,8 +88,9 @@ class RemoteOp(OperatorMethods[Mode]):
     ) -> tuple[Forward, Rest]:
         """Only what backward reads is kept and sent, and the states. Other inputs are a dtype and a shape."""
         forward = await self._forward(arrays := as_inputs(inputs), on_progress, is_train, seed)
-        about = await self._describe(is_train, len(arrays), forward.version)
-        needed = about.backward_dependency or m.BackwardDependency(out_grads=[], inputs=[], outputs=[])
+        about: m.Description = await self._describe(is_train, len(arrays), forward.version)
+        nothing = m.BackwardDependency(out_grads=[], inputs=[], outputs=[])
+        needed: m.BackwardDependency = about.backward_dependency or nothing
         whole = {*needed.inputs, *about.aux}
         kept = [
             None
@@ -101,7 +102,7 @@ class RemoteOp(OperatorMethods[Mode]):
         ]
         pairs = zip(about.outputs, forward.outputs, strict=True)
         outputs = [y.copy() if name in needed.outputs else None for name, y in pairs]
-        same = {"inputs": kept, "outputs": outputs, "wrt": wrt, "is_train": is_train}
+        same: dict[str, Any] = {"inputs": kept, "outputs": outputs, "wrt": wrt, "is_train": is_train}
         same |= {"seed": forward.seed, "version": forward.version}
         unread, states = {at for at, x in enumerate(about.outputs) if x not in needed.out_grads}, forward.aux
 

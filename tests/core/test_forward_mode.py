@@ -241,7 +241,7 @@ def test_a_complex_jacobian():
 
 
 def test_forward_mode_keeps_few_values_and_jacobians_are_limited(monkeypatch):
-    field = floats(1000, dtype="float64")
+    field = floats(100_000, dtype="float64")
     point = at("smooth", field, steps=30)
     monkeypatch.setattr(limits, "memory", 20 * field.nbytes)
     close(jvp(point, field), point.outputs[0])

@@ -169,6 +169,11 @@ def test_a_custom_op_of_mxnets(ops):
     close([d_data], [y - np.eye(3, dtype="f")[[0, 2]]])
 
 
+def test_a_penalty_in_backward_is_no_part_of_the_jacobian(ops):
+    found = ops("IdentityAttachKLSparseReg").jacobian(np.full((1, 2), 0.3), np.full(2, 0.2))
+    close([found["output"]["data"]], [np.eye(2).reshape(1, 2, 1, 2)])
+
+
 def test_the_async_client_has_them_all(server):
     async def ask():
         graph = opserve.Graph()

@@ -62,9 +62,10 @@ def test_rows_take_their_own_paths(models, case, tmp_path):
 
 def test_an_output_that_no_row_changes(models):
     graph = opserve.Graph()
-    graph.outputs = [graph.add(op, graph.input(op)) for op in ("echo", "negative", "square")]
-    found = models(graph).map(echo=["a"], negative=[1], square=[2, 3], shared=["echo", "negative"])
-    assert [x.tolist() for x in found] == [[["a"], ["a"]], [[-1], [-1]], [4, 9]]
+    text = graph.add("repeat_text", graph.input("text"), times=2)
+    graph.outputs = [text, *(graph.add(op, graph.input(op)) for op in ("negative", "square"))]
+    found = models(graph).map(text="a", negative=[1], square=[2, 3], shared=["text", "negative"])
+    assert [x.tolist() for x in found] == [["aa", "aa"], [[-1], [-1]], [4, 9]]
 
 
 @pytest.mark.parametrize(
@@ -100,6 +101,13 @@ def test_rows_draw_differently_and_a_seed_repeats_them(ops, name, kwargs, inputs
 def test_refusals(ops, use, problem):
     with pytest.raises(opserve.InvalidInput, match=problem):
         use(ops)
+
+
+def test_results_that_no_machine_holds_are_refused_with_their_size():
+    with pytest.raises(
+        opserve.TooLarge, match="8,000,000,000,000,000 bytes for the results of 100,000,000 rows"
+    ):
+        opserve.compile(opserve.get_op("tile"), kwargs={"reps": 10**7}).map(np.broadcast_to(1.0, (10**8, 1)))
 
 
 def test_it_is_one_request(client):
@@ -203,7 +211,7 @@ def test_past_the_memory_limit_it_works_in_chunks_or_is_refused_and_the_log_tell
                 lambda: client.op("sum").hessian(np.ones(1000), out_grads=[[1]]),
                 "8,000,000 bytes .* for its Hessian",
             ),
-            (lambda: client.op("square").jacobian(np.ones(1000)), "8,008,000 bytes .* for its Jacobian"),
+            (lambda: client.op("square").jacobian(np.ones(1000)), "8,000,000 bytes .* for its Jacobian"),
             (lambda: client.op("tile", reps=1000).map(np.ones((1000, 1))), "8,000,000 bytes .* 1,000 rows"),
         ]:
             with pytest.raises(opserve.TooLarge, match=size):

@@ -72,9 +72,10 @@ def compile(
     with full_install("opserve.compile"):
         from opserve.api.compiled import CompiledGraph, CompiledOperator
 
-    operator = graph.args[0] if isinstance(graph, partial) and graph.func is call_operator else graph
-    if isinstance(operator, Operator):
-        return CompiledOperator(operator, kwargs or {}, device, threads)
+    if isinstance(graph, partial) and graph.func is call_operator:
+        graph, kwargs = graph.args[0], {**graph.keywords, **(kwargs or {})}
+    if isinstance(graph, Operator):
+        return CompiledOperator(graph, kwargs or {}, device, threads)
     if not isinstance(graph, Graph) or kwargs:
         raise TypeError(
             f"compile takes a graph, or what @op or get_op returns with its kwargs; got {excerpt(graph)}"

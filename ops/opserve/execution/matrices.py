@@ -1,5 +1,6 @@
 """Jacobians and Hessians: a derivative, mapped over unit vectors a few at a time."""
 
+import itertools
 import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -8,12 +9,10 @@ from typing import Any
 import numpy as np
 
 from opserve.base.arrays import Array
-from opserve.base.errors import TooLarge
-from opserve.base.limits import limits
 from opserve.base.progress import reporting
-from opserve.base.specs import Spec, byte_count
+from opserve.base.specs import Spec
 from opserve.execution.question import Question
-from opserve.execution.rows import in_chunks, rows_at_once
+from opserve.execution.rows import in_chunks, reserved, rows_at_once
 from opserve.execution.runner import Vet
 from opserve.operators.differences import is_floating
 from opserve.program.form import Program, Symbol
@@ -67,17 +66,10 @@ def _suits_reverse_mode(program: Program, ends: Sequence[Symbol]) -> bool:
 
 
 def _zeros(ys: Symbols, xs: Symbols, beside: Sequence[Symbol], vet: Vet, purpose: str) -> Blocks:
-    specs = {
-        (row, column): Spec((*y.shape, *x.shape), np.result_type(y.dtype, x.dtype))
-        for row, y in ys.items()
-        for column, x in xs.items()
-    }
-    vet(everything := [*(x.spec for x in beside), *specs.values()])
-    limits.check_memory(size := byte_count(everything), purpose)
-    try:
-        return {row: {column: np.zeros(*specs[row, column]) for column in xs} for row in ys}
-    except (MemoryError, ValueError):
-        raise TooLarge(f"needs {size:,} bytes {purpose}, which this machine doesn't have") from None
+    pairs = itertools.product(ys.values(), xs.values())
+    specs = [Spec((*y.shape, *x.shape), np.result_type(y.dtype, x.dtype)) for y, x in pairs]
+    blocks = iter(reserved(specs, lambda results: vet([*beside, *results]), purpose))
+    return {row: {column: next(blocks) for column in xs} for row in ys}
 
 
 def _fill(
@@ -99,12 +91,12 @@ def _fill(
             units[name] = flat.reshape(len(chunk), *x.shape)
         return ask(units)
 
-    sample, held = for_units(range(0)), sum(x.nbytes for row in blocks.values() for x in row.values())
-
     def compute(chunk: range) -> Outcome:
         return for_units(chunk).answers(range(len(chunk)), {})
 
-    for chunk, part in in_chunks(total, rows_at_once(sample, held), compute) if held else ():
+    held = [block for row in blocks.values() for block in row.values()]
+    most = rows_at_once(for_units(range(0)), held)
+    for chunk, part in in_chunks(total, most, compute) if any(x.size for x in held) else ():
         for name, span in spans.items():
             low, high = max(chunk.start, span.start), min(chunk.stop, span.stop)
             for other, found in zip(results, part.outputs, strict=True):

@@ -33,10 +33,10 @@ class Question:
         outputs, names = self.results, self.stage.names
         if out_grads is None:
             if [y.shape for y in outputs if is_floating(y)] != [()]:
-                found = ", ".join(f"{name} {y.shape}" for name, y in zip(names[:20], outputs, strict=False))
+                found = [f"{x} {shown(y.dtype)} {y.shape}" for x, y in zip(names[:20], outputs, strict=False)]
                 raise InvalidInput(
-                    "it needs out_grads, a weight for each output, unless it has one output with no axes; "
-                    f"it has {found}"
+                    "it needs out_grads, a weight for each output, unless it has one floating output with no "
+                    f"axes; it has {', '.join(found)}"
                 )
             out_grads = [np.array(1, y.dtype) if is_floating(y) else None for y in outputs]
         if len(out_grads) != len(outputs):

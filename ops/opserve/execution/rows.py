@@ -59,8 +59,8 @@ class Rows:
         given: dict[str, Sized] = self._inputs | question.rows
         if (count := _count(given if self._seeds is None else given | {"seeds": self._seeds})) is None:
             raise InvalidInput("nothing is mapped, so there are no rows")
-        vet(specs := [Spec((count, *x.shape), x.dtype) for x in question.results])
-        limits.check_memory(held := byte_count(specs), f"for the results of {count:,} rows")
+        specs = [Spec((count, *x.shape), x.dtype) for x in question.results]
+        stacks = reserved(specs, vet, f"for the results of {count:,} rows")
 
         def at_once(span: range) -> Outcome:
             return question.answers(span, self._inputs, self._seed_of(span.start))
@@ -75,8 +75,8 @@ class Rows:
             note_fallback(f"{question.stage.subject} is run for each row", reason)
             parts = in_chunks(count, 1, in_turn)
         else:
-            parts = in_chunks(count, rows_at_once(question, held), at_once)
-        whole = _stacked(parts, specs, count, before)
+            parts = in_chunks(count, rows_at_once(question, stacks), at_once)
+        whole = _stacked(parts, stacks, count, before)
         whole.seed = None if question.reached.seed is None else self._seed
         return whole
 
@@ -87,7 +87,10 @@ class Rows:
 
 
 def _blank(rows: Array) -> Array:
-    return (placeholder if is_text(rows.dtype) else np.zeros)(rows.shape[1:], rows.dtype)
+    """Few operators refuse empty text, the index 0 or the number 1."""
+    if is_text(rows.dtype):
+        return placeholder(rows.shape[1:], rows.dtype)
+    return np.full(rows.shape[1:], rows.dtype.kind not in "iu", rows.dtype)
 
 
 def _count(rows: Mapping[str, Sized]) -> int | None:
@@ -99,13 +102,13 @@ def _count(rows: Mapping[str, Sized]) -> int | None:
 
 
 def _stacked(
-    parts: Iterator[tuple[range, Outcome]], specs: list[Spec], count: int, before: Mapping[str, Array]
+    parts: Iterator[tuple[range, Outcome]], stacks: list[Array], count: int, before: Mapping[str, Array]
 ) -> Outcome:
     for span, part in parts:
         if len(span) == count:
             return part
         if not span.start:
-            whole = replace(part, outputs=[np.empty(*spec) for spec in specs], aux={})
+            whole = replace(part, outputs=stacks, aux={})
         for name, state in part.aux.items():
             if name not in whole.aux:
                 whole.aux[name] = np.array(np.broadcast_to(before[name], (count, *state.shape[1:])))
@@ -120,15 +123,24 @@ def _stacked(
     return whole
 
 
-def rows_at_once(question: Question, held: int) -> int:
-    """`held` bytes of the limit are taken by the results."""
+def reserved(specs: Sequence[Spec], vet: Vet, purpose: str) -> list[Array]:
+    """Zeros for results that come in chunks, or a refusal before any is computed."""
+    vet(specs)
+    limits.check_memory(size := byte_count(specs), purpose)
+    try:
+        return [np.zeros(*spec) for spec in specs]
+    except (MemoryError, ValueError):
+        raise TooLarge(f"needs {size:,} bytes {purpose}, which this machine doesn't have") from None
+
+
+def rows_at_once(question: Question, held: Sequence[Array]) -> int:
+    """As many as fit beside the arrays that are `held`."""
     if question.stage.is_approximate:
         return 1  # a row takes long, and each is reported
-    own = byte_count(question.results) + byte_count(
-        [Spec(x.shape[1:], x.dtype) for x in question.rows.values()]
-    )
-    size = question.stage.value_bytes * (1 + len(question.chain)) + own
-    return max(1, min(_CHUNK_BYTES, limits.memory - held) // max(size, 1))
+    added = [Spec(x.shape[1:], x.dtype) for x in question.rows.values()]
+    size = question.stage.value_bytes * (1 + len(question.chain)) + byte_count([*added, *question.results])
+    room = limits.memory - sum(x.nbytes for x in held)
+    return max(1, min(_CHUNK_BYTES, room) // max(size, 1))
 
 
 def in_chunks(count: int, most: int, compute: Callable[[range], Outcome]) -> Iterator[tuple[range, Outcome]]:

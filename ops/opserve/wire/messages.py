@@ -129,7 +129,7 @@ class OpForward(Env, Generic[T], kw_only=True):
 
     @property
     def has_rows(self) -> bool:
-        return not (self.mapped is self.shared is self.seeds is None)
+        return self.mapped is not None or self.shared is not None or self.seeds is not None
 
 
 class OpOutputs(Reply, Generic[T]):
@@ -328,7 +328,7 @@ class GraphForward(GraphCall[T], Generic[T], kw_only=True):
 
     @property
     def has_rows(self) -> bool:
-        return not (self.mapped is self.seeds is None)
+        return self.mapped is not None or self.seeds is not None
 
 
 class GraphGrad(GraphForward[T], Generic[T], kw_only=True):

@@ -253,9 +253,9 @@ class GraphMethods(HasMode[Mode]):
         **named: Any,
     ) -> Any:
         """A call for each row of the inputs outside `shared`, with the outputs stacked."""
-        inputs = _inputs(inputs, named)
-        fields = {"mapped": all_but([*inputs], _names(shared) or ()), **_mode(outputs, is_train, seed)}
-        return one_or_tuple((await self.execute(inputs, on_progress, "forward", **fields)).outputs)
+        given = _inputs(inputs, named)
+        fields = {"mapped": all_but([*given], _names(shared) or ()), **_mode(outputs, is_train, seed)}
+        return one_or_tuple((await self.execute(given, on_progress, "forward", **fields)).outputs)
 
     @in_mode
     async def vjp(
@@ -274,9 +274,9 @@ class GraphMethods(HasMode[Mode]):
         That function keeps this call's mode and seed, and fails if a stored graph or a plugin is replaced.
         """
         # Backward reads the inputs, and by then the caller may have put the next batch into them.
-        inputs, names = copy.deepcopy(_inputs(inputs, named)), _names(wrt)
+        given, names = copy.deepcopy(_inputs(inputs, named)), _names(wrt)
         mode = _mode(outputs, is_train, seed)
-        forward, rest = await self._vjp(inputs, [*inputs] if names is None else names, **mode)
+        forward, rest = await self._vjp(given, [*given] if names is None else names, **mode)
         return one_or_tuple(forward.outputs), BackwardFunction(self.mode, forward, rest)
 
     @in_mode
