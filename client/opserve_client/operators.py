@@ -1,5 +1,6 @@
 """An operator on a server, bound to its kwargs."""
 
+import copy
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,7 +12,7 @@ from opserve.operators.call import Forward
 from opserve.operators.kwargs import to_native
 from opserve.wire import messages as m
 from opserve.wire.calling import Names, one_or_tuple
-from opserve.wire.methods import OperatorMethods, Rest
+from opserve.wire.methods import How, OperatorMethods, Rest
 from opserve.wire.modes import Mode, in_mode
 from opserve.wire.tensors import dtype_name
 from opserve_client.transport import Transport, path_of
@@ -52,65 +53,48 @@ class RemoteOp(OperatorMethods[Mode]):
             )
         return known
 
-    async def _forward(
-        self,
-        inputs: Sequence[Any],
-        on_progress: Listener | None,
-        is_train: bool,
-        seed: int | None,
-        shared: Names = None,
-    ) -> Forward:
-        fields = {"inputs": as_inputs(inputs), "is_train": is_train or None, "seed": seed, "shared": shared}
-        reply: Any = await self._compute("forward", m.OpForward, m.OpOutputs, on_progress, **fields)
+    async def _forward(self, inputs: Sequence[Any], how: How, shared: Names = None) -> Forward:
+        fields = {"inputs": as_inputs(inputs), "is_train": how.is_train or None, "seed": how.seed}
+        reply: Any = await self._compute(
+            "forward", m.OpForward, m.OpOutputs, how.on_progress, shared=shared, **fields
+        )
         return Forward([*map(received, reply.outputs)], received_within(reply.aux), reply.seed, reply.version)
 
     async def _derive(
-        self,
-        action: str,
-        inputs: Sequence[Any],
-        on_progress: Listener | None,
-        is_train: bool,
-        seed: int | None,
-        **fields: Any,
+        self, action: str, inputs: Sequence[Any], how: How, **fields: Any
     ) -> tuple[list[Array], Any]:
         request, reply, field = m.OP_DERIVATIVES[action]
-        fields |= {"inputs": as_inputs(inputs), "is_train": is_train, "seed": seed}
-        answer = await self._compute(action, request, reply, on_progress, **fields)
+        fields |= {"inputs": as_inputs(inputs), "is_train": how.is_train, "seed": how.seed}
+        answer = await self._compute(action, request, reply, how.on_progress, **fields)
         return received_within(getattr(answer, "outputs", [])), received_within(getattr(answer, field))
 
-    async def _vjp(
-        self,
-        inputs: Sequence[Any],
-        on_progress: Listener | None,
-        is_train: bool,
-        seed: int | None,
-        wrt: Names,
-    ) -> tuple[Forward, Rest]:
+    async def _vjp(self, inputs: Sequence[Any], how: How, wrt: Names) -> tuple[Forward, Rest]:
         """Only what backward reads is kept and sent, and the states. Other inputs are a dtype and a shape."""
-        forward = await self._forward(arrays := as_inputs(inputs), on_progress, is_train, seed)
-        about: m.Description = await self._describe(is_train, len(arrays), forward.version)
+        arrays: list[Array] = as_inputs(inputs)
+        forward = await self._forward(arrays, how)
+        about: m.Description = await self._describe(how.is_train, len(arrays), forward.version)
         nothing = m.BackwardDependency(out_grads=[], inputs=[], outputs=[])
         needed: m.BackwardDependency = about.backward_dependency or nothing
         whole = {*needed.inputs, *about.aux}
-        kept = [
-            None
-            if x is None
-            else x.copy()
-            if name in whole
-            else {"dtype": dtype_name(x.dtype), "shape": x.shape}
-            for name, x in zip(about.arguments + about.aux, arrays, strict=False)
-        ]
+
+        def kept(name: str, x: Array) -> Any:
+            is_whole = x is None or name in whole
+            return copy.copy(x) if is_whole else {"dtype": dtype_name(x.dtype), "shape": x.shape}
+
         pairs = zip(about.outputs, forward.outputs, strict=True)
         outputs = [y.copy() if name in needed.outputs else None for name, y in pairs]
-        same: dict[str, Any] = {"inputs": kept, "outputs": outputs, "wrt": wrt, "is_train": is_train}
-        same |= {"seed": forward.seed, "version": forward.version}
+        same: dict[str, Any] = {"inputs": [*map(kept, about.arguments + about.aux, arrays)], "wrt": wrt}
+        same |= {
+            "outputs": outputs,
+            "is_train": how.is_train,
+            "seed": forward.seed,
+            "version": forward.version,
+        }
         unread, states = {at for at, x in enumerate(about.outputs) if x not in needed.out_grads}, forward.aux
 
         async def rest(out_grads: list[Array | None]) -> tuple[Any, Any]:
-            sent = [None if at in unread else grad for at, grad in enumerate(out_grads)]
-            reply = await self._compute(
-                "backward", m.OpBackward, m.OpGrads, on_progress, out_grads=sent, **same
-            )
+            fields = same | {"out_grads": [None if at in unread else x for at, x in enumerate(out_grads)]}
+            reply = await self._compute("backward", m.OpBackward, m.OpGrads, how.on_progress, **fields)
             return one_or_tuple(received_within(reply.in_grads)), received_within(reply.aux) or states
 
         return forward, rest

@@ -30,7 +30,7 @@ from opserve.wire.calling import (
     named_tensors,
     one_or_tuple,
 )
-from opserve.wire.methods import GraphMethods, OperatorMethods, Rest
+from opserve.wire.methods import GraphMethods, How, OperatorMethods, Rest
 from opserve.wire.modes import Blocking
 
 
@@ -111,53 +111,33 @@ class CompiledOperator(OperatorMethods[Blocking]):
         call = self._call(is_train, len(inputs))
         return call, settle_beside([None if x is None else as_tensor(x) for x in inputs], call.texts)
 
-    async def _forward(
-        self,
-        inputs: Sequence[Any],
-        on_progress: Listener | None,
-        is_train: bool,
-        seed: int | None,
-        shared: Names = None,
-    ) -> Forward:
-        call, arrays = self._bound(inputs, is_train)
-        with _listening(on_progress):
+    async def _forward(self, inputs: Sequence[Any], how: How, shared: Names = None) -> Forward:
+        call, arrays = self._bound(inputs, how.is_train)
+        with _listening(how.on_progress):
             if shared is not None:
                 mapped = call.guard(all_but, call.inputs, shared)
-                return CallPoint(self._device.engine, call, arrays, seed, mapped).forward()
-            forward = self._device.forward(call, arrays, seed)
+                return CallPoint(self._device.engine, call, arrays, how.seed, mapped).forward()
+            forward = self._device.forward(call, arrays, how.seed)
         if not isinstance(call.own, Composite):  # it may be an input, or memory that a plugin reuses
             forward.outputs = [np.array(x) for x in forward.outputs]
         forward.version = str(call.operator.version)
         return forward
 
     async def _derive(
-        self,
-        action: str,
-        inputs: Sequence[Any],
-        on_progress: Listener | None,
-        is_train: bool,
-        seed: int | None,
-        **fields: Any,
+        self, action: str, inputs: Sequence[Any], how: How, **fields: Any
     ) -> tuple[list[Array], Any]:
-        point = CallPoint(self._device.engine, *self._bound(inputs, is_train), seed)
-        with _listening(on_progress):
+        point = CallPoint(self._device.engine, *self._bound(inputs, how.is_train), how.seed)
+        with _listening(how.on_progress):
             forward, derivative = getattr(point, action)(**fields)
         return forward.outputs, derivative
 
-    async def _vjp(
-        self,
-        inputs: Sequence[Any],
-        on_progress: Listener | None,
-        is_train: bool,
-        seed: int | None,
-        wrt: Names,
-    ) -> tuple[Forward, Rest]:
-        call, arrays = self._bound(inputs, is_train)
-        with _listening(on_progress):
-            forward, backward = CallPoint(self._device.engine, call, copy.deepcopy(arrays), seed).vjp(wrt)
+    async def _vjp(self, inputs: Sequence[Any], how: How, wrt: Names) -> tuple[Forward, Rest]:
+        call, arrays = self._bound(inputs, how.is_train)
+        with _listening(how.on_progress):
+            forward, backward = CallPoint(self._device.engine, call, copy.deepcopy(arrays), how.seed).vjp(wrt)
 
         async def rest(out_grads: list[Array | None]) -> tuple[Any, Any]:
-            with _listening(on_progress):
+            with _listening(how.on_progress):
                 after, grads = backward(out_grads)
             return one_or_tuple(grads), after.aux
 

@@ -2,7 +2,7 @@
 
 import copy
 from collections.abc import Awaitable, Callable, Mapping, Sequence
-from typing import Any, ClassVar, TypeAlias
+from typing import Any, ClassVar, NamedTuple, TypeAlias
 
 from opserve.base.arrays import Array
 from opserve.base.bare import as_tensor, settle_like
@@ -15,6 +15,14 @@ from opserve.wire.modes import HasMode, Mode, in_mode
 
 # From the outputs' gradients to the inputs', and to the states that have changed.
 Rest: TypeAlias = Callable[[list[Array | None]], Awaitable[tuple[Any, Any]]]
+
+
+class How(NamedTuple):
+    """What every call of an operator may be told."""
+
+    is_train: bool
+    seed: int | None
+    on_progress: Listener | None
 
 
 def _names(names: Names) -> list[str] | None:
@@ -71,44 +79,24 @@ class OperatorMethods(HasMode[Mode]):
         "grad", "hessian", "hvp", "infer_shape", "jacobian", "jvp", "kwargs", "map", "name", "run", "vjp",
     )  # fmt: skip
 
-    async def _forward(
-        self,
-        inputs: Sequence[Any],
-        on_progress: Listener | None,
-        is_train: bool,
-        seed: int | None,
-        shared: Names = None,
-    ) -> Forward:
+    async def _forward(self, inputs: Sequence[Any], how: How, shared: Names = None) -> Forward:
         """With `shared`, it is mapped over the other inputs."""
         raise NotImplementedError
 
     async def _derive(
-        self,
-        action: str,
-        inputs: Sequence[Any],
-        on_progress: Listener | None,
-        is_train: bool,
-        seed: int | None,
-        **fields: Any,
+        self, action: str, inputs: Sequence[Any], how: How, **fields: Any
     ) -> tuple[list[Array], Any]:
         """Any outputs, and the derivative. The action and the fields are those of the HTTP API."""
         raise NotImplementedError
 
-    async def _vjp(
-        self,
-        inputs: Sequence[Any],
-        on_progress: Listener | None,
-        is_train: bool,
-        seed: int | None,
-        wrt: Names,
-    ) -> tuple[Forward, Rest]:
+    async def _vjp(self, inputs: Sequence[Any], how: How, wrt: Names) -> tuple[Forward, Rest]:
         """It keeps copies, since the caller may put the next batch into its arrays before backward."""
         raise NotImplementedError
 
     @in_mode
     async def __call__(self, *inputs: Any, is_train: bool = False, seed: int | None = None) -> Any:
         """The output, or a tuple of several. Inputs are the arguments, then any auxiliary states."""
-        return one_or_tuple((await self._forward(inputs, None, is_train, seed)).outputs)
+        return one_or_tuple((await self._forward(inputs, How(is_train, seed, None))).outputs)
 
     @in_mode
     async def run(
@@ -119,7 +107,7 @@ class OperatorMethods(HasMode[Mode]):
         on_progress: Listener | None = None,
     ) -> Forward:
         """The `outputs`, the new `aux` if any changed, the `seed` if one was used, and the `version`."""
-        return await self._forward(inputs, on_progress, is_train, seed)
+        return await self._forward(inputs, How(is_train, seed, on_progress))
 
     @in_mode
     async def map(
@@ -131,7 +119,7 @@ class OperatorMethods(HasMode[Mode]):
         on_progress: Listener | None = None,
     ) -> Any:
         """A call for each row of the inputs outside `shared`, with the outputs stacked."""
-        rows = await self._forward(inputs, on_progress, is_train, seed, _names(shared) or [])
+        rows = await self._forward(inputs, How(is_train, seed, on_progress), _names(shared) or [])
         return one_or_tuple(rows.outputs)
 
     @in_mode
@@ -144,7 +132,7 @@ class OperatorMethods(HasMode[Mode]):
         on_progress: Listener | None = None,
     ) -> tuple[Any, BackwardFunction[Any]]:
         """The output, and a function from its gradient to the arguments', with this call's mode and seed."""
-        forward, rest = await self._vjp(inputs, on_progress, is_train, seed, _names(wrt))
+        forward, rest = await self._vjp(inputs, How(is_train, seed, on_progress), _names(wrt))
         return one_or_tuple(forward.outputs), BackwardFunction(self.mode, forward, rest)
 
     @in_mode
@@ -159,7 +147,7 @@ class OperatorMethods(HasMode[Mode]):
     ) -> tuple[Any, Any]:
         """The output and the arguments' gradients. Those outside `wrt` are None."""
         fields = _weighted(wrt, out_grads)
-        outputs, grads = await self._derive("grad", inputs, on_progress, is_train, seed, **fields)
+        outputs, grads = await self._derive("grad", inputs, How(is_train, seed, on_progress), **fields)
         return one_or_tuple(outputs), one_or_tuple(grads)
 
     @in_mode
@@ -173,8 +161,8 @@ class OperatorMethods(HasMode[Mode]):
         on_progress: Listener | None = None,
     ) -> tuple[Any, Any]:
         """The output and its derivative along a tangent per input. None is zero."""
-        inputs, tangents = _listed(inputs, "inputs"), _listed(tangents, "tangents")
-        outputs, pushed = await self._derive("jvp", inputs, on_progress, is_train, seed, tangents=tangents)
+        inputs, how = _listed(inputs, "inputs"), How(is_train, seed, on_progress)
+        outputs, pushed = await self._derive("jvp", inputs, how, tangents=_listed(tangents, "tangents"))
         return one_or_tuple(outputs), one_or_tuple(pushed)
 
     @in_mode
@@ -190,9 +178,9 @@ class OperatorMethods(HasMode[Mode]):
         on_progress: Listener | None = None,
     ) -> Any:
         """The derivative of each argument's gradient along a tangent per input. None is zero."""
-        inputs = _listed(inputs, "inputs")
+        inputs, how = _listed(inputs, "inputs"), How(is_train, seed, on_progress)
         fields = {"tangents": _listed(tangents, "tangents"), **_weighted(wrt, out_grads)}
-        return one_or_tuple((await self._derive("hvp", inputs, on_progress, is_train, seed, **fields))[1])
+        return one_or_tuple((await self._derive("hvp", inputs, how, **fields))[1])
 
     @in_mode
     async def jacobian(
@@ -204,7 +192,8 @@ class OperatorMethods(HasMode[Mode]):
         on_progress: Listener | None = None,
     ) -> Blocks:
         """By output and then by argument, an array of the output's shape followed by the argument's."""
-        return dict((await self._derive("jacobian", inputs, on_progress, is_train, seed, wrt=_names(wrt)))[1])
+        _, blocks = await self._derive("jacobian", inputs, How(is_train, seed, on_progress), wrt=_names(wrt))
+        return dict(blocks)
 
     @in_mode
     async def hessian(
@@ -217,8 +206,9 @@ class OperatorMethods(HasMode[Mode]):
         on_progress: Listener | None = None,
     ) -> Blocks:
         """By two arguments, an array of the first's shape followed by the second's."""
-        fields = _weighted(wrt, out_grads)
-        return dict((await self._derive("hessian", inputs, on_progress, is_train, seed, **fields))[1])
+        how = How(is_train, seed, on_progress)
+        _, blocks = await self._derive("hessian", inputs, how, **_weighted(wrt, out_grads))
+        return dict(blocks)
 
 
 class GraphMethods(HasMode[Mode]):
@@ -253,7 +243,7 @@ class GraphMethods(HasMode[Mode]):
         **named: Any,
     ) -> Any:
         """A call for each row of the inputs outside `shared`, with the outputs stacked."""
-        given = _inputs(inputs, named)
+        given: dict[str, Any] = _inputs(inputs, named)
         fields = {"mapped": all_but([*given], _names(shared) or ()), **_mode(outputs, is_train, seed)}
         return one_or_tuple((await self.execute(given, on_progress, "forward", **fields)).outputs)
 
@@ -274,8 +264,8 @@ class GraphMethods(HasMode[Mode]):
         That function keeps this call's mode and seed, and fails if a stored graph or a plugin is replaced.
         """
         # Backward reads the inputs, and by then the caller may have put the next batch into them.
-        given, names = copy.deepcopy(_inputs(inputs, named)), _names(wrt)
-        mode = _mode(outputs, is_train, seed)
+        given: dict[str, Any] = copy.deepcopy(_inputs(inputs, named))
+        names, mode = _names(wrt), _mode(outputs, is_train, seed)
         forward, rest = await self._vjp(given, [*given] if names is None else names, **mode)
         return one_or_tuple(forward.outputs), BackwardFunction(self.mode, forward, rest)
 
