@@ -1,11 +1,13 @@
 """Holding a traced function to NumPy's values and dtypes, to finite differences, and to its own shapes."""
 
 import itertools
+import re
 import warnings
 
 import numpy as np
 
 import opserve
+from opserve.composites.traced import why_by_value
 from opserve.graph.runner import GraphRunner
 from opserve.runtime.cuda.device import Gpu
 from tests.core.stand_in_gpu import ON_REAL_GPU, StandInDriver
@@ -109,6 +111,7 @@ def check(function, *inputs, gradient=True, unknown_shapes=False):
     want = numpys(function, inputs)
     graph = traced(function, len(inputs), len(want))
     model = opserve.compile(graph, threads=1)
+    assert why_by_value(graph.outputs[0].node.bind(), inputs) == ""
     assert_same(several(model(**named(inputs))), want)
     on_gpu = on_stand_in_gpu(graph)
     assert_same(several(on_gpu(**named(inputs))), want)
@@ -117,6 +120,18 @@ def check(function, *inputs, gradient=True, unknown_shapes=False):
         assert_gradients(model, function, inputs)
         assert_gradients(on_gpu, function, inputs)
         check_new_transforms(model, graph.outputs[0].node.bind(), [*map(widened, inputs)])
+
+
+def check_by_value(function, *inputs, reason, gradient=True):
+    """It isn't compiled, for this reason, and still has NumPy's result and the gradient of its path."""
+    inputs = [*map(np.asarray, inputs)]
+    want = numpys(function, inputs)
+    graph = traced(function, len(inputs), len(want))
+    model = opserve.compile(graph, threads=1)
+    assert re.search(reason, told := why_by_value(graph.outputs[0].node.bind(), inputs)), told
+    assert_same(several(model(**named(inputs))), want)
+    if gradient:
+        assert_gradients(model, function, inputs)
 
 
 def through_onnx(graph, inputs, folder, named_sizes=()):

@@ -11,7 +11,7 @@ from scipy.special import logsumexp
 
 import opserve
 from opserve.tracing.stand_in import FUNCTIONS
-from tests.tracing.compare import check, floats, traced
+from tests.tracing.compare import check, check_by_value, floats, traced
 
 X, Y = floats(5, 4, low=-2, high=2), floats(5, 4, seed=1)
 N = np.random.default_rng(0).integers(0, 4, (5, 4), "int32")
@@ -389,18 +389,13 @@ def test_every_function_of_these_families_has_a_case():
 @pytest.mark.parametrize(
     ("function", "message"),
     [
-        (lambda x: np.pad(x, 1, "linear_ramp"), "may be constant"),
         (lambda x: np.pad(x, -1), "negative"),
         (lambda x: np.split(x, 3), "multiple of 3"),
-        (lambda x: np.quantile(x, 0.5, method="hazen"), "may be linear"),
         (lambda x: np.quantile(x, x.max()), "indices"),
-        (lambda x: np.histogram(x, "auto")[0], "number of bins"),
         (lambda x: np.bincount(x[0].astype(int) - 5, minlength=9), "indices"),
         (lambda x: np.repeat(x, (x[:, 0] * 0).astype(int) - 1, 0), "negative"),
         (lambda x: np.nanargmax(x * np.nan), "indices"),
-        (lambda x: np.add.at(x.astype(int), [0], 0.5), "rounds each step"),
         (lambda x: x.diagonal().fill(0), "read-only"),
-        (lambda x: __import__("scipy.special").special.softmax(x), "imports it"),
     ],
 )
 def test_bad_input(function, message):
@@ -408,6 +403,15 @@ def test_bad_input(function, message):
         opserve.compile(traced(function))(x0=X)
 
 
-def test_ravel_of_a_column_is_not_taken_for_a_view():
-    with pytest.raises(opserve.OpserveError, match="may or may not share memory"):
-        opserve.compile(traced(lambda x: changed(x, lambda z: z.T[0].ravel().fill(0))))(x0=X)
+@pytest.mark.parametrize(
+    ("function", "reason"),
+    [
+        (lambda x: np.pad(x, 1, "linear_ramp"), "may be constant"),
+        (lambda x: np.quantile(x, 0.5, method="hazen"), "may be linear"),
+        (lambda x: np.histogram(x, "auto")[0], "number of bins"),
+        (lambda x: changed(x.astype(int), lambda z: np.add.at(z, [0], 0.5)), "rounds each step"),
+        (lambda x: changed(x, lambda z: z.T[0].ravel().fill(0)), "may or may not share memory"),
+    ],
+)
+def test_what_has_no_trace_runs_by_value(function, reason):
+    check_by_value(function, X, reason=reason, gradient=False)

@@ -1,15 +1,10 @@
 """A traced function as an operator: alone, on a server, in graphs, and when it can't be traced."""
 
-import math
-import random
-
 import numpy as np
 import pytest
-import scipy.linalg
 
 import opserve
 from opserve.api.models import read_model
-from opserve.base.limits import limits
 from opserve.dialects.mxnet.files.symbol import write_symbol
 from opserve.graph.runner import run_graph
 from opserve.testing import check_op
@@ -20,85 +15,11 @@ from tests.tracing.compare import assert_same, check, floats, traced
 X = floats(5, 4)
 
 
-def into_zeros(x):
-    result = np.zeros(x.shape)
-    result[0] = x[0]
-    return result
-
-
-def into_an_element(x):
-    result = np.zeros(3)
-    result[0] = x[0, 0]
-    return result
-
-
-def adding_to_zeros(x):
-    total = np.zeros(4)
-    total += x[0]
-    return total
-
-
-def swallowing(x):
-    try:
-        return x * float(x.sum())
-    except Exception:
-        return x
-
-
-def through_a_doubtful_reshape(x):
-    flat = x.T.reshape(-1)
-    flat += 1
-    return x
-
-
-@pytest.mark.parametrize(
-    ("function", "told"),
-    [
-        (lambda x: x if x.sum() > 0 else -x, r"x.sum\(\) > 0.*a branch on values.*np.where"),
-        (lambda x: float(x[0, 0]), r"float\(x\[0, 0\]\).*Python number"),
-        (lambda x: math.sin(x[0, 0]), "math's functions"),
-        (lambda x: np.asarray(x), r"np.asarray\(x\).*needs no conversion"),
-        (lambda x: np.arange(9)[x.astype(int)], r"opserve.constant\(table\)"),
-        (lambda x: x[: x.astype(int)[0, 0]], "make a size a kwarg"),
-        (lambda x: np.unpackbits(x), "numpy.unpackbits can't be traced"),
-        (lambda x: scipy.linalg.expm(x[1:]), r"expm\(x"),
-        (lambda x: np.reshape(x, -1, order="A"), "order='A'"),
-        (lambda x: np.exp(x, subok=False), "subok= of np.exp"),
-        (lambda x: x.tobytes(), "the attribute .tobytes"),
-        (lambda x: x + np.random.rand(4), "opserve.Random"),  # noqa: NPY002
-        (lambda x: x + (np.random.rand() < 1e-9), "opserve.Random"),  # noqa: NPY002
-        (lambda x: x * random.random(), "opserve.Random"),
-        (lambda x: x + np.random.default_rng().normal(size=4), "opserve.Random"),
-        (lambda x: opserve.get_op("Dropout")(x, mode="always"), "Dropout, which is random"),
-        (lambda x: sum(x[0] for _ in range(len(x[x > 1]))), "a size can't be used as a number"),
-        (into_zeros, r"result\[0\] = x\[0\].*np.zeros_like"),
-        (into_an_element, r"result\[0\] = x\[0, 0\].*np.zeros_like"),
-        (adding_to_zeros, r"total \+= x\[0\].*total = total \+ x"),
-        (swallowing, "Python number"),
-        (through_a_doubtful_reshape, r"add .copy\(\)"),
-    ],
-)
-def test_what_cannot_be_traced_is_told_with_its_line_and_its_cure(function, told):
-    with pytest.raises(opserve.PluginFailed, match=told) as caught:
-        opserve.compile(traced(function))(x0=X)
-    assert "test_operators.py:" in str(caught.value)
-
-
 def test_inputs_that_do_not_fit_are_the_callers_fault():
     with pytest.raises(opserve.ShapeMismatch, match="inner sizes"):
         opserve.compile(traced(lambda x: x @ x))(x0=X)
     with pytest.raises(opserve.InvalidInput, match="must lie from -5 to 4, got 5"):
         opserve.compile(traced(lambda x, rows: x[rows], 2))(x0=X, x1=np.array([5]))
-
-
-def test_a_loop_that_unrolls_too_far_says_so(monkeypatch):
-    def endless(x):
-        while True:
-            x = x + 1
-
-    monkeypatch.setattr(limits, "nodes", 300)
-    with pytest.raises(opserve.TooLarge, match=r"x = x \+ 1.*a Python loop is unrolled"):
-        opserve.compile(traced(endless))(x0=X)
 
 
 def test_on_every_route(client):

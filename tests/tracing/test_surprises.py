@@ -1,4 +1,4 @@
-"""What a trace can't see is refused, and never answered otherwise than NumPy would."""
+"""What a trace can't see runs by value, and is never answered otherwise than NumPy would."""
 
 import numpy as np
 import pytest
@@ -6,7 +6,7 @@ import pytest
 import opserve
 from opserve.base.errors import InvalidGraph, PluginFailed
 from opserve.operators.call import Call
-from tests.tracing.compare import traced
+from tests.tracing.compare import check_by_value, traced
 
 X = np.array([1.0, 2.0, 3.0])
 
@@ -24,9 +24,8 @@ def run(function):
         lambda x: np.argwhere(x > 2).squeeze(),
     ],
 )
-def test_a_branch_on_a_size_that_depends_on_values_is_refused(function):
-    with pytest.raises(PluginFailed, match=r"test_surprises.py.*a size can't be used as a number"):
-        run(function)
+def test_a_branch_on_a_size_that_depends_on_values_runs_by_value(function):
+    check_by_value(function, X, reason=r"test_surprises.py.*a size can't be used as a number", gradient=False)
 
 
 def test_a_named_size_is_not_taken_to_differ_from_a_number(tmp_path):
@@ -48,21 +47,24 @@ def test_a_guard_against_empty_input_becomes_a_constraint():
     assert (str(inferred.outputs), inferred.constraints) == ("[(N,)]", ["N >= 1"])
 
 
-@pytest.mark.parametrize("name", ["flat", "real", "imag", "shape", "dtype", "strides"])
-def test_assigning_to_an_attribute_is_refused(name):
-    with pytest.raises(PluginFailed, match=f"assigning to .{name} can't be traced"):
-        run(lambda x: setattr(x, name, 0) or x)
+def test_assigning_to_an_attribute_runs_by_value():
+    def reshaped(x):
+        x.shape = 3, 1
+        return x
+
+    check_by_value(reshaped, X, reason="assigning to .shape", gradient=False)
 
 
-@pytest.mark.parametrize("constant", [np.ma.array(X, mask=[0, 1, 0]), X[None].view(np.matrix)])
-def test_a_constant_with_its_own_arithmetic_is_refused(constant):
-    with pytest.raises(PluginFailed, match=f"a {type(constant).__name__} can't be traced"):
-        run(lambda x: (x * constant).sum())
+@pytest.mark.parametrize("constant", [np.ma.array(X, mask=[0, 1, 0]), X[:, None].view(np.matrix)])
+def test_a_constant_with_its_own_arithmetic_runs_by_value(constant):
+    check_by_value(
+        lambda x: (x * constant).sum(), X, reason=f"a {type(constant).__name__} can't", gradient=False
+    )
 
 
-@pytest.mark.parametrize(("function", "what"), [(lambda x: None, "None"), (lambda x: {"y": x}, "a dict")])
+@pytest.mark.parametrize(("function", "what"), [(lambda x: None, "NoneType"), (lambda x: {"y": x}, "dict")])
 def test_a_result_that_is_no_array_is_named(function, what):
-    with pytest.raises(PluginFailed, match=f"{what} in place of an array"):
+    with pytest.raises(PluginFailed, match=f"must be an array.*got {what}"):
         run(function)
 
 

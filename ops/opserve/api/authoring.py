@@ -4,13 +4,17 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any, Literal, TypedDict, Unpack, overload
 
+import numpy as np
+
 from opserve.base.errors import unknown_name
 from opserve.composites.traced import TracedOperator
 from opserve.operators.call import call_operator
 from opserve.operators.function import FunctionOperator
 from opserve.operators.own import OwnOperator
 from opserve.operators.registry import registry
-from opserve.tracing.stand_in import as_stand_in
+from opserve.program.routines import Live
+from opserve.tracing.python.captures import promised
+from opserve.tracing.stand_in import StandIn, as_stand_in, is_stand_in
 from opserve.tracing.trace import is_tracing
 
 
@@ -67,5 +71,10 @@ def get_op(name: str) -> Callable[..., Any]:
 
 
 def constant(array: Any) -> Any:
-    """In a traced function, the array as a stand-in, which traced values can index. Elsewhere, the array."""
+    """Promise that a captured array won't change, so that a traced function may fold and pack it. Gives it back."""
+    source = array.symbol.source if is_stand_in(array) else None
+    if source and isinstance(source.call, Live):
+        return StandIn.of_array(source.call.array)
+    if type(array) is np.ndarray:
+        promised[id(array)] = array
     return as_stand_in(array) if is_tracing() else array

@@ -1,23 +1,37 @@
-"""What `@op(trace=True)` makes of a user's function."""
+"""What `@op(trace=True)` makes of a user's function: a program if it can be traced, and else one step."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Hashable, Sequence
 from typing import Any
 
-from opserve.base.arrays import Array, is_text
-from opserve.base.errors import OpserveError
+import numpy as np
+
+from opserve.base.arrays import Array
+from opserve.base.errors import PluginFailed, note_fallback
+from opserve.base.limits import limits
 from opserve.base.progress import Progress
-from opserve.base.text import refusal_of_text
 from opserve.composites.base import Composite, FunctionComposite
+from opserve.composites.by_value import ByValue
+from opserve.expr.nodes import Undecidable
 from opserve.operators.base import EnvArguments
-from opserve.operators.function import FunctionOperator
+from opserve.operators.call import Call
+from opserve.operators.function import FunctionOperator, as_list
 from opserve.operators.resources import Random, TempSpace
-from opserve.program.form import Symbol
-from opserve.tracing.expansion import Expansion
-from opserve.tracing.stand_in import StandIn
-from opserve.tracing.trace import Untraceable
-from opserve.tracing.user_code import definition_of, trace_users_code
+from opserve.operators.solver import Solver
+from opserve.program.form import Program, Symbol, new_step
+from opserve.tracing.draws import Draws
+from opserve.tracing.expansion import Expansion, purpose
+from opserve.tracing.owners import definition_of
+from opserve.tracing.python.barring import barred
+from opserve.tracing.python.captures import Captures
+from opserve.tracing.python.following import Following
+from opserve.tracing.stand_in import StandIn, as_stand_in, is_traced
+from opserve.tracing.trace import TooLong, Trace, Untraceable, current_trace, following
+from opserve.tracing.user_code import trace_users_code
 
 _SETTINGS_KEPT = 1024
+_QUICK_STEPS = 4000  # a longer trace takes more time to compile than most calls of it would ever save
+# What it has captured may change now and then. If it does so in most calls, tracing again each time is no use.
+_CHANGE, _RESTLESS = 16, 128
 
 
 class TracedOperator(FunctionComposite):
@@ -33,6 +47,8 @@ class TracedOperator(FunctionComposite):
                 "report; call it from an untraced operator that has"
             )
         self._found_pure: set[Any] = set()  # under these kwargs and modes
+        self._captures: Captures | None = None
+        self._changes = self._unrest = 0
 
     @property
     def differentiates_expansion(self) -> bool:  # type: ignore[override]
@@ -41,32 +57,74 @@ class TracedOperator(FunctionComposite):
     def inlines(self, env: EnvArguments) -> bool:
         return not self._gradients and super().inlines(env)
 
-    def run_body(self, env: EnvArguments, inputs: Sequence[Any]) -> list[StandIn]:
-        return self._results(self._forward.function, env, inputs)
+    def generation(self) -> Hashable:  # type: ignore[override]
+        if self._captures and (not self._captures.is_complete or self._captures.hold()):
+            self._unrest = max(self._unrest - 1, 0)
+        else:
+            self._captures, self._changes = Captures(self.function), self._changes + 1
+            self._unrest = min(self._unrest + _CHANGE, 2 * _RESTLESS)
+        return self._changes if self._unrest <= _RESTLESS else None
 
-    def _results(self, code: Callable[..., Any], env: EnvArguments, inputs: Sequence[Any]) -> list[StandIn]:
-        results = zip(self.checked(env, self.call_function(code, env, inputs)), self._dtypes, strict=True)
-        return [x if dtype is None else x.astype(dtype, copy=False) for x, dtype in results]
+    def results_of(self, function: Callable[..., Any], env: EnvArguments, inputs: Sequence[Any]) -> list[Any]:
+        """Call it, or its followed copy, on arrays or stand-ins."""
+        values = self._by_parameter(env, inputs)
+        values = {name: Draws() for name, kind in self._schema.resources.items() if kind is Random} | values
+        result = self._forward.calling(function)(env.kwargs, values)
+        results = [result] if type(result) is list and len(self._outputs) == 1 else as_list(result)
+        if len(results) != len(self._outputs):
+            raise PluginFailed(f"returned {len(results)} result(s) for the outputs {self._outputs}")
+        return [
+            x if dtype is None else (as_stand_in if is_traced(x) else np.asarray)(x).astype(dtype, copy=False)
+            for x, dtype in zip(results, self._dtypes, strict=True)
+        ]
+
+    def run_body(self, env: EnvArguments, inputs: Sequence[Any]) -> list[StandIn]:
+        user = following() or Following(current_trace(), None)
+        user.include(self.function)
+        return [*map(as_stand_in, self.results_of(user.call(self.function), env, inputs))]
 
     def expand(self, env: EnvArguments, inputs: Sequence[Symbol | None]) -> Expansion:
-        def attempt(code: Callable[..., Any]) -> Expansion:
-            return self.expand_with(lambda env, tensors: self._results(code, env, tensors), env, inputs)
+        try:
+            return self._traced(env, inputs)
+        except (Untraceable, TooLong) as refusal:
+            note_fallback(f"{self.name} runs by value", str(refusal))
+            call = Call(ByValue(env.call, str(refusal)), {}, is_train=env.is_train)  # type: ignore[attr-defined]
+            step = new_step(call, inputs, [Symbol(None, None)] * len(call.outputs), None)
+            named = {str(place): x for place, x in enumerate(inputs) if x is not None}
+            return Expansion([*inputs], Program(named, [step], step.outputs), reason=str(refusal))
+
+    def _traced(self, env: EnvArguments, inputs: Sequence[Symbol | None]) -> Expansion:
+        place, generation, captures = definition_of(self.function), self.generation(), self._captures
+        assert captures is not None
+        if generation is None or not captures.is_complete:
+            problem = (
+                "changes from call to call" if captures.is_complete else "is too much to compare at each call"
+            )
+            raise Untraceable(f"{place}: what it has captured {problem}")
+
+        def attempt() -> Expansion:
+            most = min(_QUICK_STEPS, limits.nodes) if purpose.get() == "run" else limits.nodes
+            with Trace(env.is_train, most_steps=most) as trace:
+                user = Following(trace, captures, reads_live=purpose.get() != "export")
+                tensors = [symbol and StandIn.of_input(symbol) for symbol in inputs]
+                try:
+                    results = barred(inputs, self.run_body(env, tensors))
+                except Undecidable:
+                    if not (expansion := Expansion.of(trace, inputs, None)).wanted:
+                        raise
+                    return expansion
+                user.finish()
+                states = tensors[len(self.list_arguments(env)) :]
+                return Expansion.of(trace, inputs, [x.symbol for x in (*results, *states) if x is not None])
 
         settings = hash((repr(env.kwargs), env.is_train))
-        try:
-            expansion = trace_users_code(
-                self._forward.function, attempt, inputs, settings not in self._found_pure
-            )
-        except OpserveError as error:  # all that it can do with text is pass it to an untraced operator
-            if any(map(is_text, dtypes := [None if x is None else x.dtype for x in inputs])):
-                names = [*self.list_arguments(env), *self.list_auxiliary_states(env)]
-                raise refusal_of_text(names, dtypes, error) from error
-            raise
+        expansion = trace_users_code(self.function, attempt, inputs, settings not in self._found_pure)
+        if not captures.hold():
+            raise Untraceable(f"{place}: it changes what it has captured")
         drawing = [x.call.operator.name for x in expansion.steps if x.call.is_random]
         if drawing and Random not in self.list_resources(env):
             raise Untraceable(
-                f"{definition_of(self._forward.function)}: it calls {drawing[0]}, which is random; "
-                "give it `*, rng: opserve.Random`"
+                f"{place}: it calls {drawing[0]}, which is random; give it `*, rng: opserve.Random`"
             )
         if expansion.outputs is not None and len(self._found_pure) < _SETTINGS_KEPT:
             self._found_pure.add(settings)
@@ -79,3 +137,11 @@ class TracedOperator(FunctionComposite):
     def backward(self, env: EnvArguments, *tensors: Sequence[Array]) -> Sequence[Array | None]:
         base: Any = FunctionOperator if self._gradients else Composite
         return base.backward(self, env, *tensors)  # type: ignore[no-any-return]
+
+
+def why_by_value(call: Call, inputs: Sequence[Any]) -> str:
+    """For a traced operator on inputs of these shapes and dtypes: empty if it is compiled whole."""
+    assert isinstance(call.own, TracedOperator)
+    with Solver() as solver:
+        symbols = [None if x is None else Symbol(solver.take(x.shape), x.dtype) for x in inputs]
+        return call.guard(call.own.expand, call.env, symbols).reason

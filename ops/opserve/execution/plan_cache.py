@@ -2,9 +2,10 @@
 
 import threading
 from collections import Counter
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Mapping
 from typing import Any, NamedTuple
 
+from opserve.base.arrays import Array
 from opserve.base.budget import Cache, Cost
 from opserve.execution.stages import Stage
 
@@ -24,6 +25,10 @@ class Planned(NamedTuple):
     plan: Any  # None for the last stage of a derivative, which runs only once it is transformed
     is_random: bool
     states: list[str]  # whose values end its results
+    live: Mapping[str, Array] = {}  # further inputs of the plan
+
+    def given(self, tensors: Mapping[str, Array]) -> Mapping[str, Array]:
+        return {**tensors, **self.live} if self.live else tensors
 
     def cost(self) -> Cost:
         steps = len(self.stage.whole.steps) + (len(self.plan.program.steps) if self.plan else 0)

@@ -1,17 +1,30 @@
 """A graph or an operator at some inputs, and every derivative that can be asked for there."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import replace
+from functools import wraps
 from typing import Any
 
 from opserve.base.arrays import Array
 from opserve.base.errors import InvalidInput, unknown_name
 from opserve.execution import matrices
 from opserve.execution.question import Question
+from opserve.execution.recordings import Recordings
 from opserve.execution.rows import Rows
 from opserve.execution.runner import Profile, Request, Runner, Vet, accept
 from opserve.operators.differences import is_floating
+from opserve.operators.function import F
 from opserve.wire.calling import Named, Names, Outcome
+
+
+def _recorded(method: F) -> F:
+    @wraps(method)
+    def call(point: Any, *arguments: Any, **options: Any) -> Any:
+        with point._recordings:  # noqa: SLF001
+            return method(point, *arguments, **options)
+
+    return call  # type: ignore[return-value]
 
 
 class Point:
@@ -36,6 +49,7 @@ class Point:
         self._has_rows = mapped is not None or seeds is not None
         self._rows = Rows(self._inputs, mapped or (), seed, seeds) if self._has_rows else None
         self._profile: Profile = [] if profile else None
+        self._recordings = Recordings()
 
     def forward(self) -> Outcome:
         if self._has_rows:
@@ -51,7 +65,9 @@ class Point:
             question.backward(names, out_grads, self._has_rows)
             return question if with_outputs else question.last(len(names), with_states=True)
 
-        outcome = self._answer(names, True, ask)
+        # A backward on its own comes after a forward that another request has run.
+        with self._recordings if with_outputs or self._recordings.is_replaying else nullcontext():
+            outcome = self._answer(names, True, ask)
         count = len(outcome.outputs) - len(names)
         outcome.grads = dict(zip(names, outcome.outputs[count:], strict=True))
         del outcome.outputs[count:]
@@ -60,8 +76,10 @@ class Point:
     def vjp(self, wrt: Sequence[str]) -> tuple[Outcome, Callable[[Sequence[Any]], Outcome]]:
         """Forward, and a function for backward. Where it can, that goes on from what forward has left."""
         names = self._known(wrt)
-        pause = self._runner.pause(self._inputs, self._request(names, True), self._seed)
-        forward = pause.forward if pause else self.forward()
+        with self._recordings:
+            pause = self._runner.pause(self._inputs, self._request(names, True), self._seed)
+            forward = pause.forward if pause else self.forward()
+        self._recordings.is_replaying = True
         self._seed, unused = forward.seed, [pause] if pause else []  # backward overwrites what is left
 
         def backward(out_grads: Sequence[Any]) -> Outcome:
@@ -70,12 +88,14 @@ class Point:
                 and unused
                 and [x if x is None else (x.shape, x.dtype) for x in out_grads] == pause.specs
             ):
-                outcome = unused.pop().resume([x for x in out_grads if x is not None])
+                with self._recordings:
+                    outcome = unused.pop().resume([x for x in out_grads if x is not None])
                 return replace(outcome, grads=dict(zip(names, outcome.outputs, strict=True)))
             return self.grad(names, out_grads, with_outputs=False)
 
         return forward, backward
 
+    @_recorded
     def jvp(self, tangents: Named, second_tangents: Named | None = None) -> Outcome:
         """`tangents` has one for each output, and None for one that isn't floating.
 
@@ -95,6 +115,7 @@ class Point:
         del outcome.outputs[count:]
         return outcome
 
+    @_recorded
     def hvp(self, tangents: Named, wrt: Names, out_grads: Sequence[Any] | None) -> Outcome:
         """The derivative of each gradient along the tangents."""
         names = self._known(wrt)
@@ -106,10 +127,12 @@ class Point:
         outcome = self._answer(self._known([*names, *tangents], "tangents"), True, ask)
         return replace(outcome, outputs=[], hvp=dict(zip(names, outcome.outputs, strict=True)))
 
+    @_recorded
     def jacobian(self, wrt: Names) -> Outcome:
         names = tuple(name for name in self._known(wrt) if is_floating(self._tensors[name]))
         return matrices.jacobian(self._question(names, False, {}, self._seed), names, self._vet)
 
+    @_recorded
     def hessian(self, wrt: Names, out_grads: Sequence[Any] | None) -> Outcome:
         names = tuple(name for name in self._known(wrt) if is_floating(self._tensors[name]))
         return matrices.hessian(self._question(names, True, {}, self._seed), names, out_grads, self._vet)

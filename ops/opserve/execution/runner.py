@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from opserve.base.arrays import Array, DType, shown
@@ -15,7 +15,8 @@ from opserve.execution.stages import CallStage, Stage
 from opserve.operators.call import Call
 from opserve.operators.resources import choose_seed
 from opserve.program.form import Program
-from opserve.program.routines import paused
+from opserve.program.routines import paused, with_live_inputs
+from opserve.tracing.expansion import meant_to
 from opserve.transforms import derivatives, mapping  # noqa: F401 (they register their links)
 from opserve.transforms.chain import Chain, Pick, Vjp, transformed
 from opserve.transforms.quantizing import straight_through
@@ -53,6 +54,7 @@ class Request(NamedTuple):
     is_train: bool = False
     wrt: tuple[str, ...] | None = None  # for a transform, what it differentiates by; their values aren't used
     has_backward: bool = False  # whether a loss head reads its label
+    generations: tuple[Hashable, ...] = ()  # of what its traced operators have captured
 
 
 class Reached(NamedTuple):
@@ -87,6 +89,7 @@ class Runner:
     """A subclass makes the first stage. Safe to call from several threads."""
 
     variables: Mapping[str, DType | None] = {}  # each with the dtype that it is meant to have
+    _watched: Sequence[Any] = ()  # the operators that have a `generation`
 
     def __init__(self, backend: Backend, parameters: Mapping[str, Array]) -> None:
         self._backend, self.parameters, self.plans = backend, parameters, PlanCache()
@@ -119,10 +122,19 @@ class Runner:
 
     def begin(self, inputs: Mapping[str, Array], request: Request, vet: Vet = accept) -> Planned:
         """The first stage. Nothing runs."""
-        return self.plans.find(
-            _key(inputs, request),
-            lambda: self._forward(self._first_stage(inputs, request), inputs, request, vet),
+        request = self._as_of_now(request)
+        return self.plans.find(_key(inputs, request), lambda: self._first(inputs, request, vet))
+
+    def _as_of_now(self, request: Request) -> Request:
+        return (
+            request._replace(generations=tuple([x.generation() for x in self._watched]))
+            if self._watched
+            else request
         )
+
+    def _first(self, inputs: Mapping[str, Array], request: Request, vet: Vet = accept) -> Planned:
+        with meant_to("derive" if request.wrt else "run"):
+            return self._forward(self._first_stage(inputs, request), inputs, request, vet)
 
     def reach(
         self,
@@ -139,7 +151,7 @@ class Runner:
                 seed = used = choose_seed(seed)
             if (stage := planned.stage).is_last:
                 return Reached(planned, tensors, used)
-            results = self._backend.run(planned.plan, tensors, used, profile)
+            results = self._backend.run(planned.plan, planned.given(tensors), used, profile)
             tensors = {**tensors, **dict(zip(stage.handed_on, results, strict=True))}
             planned = self._next_stage(stage, results, inputs, request, vet)
 
@@ -148,7 +160,8 @@ class Runner:
         kind = (stage, *((x.shape, x.tobytes()) for x in wanted.values()))
 
         def trace(tensors: Sequence[Any]) -> Stage:
-            return stage.after([wanted.get(place, x) for place, x in enumerate(tensors)])
+            with meant_to("derive" if rest[1].wrt else "run"):
+                return stage.after([wanted.get(place, x) for place, x in enumerate(tensors)])
 
         key = (kind, signature(results))
         return self.plans.find(key, lambda: self._forward(self._traced(kind, results, trace), *rest))
@@ -162,7 +175,8 @@ class Runner:
 
     def _planned(self, stage: Stage, program: Program, inputs: Mapping[str, Array]) -> Planned:
         fixed = {name: array for name, array in self.parameters.items() if name not in inputs}
-        return Planned(stage, self._backend.plan(program, fixed), program.is_random, [*program.states])
+        program, live = with_live_inputs(program)
+        return Planned(stage, self._backend.plan(program, fixed), program.is_random, [*program.states], live)
 
     def derive(
         self,
@@ -195,10 +209,8 @@ class Runner:
     def pause(self, inputs: Mapping[str, Array], request: Request, seed: int | None) -> Pause | None:
         """Forward, in a plan that goes on to backward. None if there is no such plan on this device."""
         backend, wrt = self._pausing, request.wrt or ()
-
-        def first() -> Planned:
-            return self._forward(self._first_stage(inputs, request), inputs, request, accept)
-
+        request = self._as_of_now(request)
+        first = partial(self._first, inputs, request)
         if backend is None or self._unless_refused(_key(inputs, request), first) is None:
             return None
         (stage, *_), tensors, seed = self.reach(inputs, request, seed)
@@ -218,7 +230,7 @@ class Runner:
 
         if (planned := self._unless_refused((stage, wrt), make)) is None:
             return None
-        results, resume = backend.run_to_pause(planned.plan, tensors, seed)
+        results, resume = backend.run_to_pause(planned.plan, planned.given(tensors), seed)
         forward = self._outcome(planned, tensors, results, seed)
         return Pause(forward, specs, lambda grads: self._outcome(planned, tensors, resume(grads), seed))
 
@@ -241,7 +253,7 @@ class Runner:
 
     def _finish(self, reached: Reached, profile: Profile) -> Outcome:
         planned, tensors, seed = reached
-        results = self._backend.run(planned.plan, tensors, seed, profile)
+        results = self._backend.run(planned.plan, planned.given(tensors), seed, profile)
         return self._outcome(planned, tensors, results, seed, profile)
 
     def _outcome(
@@ -266,6 +278,7 @@ class CallRunner(Runner):
     def __init__(self, call: Call, backend: Backend, expands: bool) -> None:
         super().__init__(backend, {})
         self.call, self._expands = call, expands
+        self._watched = [call.own] if call.own.generation else []
 
     def _first_stage(self, inputs: Mapping[str, Array], request: Request) -> Stage:
         return CallStage(self.call, inputs, self._expands, request.wrt is not None)

@@ -12,6 +12,7 @@ from opserve.graph.containers import require_tensors
 from opserve.graph.general import GeneralStages
 from opserve.graph.graph import Graph
 from opserve.graph.interface import input_dtypes
+from opserve.graph.nodes import with_inner
 from opserve.graph.stages import GraphStage
 
 
@@ -20,6 +21,8 @@ class GraphRunner(Runner):
         """An inner graph is an operator's, and may give it sequences and optionals."""
         self.graph, self._is_inner, self._general = graph.copy(), is_inner, GeneralStages()
         super().__init__(backend, self.graph.parameters())
+        operators = (node.call.own for node in with_inner(self.graph.nodes) if node.call)
+        self._watched = [*dict.fromkeys(x for x in operators if x.generation)]
 
     @cached_property
     def variables(self) -> dict[str, DType | None]:  # type: ignore[override]

@@ -18,9 +18,12 @@ from opserve.operators.shapes import Hole, Shape
 from opserve.operators.solver import Solver
 from opserve.program.form import Step, Symbol
 from opserve.tracing.expansion import Expansion
+from opserve.tracing.owners import definition_of
+from opserve.tracing.python.barring import barred
+from opserve.tracing.python.following import Following
 from opserve.tracing.stand_in import StandIn, as_stand_in
 from opserve.tracing.trace import Trace, Untraceable
-from opserve.tracing.user_code import definition_of, trace_users_code
+from opserve.tracing.user_code import trace_users_code
 from opserve.wire.calling import one_or_tuple
 
 
@@ -74,10 +77,12 @@ def add_trace(
     def traced(shapes: Sequence[Any]) -> Expansion:
         inputs = [Symbol(shape, spec.dtype) for shape, spec in zip(shapes, specs, strict=True)]
 
-        def attempt(code: Callable[..., Any]) -> Expansion:
+        def attempt() -> Expansion:
             with Trace() as trace:
+                code = Following(trace, None).call(function)
                 results = as_list(code(*(StandIn.of_input(symbol) for symbol in inputs), **kwargs))
-                return Expansion.of(trace, inputs, [as_stand_in(result).symbol for result in results])
+                outputs = barred(inputs, [*map(as_stand_in, results)])
+                return Expansion.of(trace, inputs, [x.symbol for x in outputs])
 
         with Solver(is_cautious=True):
             expansion = trace_users_code(function, attempt, inputs, is_first=True)

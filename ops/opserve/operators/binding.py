@@ -205,7 +205,9 @@ class Binding:
 
     def expect(self, inputs: Sequence[Any]) -> list[Spec]:
         """The outputs that these inputs (tensors or specs) will give. Raises if they don't fit."""
-        key = tuple([None if x is None else (x.shape, x.dtype) for x in inputs])
+        key: Any = tuple([None if x is None else (x.shape, x.dtype) for x in inputs])
+        if self.own.generation:
+            key += (self.own.generation(),)
         if (specs := self._signatures.get(key)) is None:
             inputs = self.guard(self.complete, inputs)
             shapes = [None if x is None else x.shape for x in inputs]

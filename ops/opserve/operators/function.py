@@ -44,6 +44,7 @@ class FunctionOperator(OwnOperator):
         outputs: str | Sequence[str] = "output",
         dtypes: Any = None,
     ) -> None:
+        self.function = function
         self.name, self.__doc__ = name, inspect.getdoc(function) or ""
         self._outputs = [outputs] if isinstance(outputs, str) else list(outputs)
         self._gradients: list[Gradient] = []

@@ -1,6 +1,6 @@
 """What our own kinds of operator tell the engine, beyond the public `Operator`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Literal, TypeAlias
 
@@ -44,6 +44,8 @@ class OwnOperator(Operator):
     trusted = False  # our own code: its exceptions blame the input, and it leaves its inputs alone
     backward_follows_forward = False  # whether backward must see the states as forward left them
     traits = NO_TRAITS
+    # If what it does hangs on more than its kwargs and inputs: gives a value that changes whenever that does.
+    generation: Callable[[], Hashable] | None = None
 
     def __call__(self, *inputs: Any, is_train: bool | None = None, **kwargs: Any) -> Any:
         from opserve.operators.call import call_operator  # `Call` is written in terms of this class

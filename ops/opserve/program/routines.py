@@ -49,6 +49,28 @@ class Routine(Call):
         raise NotImplementedError
 
 
+class Live(Routine):
+    """An array that a user's function has captured, as it is at each run."""
+
+    def __init__(self, array: Array) -> None:
+        super().__init__("captured", 0, [Spec(array.shape, array.dtype)], [])
+        self.array, self.trusted = array, False  # so that it is never folded
+
+    def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:
+        return [context.xp.asarray(self.array)]
+
+
+def with_live_inputs(program: Program) -> tuple[Program, dict[str, Array]]:
+    """The program with inputs in place of its `Live` steps, which spares a copy, and the arrays for them."""
+    live = {f"\0captured {at}": x for at, x in enumerate(program.steps) if isinstance(x.call, Live)}
+    if not live:
+        return program, {}
+    inputs = program.inputs | {name: step.outputs[0] for name, step in live.items()}
+    steps = [step for step in program.steps if not isinstance(step.call, Live)]
+    arrays = {name: step.call.array for name, step in live.items()}  # type: ignore[attr-defined]
+    return Program(inputs, steps, program.outputs, program.states), arrays
+
+
 def paused(program: Program, handed_out: Sequence[Symbol], brought: Mapping[str, Symbol]) -> Program:
     """The program with a step at which the caller takes some values, and later brings some of the inputs."""
     first, _ = needed(program.steps, handed_out)

@@ -22,7 +22,7 @@ from opserve.tracing.stand_in import (
     is_stand_in,
     refuse_function,
 )
-from opserve.tracing.trace import current_trace, refuse
+from opserve.tracing.trace import current_trace, following, refuse
 
 Tensor: TypeAlias = Any  # a stand-in, or whatever NumPy takes for an array
 F = TypeVar("F", bound=Callable[..., Any])
@@ -90,11 +90,9 @@ def _are_ordered(values: Sequence[Any]) -> bool:
 
 
 def _fill(out: Any, result: Any, where: Any = True, casting: Any = "same_kind") -> Any:
+    out = user.seen(out) if (user := following()) else out
     if not is_stand_in(out):
-        refuse(
-            "writing a traced value into a plain array, as += on np.zeros(...) and out= do,",
-            "write `total = total + x`, or start from np.zeros_like(x, shape=...)",
-        )
+        refuse("writing a traced value into a plain array", "start from np.zeros_like(x, shape=...)")
     given, wanted = result.symbol.dtype, out.symbol.dtype
     if given is not None and wanted is not None and not np.can_cast(given, wanted, casting):
         raise TypeError(f"a result of {given} can't be written into {wanted} under the rule {casting!r}")
@@ -106,6 +104,8 @@ def elementwise(name: str, *operands: Any) -> Any:
     """Record a row of `UFUNCS`. Python's numbers stay numbers."""
     if all(map(is_number, operands)):
         operands = (as_stand_in(operands[0]), *operands[1:])
+    if any(is_stand_in(x) and x.is_weak for x in operands):
+        operands = _beside_each_other(name, operands)
     if name == "multiply" and _is_one(*operands):
         return detached(operands[1], _are_ordered(operands))
     named = dict(zip(UFUNCS[name].operands, operands, strict=True))
@@ -113,6 +113,20 @@ def elementwise(name: str, *operands: Any) -> Any:
     result = apply(f"np::{name}", *(x for role, x in named.items() if role not in numbers), **numbers)
     result.is_ordered |= _are_ordered(operands)
     return result
+
+
+def _beside_each_other(name: str, operands: Sequence[Any]) -> tuple[Any, ...]:
+    """What stands for one of Python's numbers takes the dtype of the arrays beside it."""
+    first = int(name == "where")
+    values = operands[first:]
+    typed = [as_stand_in(x).dtype for x in values if not (is_number(x) or (is_stand_in(x) and x.is_weak))]
+
+    def adapted(x: Any) -> Any:
+        if not (typed and is_stand_in(x) and x.is_weak):
+            return x
+        return x.astype(np.result_type(*typed, x.dtype.type(1).item()), copy=False)
+
+    return (*operands[:first], *map(adapted, values))
 
 
 def _is_one(factor: Any, other: Any) -> bool:
@@ -135,7 +149,8 @@ def _call_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> A
     if method == "outer":
         first, second = map(as_stand_in, inputs)
         return _call_ufunc(ufunc, "__call__", first[(..., *[None] * second.ndim)], second, **options)
-    outs = options.pop("out", ())
+    count = ufunc.nin if method == "__call__" else len(inputs)
+    inputs, outs = inputs[:count], options.pop("out", inputs[count:])
     outs = outs if isinstance(outs, tuple) else (outs,)
     if method != "__call__" or ufunc in FUNCTIONS:
         function = FUNCTIONS.get(ufunc) if method == "__call__" else UFUNC_METHODS.get((ufunc, method))

@@ -1,8 +1,10 @@
 """An operator that is written in terms of others, and what it comes to for some inputs."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
@@ -18,12 +20,25 @@ from opserve.program.form import Program, Step, Symbol, needed
 from opserve.tracing.stand_in import StandIn, as_stand_in, is_traced
 from opserve.tracing.trace import Trace, current_trace
 
+# What an expansion is for. A run doesn't wait for a long loop to unroll, and an export reads nothing live.
+purpose: ContextVar[Literal["run", "derive", "export"]] = ContextVar("purpose", default="run")
+
+
+@contextmanager
+def meant_to(use: Literal["run", "derive", "export"]) -> Iterator[None]:
+    token = purpose.set(use)
+    try:
+        yield
+    finally:
+        purpose.reset(token)
+
 
 @dataclass
 class Expansion:
     inputs: list[Symbol | None]  # by position; the program names them so
     program: Program | None  # None where it depends on sizes or contents that aren't known
     wanted: list[int] = field(default_factory=list)  # the inputs whose contents would tell more
+    reason: str = ""  # if its one step runs a user's function by value, why
 
     @classmethod
     def of(cls, trace: Trace, inputs: Sequence[Symbol | None], outputs: list[Symbol] | None) -> "Expansion":
@@ -80,15 +95,10 @@ class Expanding(OwnOperator):
 
     def expand(self, env: EnvArguments, inputs: Sequence[Symbol | None]) -> Expansion:
         """Trace the body, under the current solver. After the outputs come the states, as it leaves them."""
-        return self.expand_with(self.run_body, env, inputs)
-
-    def expand_with(
-        self, body: Callable[..., list[StandIn]], env: EnvArguments, inputs: Sequence[Symbol | None]
-    ) -> Expansion:
         with Trace(env.is_train) as trace:
             tensors = [None if symbol is None else StandIn.of_input(symbol) for symbol in inputs]
             try:
-                results = [*body(env, tensors), *tensors[len(self.list_arguments(env)) :]]
+                results = [*self.run_body(env, tensors), *tensors[len(self.list_arguments(env)) :]]
                 return Expansion.of(
                     trace, inputs, [tensor.symbol for tensor in results if tensor is not None]
                 )

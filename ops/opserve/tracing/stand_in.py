@@ -2,26 +2,28 @@
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
-from opserve.base.arrays import DType
+from opserve.base.arrays import DTYPES, Array, DType, read_only
 from opserve.expr.nodes import PrimExpr, Undecidable
 from opserve.operators.base import Operator
 from opserve.operators.registry import registry
 from opserve.operators.shapes import Dim, Shape, product
+from opserve.program.folding import contents_of, is_plain
 from opserve.program.form import Symbol
-from opserve.tracing.trace import current_trace, refuse
+from opserve.tracing.trace import current_trace, following, refuse
 
 # Filled by `dispatch` and the functions: what stands for each of NumPy's, and for each method of an array.
 FUNCTIONS: dict[Any, Callable[..., Any]] = {}
 METHODS: dict[str, Callable[..., Any]] = {}
 
 _SELECT = "compute both sides and choose with np.where"
-_UNTRACED = "or move that part to an operator that isn't traced, and call it from here"
-_NEW_ARRAY = "np.zeros_like(x, shape=...) makes an array that can be assigned to, and np.stack joins values"
+_UNTRACED = "write it with functions that the manual lists"
 
 
 class Undeclared(Undecidable):
@@ -39,13 +41,19 @@ class View(NamedTuple):
 class StandIn:
     """`is_ordered` and `is_compact` say what is sure of NumPy's layout: axes in C's order, and no gaps.
 
-    `is_scalar` marks what NumPy would give as a scalar, which an operator such as += replaces.
+    `is_scalar` marks what NumPy would give as a scalar, which an operator such as += replaces, and `is_weak`
+    what would be one of Python's own numbers.
+
+    An array that a user's code makes of known values is a *draft*. It holds that array, and NumPy itself works
+    on it, until a traced value is written into it.
     """
 
     _seen: Symbol  # its base's value when its own was last derived
     _view: View
     namespace: Any  # what a built-in's backward has for `xp`
-    __hash__ = None  # type: ignore[assignment]
+    is_weak = False
+    _draft: Array | None = None
+    _drafted_from: tuple[StandIn, Callable[[], StandIn]] | None = None  # a view's base, and how to trace it
 
     def __init__(self, symbol: Symbol, is_ordered: bool = False) -> None:
         self._symbol, self._trace, self._doubt = symbol, current_trace(), False
@@ -60,6 +68,61 @@ class StandIn:
         stand_in.is_scalar = False
         return stand_in
 
+    @classmethod
+    def of_array(cls, array: Array, base: StandIn | None = None, again: Any = None) -> StandIn:
+        draft = cls(Symbol(array.shape, array.dtype), array.flags.c_contiguous)
+        draft._draft, draft._drafted_from, draft.is_scalar = (
+            array,
+            None if base is None else (base, again),
+            False,
+        )
+        draft.is_compact = array.flags.forc
+        return draft
+
+    @staticmethod
+    def can_draft(value: Any) -> bool:
+        return type(value) is np.ndarray and value.dtype.name in DTYPES and value.dtype.isnative
+
+    @property
+    def draft(self) -> Array | None:
+        if self._drafted_from and self._drafted_from[0].draft is None:
+            self._end_draft()
+        return self._draft
+
+    def _end_draft(self) -> None:
+        array, source = self._draft, self._drafted_from
+        self._draft = self._drafted_from = None
+        if source:
+            source[0]._end_draft()  # noqa: SLF001
+            vars(self).update(vars(source[1]()))
+        elif array is not None:
+            self._symbol = self._trace.constant(array)
+
+    @property
+    def known(self) -> Array | None:
+        """Its contents, if no input of the trace has a part in them; on values, if none has a gradient."""
+        if self.draft is not None:
+            return self._draft
+        may_ask = (self._trace.user or self._trace.on_values) and self.symbol.is_known
+        return contents if may_ask and is_plain(contents := contents_of(self.symbol)) else None
+
+    def plain(self) -> Any:
+        """What NumPy would have in its place. It must be known, or the trace on values."""
+        if self.draft is not None:
+            return self._draft
+        array = read_only(self.symbol.contents if self._trace.on_values else self.known)
+        return array.item() if self.is_weak else array[()] if self.is_scalar else array
+
+    def value(self, what: str, is_flat: bool = False, cure: str = _UNTRACED) -> Any:
+        """For code that needs the contents. `is_flat` says that no gradient is lost with them."""
+        if self.known is not None or (is_flat and self._trace.on_values):
+            return self.plain()
+        return (
+            self._trace.user.left(self, what)
+            if self._trace.on_values and self._trace.user
+            else refuse(what, cure)
+        )
+
     @property  # type: ignore[misc]
     def __class__(self) -> type:
         """So that code which asks whether it has an array takes the branch that it would with one."""
@@ -70,6 +133,8 @@ class StandIn:
         """Its value as it is now."""
         if self._trace is not current_trace():
             refuse("a stand-in from an earlier call", "a traced function must keep no state")
+        if self._draft is not None and self.draft is not None:
+            return self._trace.constant(self._draft)
         if self._base is not None and (current := self._base.symbol) is not self._seen:
             self._doubt |= not self._view.is_certain
             self._symbol, self._seen = self._view.take(StandIn(current)).symbol, current
@@ -82,6 +147,7 @@ class StandIn:
 
     def viewed(self, view: View, is_ordered: bool = False, is_compact: bool = False) -> StandIn:
         """A view. The flags say whether it keeps what is sure of the layout."""
+        self._end_draft()
         seen = self.symbol
         result = StandIn(view.take(StandIn(seen)).symbol, self.is_ordered and is_ordered)
         result.is_compact, result.is_scalar = self.is_compact and is_compact, False
@@ -90,6 +156,7 @@ class StandIn:
         return result
 
     def follow(self, base: StandIn, view: View) -> None:
+        base._end_draft()  # noqa: SLF001
         self._base, self._view, self._seen = base, view, base.symbol
 
     def is_view_of(self, base: StandIn, key: list[Any]) -> bool:
@@ -97,6 +164,7 @@ class StandIn:
 
     def assign(self, value: StandIn) -> None:
         """Take a value of its own shape and dtype, as do all that share its memory."""
+        self._end_draft()
         symbol, base = value.symbol, self._base
         if base is not None and not self._view.is_certain:
             base.cast_doubt()
@@ -140,15 +208,16 @@ class StandIn:
     mT = property(lambda self: np.swapaxes(self, -1, -2))
     real = property(lambda self: np.real(self))
     imag = property(lambda self: np.imag(self))
+    flat = property(lambda self: np.ravel(self))
 
     def __getattr__(self, name: str) -> Any:
-        if name in METHODS:
+        if name in METHODS and (self._draft is None or not self._trace.user):
             return METHODS[name].__get__(self)
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"an array has no attribute {name!r}")
-        if name in ("item", "tolist"):
-            self._refuse_number()
-        return refuse(f"the attribute .{name}", f"write it with functions that the manual lists, {_UNTRACED}")
+        if self._trace.user and callable(getattr(np.ndarray, name)):
+            return partial(self._trace.user.method, name, self)
+        return getattr(self.value(f"the attribute .{name}"), name)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -159,15 +228,25 @@ class StandIn:
         return (self[index] for index in range(len(self)))
 
     def __getitem__(self, key: Any) -> Any:
-        return METHODS["__getitem__"](self, key)
+        return self._subscript("__getitem__", key)
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        METHODS["__setitem__"](self, key, value)
+        self._subscript("__setitem__", key, value)
+
+    def _subscript(self, name: str, key: Any, *value: Any) -> Any:
+        if user := self._trace.user:
+            key = user.undrafted(key)
+            result = user.on_drafts(getattr(np.ndarray, name), METHODS[name], self, key, *value)
+            if result is not NotImplemented:
+                return result
+        return METHODS[name](self, key, *value)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
-        return METHODS["__array_ufunc__"](ufunc, method, *inputs, **options)
+        return _call_ufunc(ufunc, method, *inputs, **options)
 
     def __array_function__(self, function: Any, types: Any, arguments: Any, options: Any) -> Any:
+        if self._trace.user and (function not in FUNCTIONS or self.draft is not None):
+            return self._trace.user.call(function)(*arguments, **options)
         if function not in FUNCTIONS:
             refuse_function(f"{function.__module__}.{function.__name__}")
         return FUNCTIONS[function](*arguments, **options)
@@ -178,61 +257,57 @@ class StandIn:
     ) -> Any:
         return METHODS["record_call"](operator, inputs, kwargs, is_train)
 
-    def _value(self) -> Any:
-        """In a trace on values, its own, unless a gradient would be lost with it."""
-        return self.symbol.contents if self._trace.on_values and self.symbol.is_known else None
-
     def __array__(self, dtype: Any = None, **_: Any) -> Any:
-        if (value := self._value()) is not None:
-            return np.array(value, dtype)
-        return refuse(
-            "turning a traced value into a plain array, as np.array, np.asarray, SciPy and assigning it into "
-            "np.zeros(...) do,",
-            f"it needs no conversion, {_NEW_ARRAY}; to index a table by it, write opserve.constant(table)[i]",
-        )
+        return np.array(self.value("a traced value as a plain array, in code that isn't followed,"), dtype)
 
     def __bool__(self) -> bool:
-        if self._trace.on_values:
-            return bool(self.symbol.contents)
-        return refuse("a branch on values (if, while, and, or, min, max)", f"{_SELECT}, {_UNTRACED}")
-
-    def _refuse_number(self, *_: Any) -> NoReturn:
-        refuse(
-            "turning a traced value into a Python number, as float(), int(), .item(), math's functions and "
-            "assigning it into np.zeros(...) do,",
-            f"keep it an array and use NumPy's functions or .astype; {_NEW_ARRAY}",
-        )
-
-    __complex__ = __round__ = __contains__ = _refuse_number
+        return bool(self.value("a branch on values", True, _SELECT))
 
     def __float__(self) -> float:
-        return self._refuse_number() if (value := self._value()) is None else float(value)
+        return float(self.value("a traced value as a Python number, in code that isn't followed,"))
+
+    def __complex__(self) -> complex:
+        return complex(self.value("a traced value as a Python number, in code that isn't followed,"))
 
     def __int__(self) -> int:
-        return self._refuse_number() if (value := self._value()) is None else int(value)
+        return int(self.value("a traced value as a Python number", True))
+
+    def __round__(self, *digits: Any) -> Any:
+        return round(self.value("a traced value as a Python number", True), *digits)
 
     def __index__(self) -> int:
-        if (value := self._value()) is not None:
-            return int(value.__index__())
-        return refuse(
-            "using a traced value as a size, or as an index into a list or a plain array,",
-            "make a size a kwarg; to index a table, write opserve.constant(table)[i]",
-        )
+        return operator.index(self.value("a traced value as a size, or as an index into a list,", True))
+
+    def __hash__(self) -> int:
+        if not self.is_scalar:
+            raise TypeError("unhashable type: 'numpy.ndarray'")
+        return hash(self.value("a traced value as a key", True))
+
+    def __contains__(self, item: Any) -> bool:
+        return bool(np.any(self == item))
 
     def __copy__(self, *_: Any) -> Any:
         return self.copy()
 
     __deepcopy__ = __copy__
 
-    def __repr__(self) -> str:
+    def _shown(self) -> Any:
+        if self._trace.user and self._trace.user is following():
+            return self.value("a traced value as text", True)
         return f"<stand-in for {self._symbol.dtype} {self._symbol.shape}>"
 
+    def __repr__(self) -> str:
+        return shown if type(shown := self._shown()) is str else repr(shown)
+
+    def __str__(self) -> str:
+        return str(self._shown())
+
     def __format__(self, spec: str) -> str:
-        return repr(self)
+        return shown if type(shown := self._shown()) is str else format(shown, spec)
 
 
 def refuse_function(name: str) -> NoReturn:
-    refuse(name, f"write it with functions that the manual lists, {_UNTRACED}")
+    refuse(name, _UNTRACED)
 
 
 def _refuse_assigning(name: str) -> None:
@@ -243,8 +318,11 @@ def _refuse_assigning(name: str) -> None:
     setattr(StandIn, name, vars(StandIn).get(name, property()).setter(assign))
 
 
-for _name in "flat", "real", "imag", "shape", "dtype", "strides":
+for _name in "real", "imag", "shape", "dtype", "strides":
     _refuse_assigning(_name)
+
+
+StandIn.flat = StandIn.flat.setter(lambda self, value: np.put(self, np.arange(self.size), value))  # type: ignore[method-assign]
 
 
 def _add_operator(name: str, function: Any, has_variants: bool = True) -> None:
@@ -259,7 +337,22 @@ def _add_operator(name: str, function: Any, has_variants: bool = True) -> None:
 
 
 def _by_ufunc(ufunc: np.ufunc) -> Callable[..., Any]:
-    return lambda *inputs, **options: METHODS["__array_ufunc__"](ufunc, "__call__", *inputs, **options)
+    function = partial(_call_ufunc, ufunc, "__call__")
+
+    def operate(*inputs: Any, **options: Any) -> Any:
+        if all(x.is_weak if is_stand_in(x) else is_number(x) for x in inputs):
+            return METHODS["on_numbers"](ufunc, function, *inputs)
+        return function(*inputs, **options)
+
+    return operate
+
+
+def _call_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    if user := following():
+        result = user.on_drafts(getattr(ufunc, method), None, *inputs, **options)
+        if result is not NotImplemented:
+            return result
+    return METHODS["__array_ufunc__"](ufunc, method, *inputs, **options)
 
 
 _ARITHMETIC = {
@@ -306,6 +399,8 @@ def as_stand_in(value: Any) -> Any:
     """What `np.asarray` would give. Arrays and numbers become constants."""
     if is_stand_in(value):
         return value
+    if (user := following()) and (stand_in := user.met(value)) is not None:
+        return stand_in
     if value is None or isinstance(value, dict):
         refuse(
             f"{'None' if value is None else 'a dict'} in place of an array",

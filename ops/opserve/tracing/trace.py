@@ -22,12 +22,20 @@ from opserve.operators.call import Call, Context
 from opserve.operators.kwargs import GraphValued
 from opserve.operators.shapes import Hole
 from opserve.program.form import Origin, Program, Step, Symbol, new_step
+from opserve.tracing.owners import users_line
 
 _CALLS_KEPT = 4096
+_BYTES_PER_STEP = 2048  # with its share of a derivative
 
 
 class Untraceable(PluginFailed):
     """Code did something with a stand-in that can't be recorded."""
+
+    line: Any = None  # the user's
+
+
+class TooLong(TooLarge):
+    """A trace has more steps than it may."""
 
 
 class Trace:
@@ -41,6 +49,9 @@ class Trace:
     ) -> None:
         self.is_train, self.on_values, self._most_steps = is_train, on_values, most_steps or limits.nodes
         self.steps: list[Step] = []
+        self.user: Any = None  # the `Following`, if it is of a user's code
+        self.unknown_count = 0  # of the steps whose results aren't known
+        self._held = 0  # bytes of values
         self.wanted: list[Symbol] = []  # whose contents were asked for in vain
         self.refusal: Untraceable | None = None  # kept, since the traced code may swallow it
         self._earlier: dict[Any, Step] = {}
@@ -85,20 +96,26 @@ class Trace:
         """The same for all of its inputs, and perhaps with the specs of its results."""
         if earlier := self._earlier.get((call, *inputs)):
             return earlier.results
-        if len(self.steps) >= self._most_steps:
-            raise TooLarge(
-                f"tracing has recorded {self._most_steps:,} operations, which is the limit; "
-                "a Python loop is unrolled, so use fewer steps or whole-array operations"
-            )
+        self.check_length()
         specs = _inferred(Step(call, inputs, [])) if specs is None else specs
         step = new_step(call, inputs, specs, self._origin, self._stream)
         is_known = step.is_pure and all(symbol.is_known for symbol in step.reads)
         for symbol in step.outputs:
             symbol.is_known = is_known
+        self.unknown_count += not is_known
+        if self.user and not is_known:
+            self.user.note(step)
         if self.on_values is not None:
             _run(step, self.on_values)
+            self._held += _BYTES_PER_STEP + sum(x.contents.nbytes for x in step.results)  # type: ignore[union-attr]
+            limits.check_memory(self._held, "to record the path that it takes")
         self.adopt(step)
         return step.results
+
+    def check_length(self, more: int = 0) -> None:
+        """On values, only memory bounds it."""
+        if len(self.steps) + more >= self._most_steps and self.on_values is None:
+            raise TooLong(f"its loops would unroll to more than {self._most_steps:,} operations")
 
     def adopt(self, step: Step) -> None:
         self.steps.append(step)
@@ -150,8 +167,10 @@ def _inferred(step: Step) -> list[Spec]:
 
 def _run(step: Step, context: Context) -> None:
     """Give its results their values. Those that can have no gradient count as known."""
-    results = step.call.forward([x and x.contents for x in step.inputs], context.seed, engine=context.engine)
-    for symbol, result in zip(step.results, results.outputs, strict=True):
+    inputs = [x and x.contents for x in step.inputs]
+    inputs[len(step.call.arguments) :] = [x.copy() for x in inputs[len(step.call.arguments) :]]  # type: ignore[union-attr]
+    specs = [x.spec if x.is_static else Spec(None, x.dtype) for x in step.results]
+    for symbol, result in zip(step.results, step.call.run(inputs, specs, context), strict=True):
         symbol.shape, symbol.dtype = result.shape, result.dtype
         symbol.contents = result if step.call.trusted else result.copy()
         symbol.is_known |= result.dtype.kind not in "fc"
@@ -179,6 +198,12 @@ def is_tracing() -> bool:
     return _current.get() is not None
 
 
+def following() -> Any:
+    """What follows the user's code that is being traced, if any is."""
+    trace = _current.get()
+    return trace and trace.user
+
+
 def current_trace() -> Trace:
     if (trace := _current.get()) is None:
         raise Untraceable(
@@ -189,5 +214,5 @@ def current_trace() -> Trace:
 
 def refuse(what: str, cure: str) -> NoReturn:
     trace, refusal = current_trace(), Untraceable(f"{what} can't be traced; {cure}")
-    trace.refusal = trace.refusal or refusal
+    trace.refusal, refusal.line = trace.refusal or refusal, users_line()
     raise refusal

@@ -17,7 +17,7 @@ from opserve.operators.shapes import product
 from opserve.program.folding import contents_of
 from opserve.program.form import Step, Symbol
 from opserve.tracing.dispatch import Tensor
-from opserve.tracing.expansion import Expanding, Expansion
+from opserve.tracing.expansion import Expanding, Expansion, meant_to
 from opserve.tracing.stand_in import StandIn, as_stand_in
 from opserve.tracing.trace import Trace, current_trace
 
@@ -83,7 +83,10 @@ def lowered(step: Step) -> Expansion:
     call = step.call
     rule = RULES.get(call.operator.name) if call.trusted else None
     if rule is None and isinstance(call.own, Expanding):
-        expansion: Expansion = call.guard(call.own.expand, call.env, step.inputs)
+        with meant_to("export"):
+            expansion: Expansion = call.guard(call.own.expand, call.env, step.inputs)
+        if expansion.reason:
+            no_form(f"it runs by value: {expansion.reason}")
         if expansion.outputs is None or expansion.wanted:
             no_form("it depends on shapes or values that aren't known; give `shapes` as numbers")
         return _folded(expansion)

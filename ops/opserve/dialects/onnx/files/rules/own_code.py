@@ -3,7 +3,7 @@
 from typing import Any
 
 from opserve.base.errors import OpserveError
-from opserve.dialects.onnx.files.lowering import OTHERS, RULES, no_form
+from opserve.dialects.onnx.files.lowering import OTHERS, RULES, exports, no_form
 from opserve.expr.functions import evaluate
 from opserve.expr.nodes import PrimExpr, Undecidable, Var
 from opserve.operators.builtin import Builtin
@@ -40,3 +40,4 @@ def own_code(*inputs: Tensor, call: Call, outputs: Any) -> Any:
 
 
 RULES[OTHERS] = own_code
+exports("np::checked", "np::unfollowed")(lambda data, *others: data)  # ONNX has no way to raise

@@ -1,0 +1,62 @@
+"""Whose code something is: the user's, an installed package's, Python's or our own."""
+
+import sys
+import sysconfig
+import traceback
+from functools import lru_cache
+from pathlib import Path
+from typing import Any
+
+USER, OWN, STANDARD = "", "opserve", "python"
+NEVER_FOLLOWED = (OWN, STANDARD, "numpy", "scipy")
+
+_OWN_FOLDER, _STANDARD_FOLDER = Path(__file__).parents[1], Path(sysconfig.get_path("stdlib"))
+
+
+@lru_cache(maxsize=1024)
+def owner_of_file(filename: str) -> str:
+    """One of the three above, or the name of an installed package."""
+    path = Path(filename)
+    if path.is_relative_to(_OWN_FOLDER):
+        return OWN
+    for folder in {"site-packages", "dist-packages"}.intersection(path.parts[:-1]):
+        return path.parts[path.parts.index(folder) + 1].removesuffix(".py")
+    return STANDARD if filename.startswith("<frozen") or path.is_relative_to(_STANDARD_FOLDER) else USER
+
+
+def owner_of_class(cls: type) -> str:
+    module = sys.modules.get(cls.__module__)
+    if filename := getattr(module, "__file__", None):
+        return owner_of_file(filename)
+    # A class of `exec`'s says that it is a builtin.
+    is_standard = cls.__module__ in sys.builtin_module_names and not hasattr(cls.__init__, "__code__")  # type: ignore[misc]
+    return STANDARD if is_standard else USER
+
+
+def module_of(function: Any) -> str:
+    """Where something that can be called says it is from. A method of C's is from where its class is."""
+    holder = getattr(function, "__self__", function)
+    return getattr(function, "__module__", None) or str(type(holder).__module__)
+
+
+def definition_of(function: Any) -> str:
+    code = getattr(function, "__code__", None)
+    return f"{code.co_filename}:{code.co_firstlineno} in {code.co_name}" if code else repr(function)
+
+
+def users_line(error: BaseException | None = None) -> traceback.FrameSummary | None:
+    """The innermost line of the user's that is running, or that the error has passed."""
+    frames = (
+        [*traceback.walk_tb(error.__traceback__)][::-1] if error else traceback.walk_stack(sys._getframe())
+    )  # noqa: SLF001
+    for frame, number in frames:
+        if owner_of_file(frame.f_code.co_filename) not in NEVER_FOLLOWED:
+            name = frame.f_code.co_name
+            return traceback.FrameSummary(frame.f_code.co_filename, number, name, lookup_line=False)
+    return None
+
+
+def shown(line: traceback.FrameSummary | None) -> str:
+    if line is None:
+        return "a traced function"
+    return f"{line.filename}:{line.lineno} in {line.name}" + (f", `{line.line}`" if line.line else "")

@@ -1,0 +1,215 @@
+"""Python's own numbers, its builtins and `math`, for stand-ins.
+
+Such a number is a *weak* stand-in: beside an array it has no dtype, and it raises where NumPy would warn.
+"""
+
+import builtins
+import cmath
+import functools
+import importlib
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+
+from opserve.expr.nodes import PrimExpr
+from opserve.operators.shapes import maximum, minimum
+from opserve.tracing.dispatch import elementwise
+from opserve.tracing.owners import shown, users_line
+from opserve.tracing.stand_in import FUNCTIONS, METHODS, StandIn, apply, as_stand_in, detached, is_stand_in
+from opserve.tracing.trace import current_trace, following
+
+_KINDS = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
+_DIVIDING = (np.divide, np.floor_divide, np.remainder, np.divmod)
+
+
+def weak(value: Any, kind: type | None = None) -> Any:
+    """The one element of a stand-in, as the Python number that it would be."""
+    if value.size != 1:
+        raise TypeError("only an array of one element can be converted to a Python number")
+    result = detached(value.reshape(()).astype(kind or _KINDS[value.dtype.kind]))
+    result.is_scalar = result.is_weak = True
+    return result
+
+
+def checked(value: Any, is_right: Any, problem: str) -> Any:
+    """The value, which can't be had where Python would have raised."""
+    if current_trace().on_values:
+        return value
+    return apply("np::checked", value, is_right, problem=f"{shown(users_line())}: {problem}")
+
+
+def _values(*operands: Any) -> list[Any]:
+    return [x.plain() if is_stand_in(x) else x for x in operands]
+
+
+def _on_numbers(ufunc: np.ufunc, function: Callable[..., Any], *operands: Any) -> Any:
+    """An operator on nothing but Python's numbers."""
+    if ufunc in _DIVIDING and current_trace().on_values and not _values(operands[1])[0]:
+        raise ZeroDivisionError("division by zero")
+    if ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
+        operands = tuple(weak(x, int) if is_stand_in(x) and x.dtype == bool else x for x in operands)
+    result = function(*operands)
+    if ufunc in _DIVIDING[:-1] and is_stand_in(operands[1]):
+        result = checked(result, np.not_equal(operands[1], 0), "ZeroDivisionError: division by zero")
+    return tuple(map(weak, result)) if isinstance(result, tuple) else weak(result)
+
+
+def _is_unknown(value: Any) -> bool:
+    return is_stand_in(value) and value.known is None
+
+
+def _conversion(kind: type) -> Callable[..., Any]:
+    def convert(*arguments: Any, **options: Any) -> Any:
+        if kind is complex and len(arguments) == 2 and any(map(_is_unknown, arguments)):
+            return weak(as_stand_in(arguments[0]) + 1j * as_stand_in(arguments[1]), complex)
+        if len(arguments) != 1 or not _is_unknown(x := arguments[0]):
+            is_named = len(arguments) == 1 and isinstance(arguments[0], PrimExpr)
+            return _named(kind, arguments[0]) if is_named else kind(*arguments, **options)
+        if current_trace().on_values:
+            number = kind(x.plain())  # it raises as it would
+            return weak(x, kind) if kind in (float, complex) else number
+        if x.ndim:
+            raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
+        if kind is int and x.dtype.kind == "f":
+            x = checked(x, np.isfinite(x), "ValueError: cannot convert NaN or infinity to an integer")
+        return weak(x, kind)
+
+    return convert
+
+
+def _named(kind: type, size: Any) -> Any:
+    return size if kind is int and "int" in size.dtype else weak(as_stand_in(size), kind)
+
+
+def _extreme(usual: Any, on_sizes: Callable[..., Any], beats: Callable[..., Any]) -> Callable[..., Any]:
+    def pick(best: Any, other: Any) -> Any:
+        if not (is_stand_in(best) or is_stand_in(other)):
+            has_names = isinstance(best, PrimExpr) or isinstance(other, PrimExpr)
+            return on_sizes(best, other) if has_names else usual(best, other)
+        result = elementwise("where", beats(other, best), other, best)
+        is_weak = all(x.is_weak if is_stand_in(x) else not isinstance(x, np.generic) for x in (best, other))
+        return weak(result) if is_weak else result
+
+    def choose(*values: Any, **options: Any) -> Any:
+        if options or current_trace().on_values:
+            return usual(
+                *values, **{k: following().call(x) if callable(x) else x for k, x in options.items()}
+            )
+        items = [*(values[0] if len(values) == 1 else values)]
+        are_numbers = all(
+            x.shape == () if is_stand_in(x) else isinstance(x, PrimExpr) or np.isscalar(x) for x in items
+        )
+        return functools.reduce(pick, items) if items and are_numbers else usual(items)
+
+    return choose
+
+
+def example(value: Any) -> Any:
+    """Something of the type that NumPy would have in its place."""
+    if isinstance(value, PrimExpr):
+        return 1 if "int" in value.dtype else 1.0
+    if not is_stand_in(value):
+        return value
+    if not value.is_scalar:
+        return np.empty(0)
+    return _KINDS[value.dtype.kind](1) if value.is_weak else value.dtype.type(1)
+
+
+def _round(number: Any, ndigits: Any = None) -> Any:
+    if not _is_unknown(number) or current_trace().on_values:
+        return round(*_values(number, ndigits))
+    if ndigits is None:
+        return BUILTINS[int](np.rint(number))
+    return round(number, ndigits) if number.is_weak else np.round(number, ndigits)
+
+
+BUILTINS: dict[Any, Callable[..., Any]] = {
+    **{kind: _conversion(kind) for kind in (bool, int, float, complex)},
+    len: lambda thing: thing.shape[0] if is_stand_in(thing) and thing.ndim else len(thing),
+    min: _extreme(min, minimum, operator.lt),
+    max: _extreme(max, maximum, operator.gt),
+    round: _round,
+    isinstance: lambda thing, kinds: isinstance(example(thing), kinds),
+    type: lambda thing, *rest, **more: type(example(thing), *rest, **more),
+    hasattr: lambda thing, name: hasattr(example(thing), name),
+    np.isscalar: lambda element: np.isscalar(example(element)),
+    np.iterable: lambda y: np.iterable(example(y)) and (not is_stand_in(y) or y.ndim > 0),
+}
+
+
+def _special(name: str) -> Callable[..., Any]:
+    return lambda *x: getattr(importlib.import_module("scipy.special"), name)(*x)
+
+
+_SAME_NAMES = (
+    "cbrt copysign cos cosh degrees exp exp2 expm1 fabs fmod log10 log1p log2 radians sin sinh sqrt tan tanh"
+)
+_MATH: dict[str, Callable[..., Any]] = {
+    **{name: getattr(np, name) for name in _SAME_NAMES.split()},
+    **{
+        f"a{name}": getattr(np, f"arc{name}")
+        for name in ("sin", "cos", "tan", "sinh", "cosh", "tanh", "tan2")
+    },
+    **{name: _special(name) for name in ("erf", "erfc", "gamma")},
+    "lgamma": _special("gammaln"),
+    "pow": np.power,
+    "log": lambda x, base=None: np.log(x) if base is None else np.log(x) / np.log(base),
+    "hypot": lambda *sides: functools.reduce(np.hypot, sides, 0.0),
+}
+
+
+def _mathematical(module: Any, name: str, function: Callable[..., Any]) -> None:
+    real, kind = getattr(module, name), float if module is math else complex
+
+    def call(*arguments: Any) -> Any:
+        if current_trace().on_values:
+            real(*_values(*arguments))  # it raises as it would
+        operands = [weak(as_stand_in(x), kind) for x in arguments]
+        result = function(*operands)
+        is_odd = functools.reduce(
+            operator.or_, (np.isnan(x) | (np.isinf(x) & np.isinf(result)) for x in operands)
+        )
+        return weak(
+            checked(
+                result, np.isfinite(result) | is_odd, f"ValueError: {name} is outside its domain or range"
+            )
+        )
+
+    FUNCTIONS[real] = call
+
+
+for _name, _function in _MATH.items():
+    _mathematical(math, _name, _function)
+    if hasattr(cmath, _name):
+        _mathematical(cmath, _name, _function)
+for _name in "floor", "ceil", "trunc":
+    FUNCTIONS[getattr(math, _name)] = lambda x, name=_name: BUILTINS[int](
+        getattr(np, name)(weak(as_stand_in(x)))
+    )
+for _name in "isnan", "isinf", "isfinite":
+    FUNCTIONS[getattr(math, _name)] = lambda x, name=_name: weak(getattr(np, name)(as_stand_in(x)))
+FUNCTIONS |= {
+    math.fsum: lambda terms: weak(as_stand_in(builtins.sum(weak(as_stand_in(x), float) for x in terms))),
+    math.prod: lambda factors, start=1: functools.reduce(operator.mul, factors, start),
+    math.dist: lambda p, q: FUNCTIONS[math.hypot](*(x - y for x, y in zip(p, q, strict=True))),
+    math.isclose: lambda a, b, rel_tol=1e-9, abs_tol=0.0: weak(
+        np.equal(a, b)
+        | (np.isfinite(a - b) & (abs(a - b) <= np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol)))
+    ),
+    cmath.phase: lambda z: weak(np.angle(as_stand_in(z))),
+}
+
+
+def _item(array: StandIn, *index: Any) -> Any:
+    place = index[0] if len(index) == 1 else index
+    return weak(array if not index else array[place] if isinstance(place, tuple) else array.ravel()[place])
+
+
+def _tolist(array: Any) -> Any:
+    return [*map(_tolist, array)] if array.ndim else weak(array)
+
+
+METHODS.update(on_numbers=_on_numbers, item=_item, tolist=_tolist)

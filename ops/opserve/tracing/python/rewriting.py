@@ -1,0 +1,137 @@
+"""A user's function, compiled again from its source so that it asks `hooks` before it acts.
+
+The copy has the original's globals, closure and line numbers. Nothing of the original changes.
+"""
+
+from __future__ import annotations
+
+import ast
+import copy
+import linecache
+import warnings
+from collections import Counter
+from functools import lru_cache
+from types import CodeType, FunctionType
+from typing import Any
+
+from opserve.tracing.python.captures import codes_in
+
+_HOOKS = "\0hooks"  # a constant that stands for them until the code is compiled
+_FUTURES = annotations.compiler_flag  # type: ignore[name-defined]
+_OPERATORS = {
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.MatMult: "matmul", ast.Pow: "pow",
+}  # fmt: skip
+
+
+def hook(name: str, *arguments: ast.expr) -> ast.Call:
+    return ast.Call(ast.Attribute(ast.Constant(_HOOKS), name, ast.Load()), [*arguments], [])
+
+
+class _Rewriter(ast.NodeTransformer):
+    def visit(self, node: Any) -> Any:
+        if isinstance(node, ast.pattern | ast.arg):  # a call isn't allowed in one, or no use in the other
+            return node
+        new = super().visit(node)
+        return ast.copy_location(new, node) if isinstance(new, ast.AST) else new
+
+    def visit_Name(self, node: ast.Name) -> ast.expr:
+        return hook("seen", node) if isinstance(node.ctx, ast.Load) else node
+
+    def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> ast.expr:
+        self.generic_visit(node)
+        if isinstance(node.ctx, ast.Load):
+            return hook("seen", node)
+        node.value = hook("changing", node.value)
+        return node
+
+    def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
+        if isinstance(node.ctx, ast.Load) and not node.attr.startswith("__"):  # the compiler renames those
+            return hook("attribute", self.visit(node.value), ast.Constant(node.attr))
+        return self.visit_Subscript(node)
+
+    def visit_Call(self, node: ast.Call) -> ast.expr:
+        self.generic_visit(node)
+        node.func = hook("call", node.func)
+        return hook("seen", node)
+
+    def visit_BinOp(self, node: ast.BinOp) -> ast.expr:
+        self.generic_visit(node)
+        name = _OPERATORS.get(type(node.op))
+        return hook("binary", ast.Constant(name), node.left, node.right) if name else node
+
+    def visit_Try(self, node: ast.Try) -> ast.stmt:
+        self.generic_visit(node)
+        if node.handlers:
+            node.body = [ast.With([ast.withitem(hook("trying"))], node.body)]
+        return node
+
+    def visit_For(self, node: ast.For) -> ast.stmt:
+        self.generic_visit(node)
+        node.iter = hook("counted", node.iter)
+        return node
+
+
+def rewritten(function: FunctionType, hooks: Any) -> FunctionType | None:
+    """None if its source isn't to be found, or isn't what it was compiled from."""
+    original = function.__code__
+    linecache.lazycache(original.co_filename, function.__globals__)
+    if (code := _rewritten_code(original, original.co_filename, hooks)) is None:
+        return None
+    cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
+    closure = tuple(cells[name] for name in code.co_freevars)
+    twin = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
+    twin.__kwdefaults__ = function.__kwdefaults__
+    return twin
+
+
+def is_rewritten(function: FunctionType) -> bool:
+    return function.__code__.co_consts[-1:] == (_HOOKS,)
+
+
+@lru_cache(maxsize=4096)
+def _rewritten_code(code: CodeType, filename: str, hooks: Any) -> CodeType | None:
+    linecache.checkcache(filename)
+    body = _statements("".join(linecache.getlines(filename)))
+    statement = next((x for x in body if code.co_firstlineno <= (x.end_lineno or 0)), None)
+    if statement is None:
+        return None
+    flags = code.co_flags & _FUTURES
+    # A notebook compiles each statement alone, which gives other instructions than a module does.
+    for statements in body, (statement,):
+        if key := _keys(_compiled(statements, filename, flags)).get(code):
+            twins = _keys(_compiled((_Rewriter().visit(copy.deepcopy(statement)),), filename, flags))
+            return next((_with_hooks(twin, hooks) for twin, own in twins.items() if own == key), None)
+    return None
+
+
+@lru_cache(maxsize=32)
+def _statements(source: str) -> tuple[ast.stmt, ...]:
+    try:
+        return tuple(ast.parse(source).body)
+    except (SyntaxError, ValueError):  # the file is being edited, or isn't Python
+        return ()
+
+
+@lru_cache(maxsize=32)
+def _compiled(statements: tuple[ast.stmt, ...], filename: str, flags: int) -> CodeType:
+    module = ast.fix_missing_locations(ast.Module([*statements], []))
+    with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # the user has had them once
+        return compile(module, filename, "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)
+
+
+def _keys(module: CodeType) -> dict[CodeType, tuple[str, int, int]]:
+    """What tells a function from the others in its file, before and after rewriting."""
+    keys, counts = {}, Counter[tuple[str, int]]()
+    for code in codes_in(module):
+        counts[place := (code.co_name, code.co_firstlineno)] += 1
+        keys[code] = (*place, counts[place])
+    return keys
+
+
+def _with_hooks(code: CodeType, hooks: Any) -> CodeType:
+    """One more constant marks it as rewritten."""
+
+    def constant(x: Any) -> Any:
+        return _with_hooks(x, hooks) if isinstance(x, CodeType) else hooks if x == _HOOKS else x
+
+    return code.replace(co_consts=(*map(constant, code.co_consts), _HOOKS))
