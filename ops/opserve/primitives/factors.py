@@ -15,7 +15,7 @@ from opserve.primitives.matrices import own_dtype, real_dtype, side_of, solved
 from opserve.primitives.products import adjoint
 
 
-def _identity(like: Array) -> Array:
+def identity(like: Array) -> Array:
     return namespace(like).eye(like.shape[-1], dtype=like.real.dtype)
 
 
@@ -25,7 +25,7 @@ def _diagonal(matrices: Array) -> Array:
 
 def _lower_half(matrices: Array) -> Array:
     """The lower triangle, with half of the diagonal's real part."""
-    return namespace(matrices).tril(matrices, -1) + matrices.real * _identity(matrices) / 2
+    return namespace(matrices).tril(matrices, -1) + matrices.real * identity(matrices) / 2
 
 
 def _folded(grad: Array) -> Array:
@@ -36,10 +36,10 @@ def _folded(grad: Array) -> Array:
 def _turning(coupling: Array, values: Array) -> Array:
     """The share of vectors that turn towards each other. It isn't finite where their values are equal."""
     gaps = values[..., None, :] - values[..., :, None]
-    return times(coupling - adjoint(coupling), (1 - _identity(gaps)) / (gaps + _identity(gaps)))
+    return times(coupling - adjoint(coupling), (1 - identity(gaps)) / (gaps + identity(gaps)))
 
 
-def _has_checks() -> bool:
+def has_checks() -> bool:
     """Their gradients look at their values. Forward mode traces them, without the checks."""
     return True
 
@@ -89,7 +89,7 @@ def _(grad: Array, output: Array) -> Array:
     maps=leading,
     dtypes=lambda data: [real_dtype(data), data],
     traits=Traits(arbitrary_phases=True),
-    whole_gradient=_has_checks,
+    whole_gradient=has_checks,
 )
 def eigh(data: Array, *, upper: bool = False, xp: Namespace) -> list[Array]:
     """The rising eigenvalues and the eigenvectors of a Hermitian matrix, of which one triangle is read."""
@@ -100,10 +100,10 @@ eigh.register_shape(lambda data: [(*data[:-2], side_of(data)), data])
 
 
 @eigh.register_backward
-def _(grads: Sequence[Array], values: Array, vectors: Array, *, upper: bool) -> Array:
+def eigh_gradient(grads: Sequence[Array], values: Array, vectors: Array, *, upper: bool) -> Array:
     coupling = adjoint(vectors) @ grads[1]
     _require_any_phase(coupling)
-    middle = _turning(coupling, values) / 2 + grads[0][..., None] * _identity(vectors)
+    middle = _turning(coupling, values) / 2 + grads[0][..., None] * identity(vectors)
     lower = _folded(vectors @ middle @ adjoint(vectors))
     return adjoint(lower) if upper else lower
 
@@ -115,7 +115,7 @@ def _(grads: Sequence[Array], values: Array, vectors: Array, *, upper: bool) -> 
     maps=leading,
     dtypes=lambda data: [data, real_dtype(data), data],
     traits=Traits(arbitrary_phases=True),
-    whole_gradient=_has_checks,
+    whole_gradient=has_checks,
 )
 def svd(data: Array, *, full_matrices: bool = False, xp: Namespace) -> list[Array]:
     """The singular value decomposition, `(u * s) @ vh`, with falling values."""
@@ -142,7 +142,7 @@ def _(grads: Sequence[Array], u: Array, s: Array, vh: Array) -> Array:
     left, right = adjoint(u) @ u_grad, adjoint(v) @ v_grad
     _require_any_phase(left, right)
     middle = _turning(left, s * s) * s[..., None, :] + s[..., None] * _turning(right, s * s)
-    middle = middle + (grads[1][..., None] + over_values(left - left.real)) * _identity(middle)
+    middle = middle + (grads[1][..., None] + over_values(left - left.real)) * identity(middle)
     result = u @ middle @ adjoint(v)
     if u.shape[-2] > count:
         result = result + over_values(u_grad - u @ left) @ adjoint(v)
@@ -153,7 +153,7 @@ def _(grads: Sequence[Array], u: Array, s: Array, vh: Array) -> Array:
 
 @builtin(
     "np::qr",
-    whole_gradient=_has_checks,
+    whole_gradient=has_checks,
     outputs=["q", "r"],
     accepts="anything",
     maps=leading,

@@ -61,7 +61,7 @@ def solve(data: Array, right: Array) -> Array:
 
 
 @solve.register_shape
-def _(data: Shape, right: Shape) -> Shape:
+def solution_shape(data: Shape, right: Shape) -> Shape:
     require_rank(right, "right", at_least=2)
     side = same(side_of(data), right[-2], f"the rows of {show(data)} and {show(right)}")
     return (*broadcast(data[:-2], right[:-2]), side, right[-1])

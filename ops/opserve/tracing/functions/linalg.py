@@ -15,43 +15,43 @@ from opserve.tracing.functions.elements import promoted
 from opserve.tracing.functions.products import conjugated
 from opserve.tracing.functions.views import as_sizes, broadcast_to, moveaxis
 from opserve.tracing.stand_in import apply, as_stand_in
-from opserve.tracing.trace import refuse
+from opserve.tracing.trace import current_trace, refuse
 
 # NumPy's named tuples, which it doesn't export.
 _RESULTS: dict[str, Any] = {
-    name: type(getattr(np.linalg, name)(np.eye(1))) for name in ("slogdet", "eigh", "svd", "qr")
+    name: type(getattr(np.linalg, name)(np.eye(1))) for name in ("slogdet", "eig", "eigh", "svd", "qr")
 }
 
 
 def _factors(name: str, a: Tensor, **kwargs: Any) -> Any:
-    return _RESULTS[name](*apply(f"np::{name}", _inexact(a), **kwargs))
+    return _RESULTS[name](*apply(f"np::{name}", inexact(a), **kwargs))
 
 
-def _inexact(x: Tensor) -> Tensor:
+def inexact(x: Tensor) -> Tensor:
     x = as_stand_in(x)
     return x if x.dtype.kind in "fc" else x.astype(float)
 
 
-def _identity_like(a: Tensor) -> Tensor:
+def identity_like(a: Tensor) -> Tensor:
     places = arange(side_of(a.shape))
     return (places[:, None] == places).astype(a.dtype)
 
 
-def _adjoint(a: Tensor) -> Tensor:
+def adjoint(a: Tensor) -> Tensor:
     return conjugated(a).mT
 
 
-def _mirrored(a: Tensor) -> Tensor:
+def mirrored(a: Tensor) -> Tensor:
     """The Hermitian matrices that have these lower triangles."""
     below = np.tril(a, -1)
-    return below + _adjoint(below) + a.real * _identity_like(a)
+    return below + adjoint(below) + a.real * identity_like(a)
 
 
-def _squared(x: Tensor) -> Tensor:
+def squared(x: Tensor) -> Tensor:
     return x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x
 
 
-def _root(total: Tensor, ord: Any = 2) -> Tensor:
+def root_of(total: Tensor, ord: Any = 2) -> Tensor:
     """Its slope at 0 is infinite, where a norm's gradient is taken to be 0."""
     root = np.sqrt(total) if ord == 2 else total ** (1 / float(ord))
     return np.where(total == 0, 0, root) if ord > 0 else root
@@ -59,22 +59,22 @@ def _root(total: Tensor, ord: Any = 2) -> Tensor:
 
 @implements(np.linalg.vector_norm, keeps_order=True)
 def vector_norm(x: Tensor, *, axis: Any = None, keepdims: bool = False, ord: Any = 2) -> Tensor:
-    x, over = _inexact(x), {"axis": axis, "keepdims": keepdims}
+    x, over = inexact(x), {"axis": axis, "keepdims": keepdims}
     if isinstance(ord, str):
         raise ValueError(f"vectors have no norm of order {ord!r}")
     if ord in (2, None):
-        return _root(_squared(x).sum(**over))
+        return root_of(squared(x).sum(**over))
     sizes = abs(x)
     if ord in (math.inf, -math.inf):
         return sizes.max(**over, initial=0) if ord > 0 else sizes.min(**over)
     if ord in (0, 1):
         return (sizes if ord else (sizes != 0).astype(sizes.dtype)).sum(**over)
-    return _root((sizes ** float(ord)).sum(**over), ord)
+    return root_of((sizes ** float(ord)).sum(**over), ord)
 
 
 @implements(np.linalg.norm, keeps_order=True)
 def norm(x: Tensor, ord: Any = None, axis: Any = None, keepdims: bool = False) -> Tensor:
-    x = _inexact(x)
+    x = inexact(x)
     if axis is None and ord is None:
         return vector_norm(x, keepdims=keepdims)
     axes = normalize_axes(None if axis is None else as_sizes(axis), x.ndim)
@@ -97,20 +97,20 @@ def matrix_norm(x: Tensor, *, keepdims: bool = False, ord: Any = "fro") -> Tenso
 
 @implements(np.linalg.solve, keeps_order=True)
 def solve(a: Tensor, b: Tensor) -> Tensor:
-    a, b = promoted(_inexact(a), _inexact(b))
+    a, b = promoted(inexact(a), inexact(b))
     return apply("np::solve", a, b[:, None])[..., 0] if b.ndim == 1 else apply("np::solve", a, b)
 
 
 @implements(np.linalg.inv, keeps_order=True)
 def inv(a: Tensor) -> Tensor:
-    return solve(a, _identity_like(a))
+    return solve(a, identity_like(a))
 
 
 @implements(np.linalg.matrix_power)
 def matrix_power(a: Tensor, n: int) -> Tensor:
     side_of(a.shape)
     if (n := operator.index(n)) <= 0:
-        return matrix_power(inv(a), -n) if n else broadcast_to(_identity_like(a), a.shape)
+        return matrix_power(inv(a), -n) if n else broadcast_to(identity_like(a), a.shape)
     if n == 1:
         return a
     even = matrix_power(a @ a, n // 2)
@@ -119,7 +119,7 @@ def matrix_power(a: Tensor, n: int) -> Tensor:
 
 @implements(np.linalg.cholesky, keeps_order=True)
 def cholesky(a: Tensor, *, upper: bool = False) -> Tensor:
-    return _adjoint(cholesky(_adjoint(a))) if upper else apply("np::cholesky", _inexact(a))
+    return adjoint(cholesky(adjoint(a))) if upper else apply("np::cholesky", inexact(a))
 
 
 @implements(np.linalg.eigh, keeps_order=True)
@@ -127,6 +127,27 @@ def eigh(a: Tensor, UPLO: str = "L") -> Any:
     if UPLO.upper() not in ("L", "U"):
         raise ValueError(f"UPLO must be 'L' or 'U', got {UPLO!r}")
     return _factors("eigh", a, upper=UPLO.upper() == "U")
+
+
+def value_of(x: Tensor) -> Any:
+    """Its contents, if they can be had, for a decision that has no gradient. Otherwise None."""
+    return x.plain() if current_trace().on_values else x.known
+
+
+@implements(np.linalg.eig)
+def eig(a: Tensor) -> Any:
+    values, vectors = apply("np::eig", a := inexact(a))
+    if a.dtype.kind == "f":
+        if (known := value_of(values)) is None:
+            refuse(
+                "eig of a real matrix, whose dtype depends on values,", "make the matrix complex, or use eigh"
+            )
+        if not known.imag.any():
+            values, vectors = values.real, vectors.real
+    return _RESULTS["eig"](values, vectors)
+
+
+implements(np.linalg.eigvals)(lambda a: eig(a).eigenvalues)
 
 
 @implements(np.linalg.svd, keeps_order=True)
@@ -148,7 +169,7 @@ def qr(a: Tensor, mode: str = "reduced") -> Any:
     return factors.R if mode == "r" else factors
 
 
-implements(np.linalg.det, keeps_order=True)(lambda a: apply("np::det", _inexact(a)))
+implements(np.linalg.det, keeps_order=True)(lambda a: apply("np::det", inexact(a)))
 implements(np.linalg.slogdet, keeps_order=True)(lambda a: _factors("slogdet", a))
 implements(np.linalg.eigvalsh, keeps_order=True)(lambda a, UPLO="L": eigh(a, UPLO).eigenvalues)
 
@@ -174,7 +195,7 @@ def _noise(a: Tensor) -> Any:
 
 @implements(np.linalg.pinv, keeps_order=True)
 def pinv(a: Tensor, rcond: Any = None, hermitian: bool = False, *, rtol: Any = 1e-15) -> Tensor:
-    a = _mirrored(_inexact(a)) if hermitian else _inexact(a)
+    a = mirrored(inexact(a)) if hermitian else inexact(a)
     return apply("np::pinv", a, rcond if rcond is not None else _noise(a) if rtol is None else rtol)
 
 
@@ -182,9 +203,9 @@ def pinv(a: Tensor, rcond: Any = None, hermitian: bool = False, *, rtol: Any = 1
 def matrix_rank(A: Tensor, tol: Any = None, hermitian: bool = False, *, rtol: Any = None) -> Tensor:
     if A.ndim < 2:
         return (A != 0).any().astype(int)
-    values = svdvals(_mirrored(A) if hermitian else A)
+    values = svdvals(mirrored(A) if hermitian else A)
     if tol is None:
-        tol = values.max(-1) * (_noise(_inexact(A)) if rtol is None else rtol)
+        tol = values.max(-1) * (_noise(inexact(A)) if rtol is None else rtol)
     return (values > as_stand_in(tol)[..., None]).sum(-1)
 
 
@@ -198,7 +219,7 @@ def cond(x: Tensor, p: Any = None) -> Tensor:
 
 @implements(np.linalg.lstsq)
 def lstsq(a: Tensor, b: Tensor, rcond: Any = None) -> tuple[Tensor, ...]:
-    a, b = promoted(_inexact(a), _inexact(b))
+    a, b = promoted(inexact(a), inexact(b))
     require_rank(a.shape, "a", 2)
     require_rank(b.shape, "b", 1, 2)
     dtype, real = a.dtype, np.finfo(a.dtype).dtype
@@ -206,7 +227,7 @@ def lstsq(a: Tensor, b: Tensor, rcond: Any = None) -> tuple[Tensor, ...]:
     if rcond is None or rcond < 0:
         rcond = _noise(a) if rcond is None else np.finfo(float).eps / 2
     solution, rank = pinv(a, rcond) @ b, matrix_rank(a, rtol=rcond)
-    errors = _squared(b - a @ solution).sum(0).ravel()
+    errors = squared(b - a @ solution).sum(0).ravel()
     has_residuals = (rank == a.shape[1]) & (rank < a.shape[0])
     residuals = errors[broadcast_to(has_residuals, errors.shape)]
     return solution.astype(dtype), residuals.astype(real), rank.astype("int32"), svdvals(a).astype(real)
@@ -214,7 +235,7 @@ def lstsq(a: Tensor, b: Tensor, rcond: Any = None) -> tuple[Tensor, ...]:
 
 @implements(np.polyfit)
 def polyfit(x: Tensor, y: Tensor, deg: int, rcond: Any = None, *, w: Tensor = None) -> Tensor:
-    x, y = _inexact(x), _inexact(y)
+    x, y = inexact(x), inexact(y)
     require_rank(x.shape, "x", 1)
     if deg < 0:
         raise ValueError(f"deg can't be negative, got {deg}")

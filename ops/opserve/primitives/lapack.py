@@ -1,0 +1,265 @@
+"""Primitives that SciPy's LAPACK computes, on the host. Matrices are the last two axes."""
+
+import importlib
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+import numpy as np
+
+from opserve.base.arrays import Array, DType, Namespace, is_recorded, sum_to_shape
+from opserve.base.errors import InvalidInput
+from opserve.operators.batch import broadcasting, leading
+from opserve.operators.builtin import Builtin, builtin
+from opserve.operators.own import Traits
+from opserve.operators.shapes import Shape, broadcast, require_rank, same
+from opserve.primitives.elementwise import times
+from opserve.primitives.factors import eigh_gradient, has_checks, identity
+from opserve.primitives.matrices import own_dtype, real_dtype, side_of, solution_shape, solved
+from opserve.primitives.products import adjoint
+
+
+def on_host(name: str, **options: Any) -> Callable[[Callable[..., Any]], Builtin]:
+    def define(function: Callable[..., Any]) -> Builtin:
+        usual: dict[str, Any] = {"accepts": "anything", "maps": leading, "dtypes": own_dtype}
+        operator = builtin(f"np::{name}", **usual | options)(function)
+        operator.device_arrays = False
+        return operator
+
+    return define
+
+
+def _linalg() -> Any:
+    return importlib.import_module("scipy.linalg")
+
+
+def _each(function: Callable[..., Any], *matrices: Array, like: Sequence[Any]) -> list[Array]:
+    """For each matrix of the leading axes, which broadcast. `like` has each result's last sizes and dtype."""
+    batch = np.broadcast_shapes(*(x.shape[:-2] for x in matrices))
+    whole = [np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in matrices]
+    results = [np.empty((*batch, *sizes), dtype) for sizes, dtype in like]
+    for place in np.ndindex(batch) if results[0].size else ():
+        try:
+            parts = function(*(x[place] for x in whole))
+        except (np.linalg.LinAlgError, ValueError) as error:
+            raise InvalidInput(str(error)) from None
+        for result, part in zip(results, parts if len(like) > 1 else [parts], strict=True):
+            result[place] = part
+    return results
+
+
+def _each_like_last(function: Callable[..., Any], *matrices: Array) -> Array:
+    return _each(function, *matrices, like=[(matrices[-1].shape[-2:], matrices[-1].dtype)])[0]
+
+
+def _again(operator: Builtin, forward: Callable[..., Array], *inputs: Array, **kwargs: Any) -> Array:
+    """A gradient that is the operator again. It is recorded where the gradient is traced."""
+    return (operator if any(map(is_recorded, inputs)) else forward)(*inputs, **kwargs)
+
+
+def _solve_triangular(data: Array, right: Array, *, lower: bool) -> Array:
+    """The matrices `x` for which one triangle of `data`, times `x`, is `right`. Leading axes broadcast."""
+    return _each_like_last(
+        lambda a, b: _linalg().solve_triangular(a, b, lower=lower, check_finite=False), data, right
+    )
+
+
+solve_triangular = on_host("solve_triangular", maps=broadcasting)(_solve_triangular)
+solve_triangular.register_shape(solution_shape)
+
+
+def _substituted(data: Array, right: Array, lower: bool) -> Array:
+    return _again(solve_triangular, _solve_triangular, data, right, lower=lower)
+
+
+@solve_triangular.register_backward
+def _(grad: Array, data: Array, output: Array, right_shape: Any, *, lower: bool, wrt: list[str]) -> list[Any]:
+    right_grad, data_grad = _substituted(adjoint(data), grad, not lower), None
+    if "data" in wrt:
+        data_grad = sum_to_shape((np.tril if lower else np.triu)(-right_grad @ adjoint(output)), data.shape)
+    return [data_grad, sum_to_shape(right_grad, right_shape)]
+
+
+def shifted(row: Array, by: Any) -> Array:
+    """Moved towards the end of its last axis, with zeros coming in."""
+    size = row.shape[-1]
+    padded = np.pad(row, [(0, 0)] * (row.ndim - 1) + [(max(by, 0), max(-by, 0))])
+    return padded[..., max(-by, 0) : max(-by, 0) + size]
+
+
+def adjoint_bands(data: Array, above: int) -> Array:
+    """The diagonals of the adjoint of a matrix that has `above` of them above its main one."""
+    rows = [shifted(data[..., at, :], at - above) for at in range(data.shape[-2])]
+    return np.conjugate(np.stack(rows[::-1], -2))
+
+
+def _solve_banded(data: Array, right: Array, *, above: int, positive: bool = False) -> Array:
+    """A solve with the matrix whose diagonals are the rows of `data`, of which `above` precede the main one.
+
+    A `positive` one must be Hermitian and positive definite.
+    """
+
+    def solve(bands: Array, b: Array) -> Array:
+        if positive:
+            return _linalg().solveh_banded(bands[: above + 1], b, check_finite=False)
+        return _linalg().solve_banded((len(bands) - above - 1, above), bands, b, check_finite=False)
+
+    return _each_like_last(solve, data, right)
+
+
+solve_banded = on_host("solve_banded", maps=broadcasting)(_solve_banded)
+
+
+@solve_banded.register_shape
+def _(data: Shape, right: Shape) -> Shape:
+    require_rank(data, "data", at_least=2)
+    return solution_shape((*data[:-2], data[-1], data[-1]), right)
+
+
+@solve_banded.register_backward
+def _(grad: Array, data: Array, output: Array, right_shape: Any, *, above: int) -> list[Array]:
+    count = data.shape[-2]
+    right_grad = _again(
+        solve_banded, _solve_banded, adjoint_bands(data, above), grad, above=count - above - 1
+    )
+    rows = [(shifted(right_grad.mT, above - at) * adjoint(output)).sum(-2) for at in range(count)]
+    return [sum_to_shape(-np.stack(rows, -2), data.shape), sum_to_shape(right_grad, right_shape)]
+
+
+def _sylvester(data: Array, other: Array, right: Array) -> Array:
+    """The matrices `x` for which `data @ x + x @ other` is `right`."""
+    return _each_like_last(_linalg().solve_sylvester, data, other, right)
+
+
+sylvester = on_host("solve_sylvester", maps=broadcasting)(_sylvester)
+
+
+@sylvester.register_shape
+def _(data: Shape, other: Shape, right: Shape) -> Shape:
+    *batch, rows, columns = solution_shape(data, right)
+    return (*broadcast(tuple(batch), other[:-2]), rows, same(columns, side_of(other), "the columns"))
+
+
+@sylvester.register_backward
+def _(grad: Array, data: Array, other: Array, output: Array, right_shape: Any) -> list[Array]:
+    turned = _again(sylvester, _sylvester, adjoint(data), adjoint(other), grad)
+    grads = -turned @ adjoint(output), -adjoint(output) @ turned, turned
+    return [*map(sum_to_shape, grads, (data.shape, other.shape, right_shape))]
+
+
+@on_host("pivot_order", dtypes=lambda pivots: np.dtype("int64"), shape="(..., n)->(..., n)")
+def pivot_order(pivots: Array) -> Array:
+    """The order that rows have once each in turn has changed places with the one that `pivots` names."""
+    if pivots.dtype.kind not in "iu" or ((pivots < 0) | (pivots >= pivots.shape[-1])).any():
+        raise InvalidInput("pivots must be the numbers of rows")
+    orders = np.empty(pivots.shape, "int64")
+    for place in np.ndindex(pivots.shape[:-1]):
+        order = [*range(pivots.shape[-1])]
+        for row, other in enumerate(pivots[place].tolist()):
+            order[row], order[other] = order[other], order[row]
+        orders[place] = order
+    return orders
+
+
+pivot_order.flat()
+
+
+@on_host("lu_factor", outputs=["factors", "pivots"], dtypes=lambda data: [own_dtype(data), np.dtype("int32")])
+def lu_factor(data: Array) -> list[Array]:
+    """Both triangles of a square matrix's LU factors, without the lower one's ones, and LAPACK's pivots."""
+    getrf = _linalg().get_lapack_funcs("getrf", [data])
+    like = [(data.shape[-2:], data.dtype), (data.shape[-1:], "int32")]
+    return _each(lambda a: getrf(a)[:2], data, like=like)
+
+
+lu_factor.register_shape(lambda data: [data, (*data[:-2], side_of(data))])
+
+
+@lu_factor.register_backward
+def _(grads: Sequence[Array], factors: Array, pivots: Array) -> Array:
+    lower, upper = np.tril(factors, -1) + identity(factors), np.triu(factors)
+    middle = np.tril(adjoint(lower) @ np.tril(grads[0], -1), -1) + np.triu(np.triu(grads[0]) @ adjoint(upper))
+    swapped = _substituted(adjoint(lower), adjoint(_substituted(upper, adjoint(middle), False)), False)
+    return np.take_along_axis(swapped, np.argsort(pivot_order(pivots))[..., None], -2)
+
+
+def _matrix_function(data: Array, *, function: Literal["expm", "sqrtm", "logm"]) -> Array:
+    """The exponential, the principal square root or the principal logarithm of a matrix."""
+
+    def of_one(matrix: Array) -> Array:
+        result = getattr(_linalg(), function)(matrix)
+        noise = np.finfo(data.dtype).eps ** 0.5 * abs(result).max()
+        if data.dtype.kind == "f" and abs(result.imag).max() > noise:
+            raise InvalidInput(f"{function} of this real matrix is complex; make the matrix complex first")
+        return result.real if data.dtype.kind == "f" else result
+
+    return _each_like_last(of_one, data)
+
+
+matrix_function = on_host("matrix_function", shape="(..., n, n)->(..., n, n)")(_matrix_function)
+
+
+@matrix_function.register_backward
+def _(grad: Array, data: Array, output: Array, *, function: str) -> Array:
+    if function == "sqrtm":
+        return _again(sylvester, _sylvester, adjoint(output), adjoint(output), grad)
+    # The function of [[A, E], [0, A]] has its derivative at A, in the direction E, as its upper right block.
+    side, turned = data.shape[-1], adjoint(data)
+    rows = np.concatenate([turned, grad], -1), np.concatenate([np.zeros_like(turned), turned], -1)
+    whole = _again(matrix_function, _matrix_function, np.concatenate(rows, -2), function=function)
+    return whole[..., :side, side:]
+
+
+@on_host(
+    "eigh_by_driver",
+    outputs=["values", "vectors"],
+    dtypes=lambda data: [real_dtype(data), data],
+    traits=Traits(arbitrary_phases=True),
+    whole_gradient=has_checks,
+)
+def eigh_by_driver(
+    data: Array, *, upper: bool, driver: Literal["ev", "evd", "evr", "evx"], subset: tuple[int, ...] = ()
+) -> list[Array]:
+    """`np::eigh` with one LAPACK driver's signs, which may differ when it is asked for a `subset` alone."""
+
+    def of_one(matrix: Array) -> Any:
+        options = {"lower": not upper, "driver": driver, "check_finite": False}
+        values, vectors = _linalg().eigh(matrix, **options)
+        if subset:
+            part = slice(subset[0], subset[1] + 1)
+            values[part], vectors[:, part] = _linalg().eigh(matrix, subset_by_index=subset, **options)
+        return values, vectors
+
+    return _each(of_one, data, like=[(data.shape[-1:], data.real.dtype), (data.shape[-2:], data.dtype)])
+
+
+eigh_by_driver.register_shape(lambda data: [(*data[:-2], side_of(data)), data])
+eigh_by_driver.register_backward(eigh_gradient)
+
+
+def _complex_dtype(data: DType | None) -> Any:
+    return None if own_dtype(data) is None else np.result_type(data, 1j)
+
+
+@on_host("eig", outputs=["values", "vectors"], dtypes=lambda data: [_complex_dtype(data)] * 2)
+def eig(data: Array) -> list[Array]:
+    """Eigenvalues and right eigenvectors, always complex. A vector has length 1 and a real largest element."""
+    dtype = _complex_dtype(data.dtype)
+    return _each(np.linalg.eig, data, like=[(data.shape[-1:], dtype), (data.shape[-2:], dtype)])
+
+
+eig.register_shape(lambda data: [(*data[:-2], side_of(data)), data])
+
+
+@eig.register_backward
+def _(grads: Sequence[Array], data: Array, values: Array, vectors: Array, *, xp: Namespace) -> Array:
+    ones, turned = identity(vectors), adjoint(vectors)
+    # A vector keeps its length, and its largest element stays real.
+    anchors = xp.argmax(xp.where(vectors.imag == 0, abs(vectors.real), 0), -2, keepdims=True)
+    is_anchor = xp.arange(data.shape[-1])[:, None] == anchors
+    along = (xp.conjugate(grads[1]) * vectors).sum(-2, keepdims=True)
+    phase = xp.where(is_anchor, along.imag, 0) / xp.where(is_anchor, vectors.real, 1)
+    coupling = turned @ (grads[1] - along.real * vectors + 1j * phase)
+    gaps = xp.conjugate(values[..., None, :] - values[..., :, None])
+    middle = times(coupling, (1 - ones) / (gaps + ones)) + grads[0][..., None] * ones
+    result = solved(turned, middle @ turned)
+    return result if data.dtype.kind == "c" else result.real
