@@ -1,16 +1,20 @@
 """Rewrite the ends of docs/tracing.md and docs/onnx.md, which list what is supported."""
 
+import importlib
+import pkgutil
+import sys
 from pathlib import Path
 
 import numpy as np
 import onnx.defs
 
+import opserve.tracing
 from opserve.dialects.onnx.operators.operator import PREFIX
 from opserve.operators.registry import registry
 from opserve.primitives.ufuncs import SPECIAL, UFUNCS
 from opserve.tracing.dispatch import UFUNC_METHODS
+from opserve.tracing.owners import module_of
 from opserve.tracing.stand_in import FUNCTIONS, METHODS
-from opserve.tracing.symbolic import UNDISPATCHED
 
 DOCS = Path(__file__).parents[1] / "docs"
 MARK = "<!-- `make docs` writes the rest. -->\n"
@@ -23,15 +27,30 @@ def table(heading, rows):
     )
 
 
+def public_name(covered):
+    """The module that users import a function, a class or a class's method from, and its name there."""
+    thing, *method = covered if isinstance(covered, tuple) else [covered]
+    name = getattr(thing, "__name__", None) or thing.name  # a distribution is an object
+    parts = module_of(thing).split(".")
+    homes = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+    if isinstance(thing, np.ufunc) and not hasattr(np, name):
+        homes = ["scipy.special"]
+    home = next((x for x in homes if getattr(sys.modules.get(x), name, None) is thing), ".".join(parts[:2]))
+    return home, ".".join([name, *method]).removesuffix(".__call__")
+
+
 def traced_functions():
+    for module in pkgutil.walk_packages(opserve.tracing.__path__, "opserve.tracing."):
+        importlib.import_module(module.name)
+    modules = {"scipy.special": [*SPECIAL]}
+    for home, name in map(public_name, FUNCTIONS):
+        modules.setdefault(home, []).append(name)
     rows = {
         "ufuncs": [name for name in UFUNCS if isinstance(getattr(np, name, None), np.ufunc)],
         "ufuncs' methods": [f"{ufunc.__name__}.{method}" for ufunc, method in UFUNC_METHODS],
         "arrays' methods": [name for name in METHODS if hasattr(np.ndarray, name) and name[0] != "_"],
     }
-    for function in FUNCTIONS:
-        rows.setdefault(f"`{function.__module__}`", []).append(function.__name__)
-    return table("Of | Covered", rows | {"`scipy.special`": [*SPECIAL, *UNDISPATCHED]})
+    return table("Of | Covered", rows | {f"`{home}`": modules[home] for home in sorted(modules)})
 
 
 def onnx_operators():

@@ -5,7 +5,7 @@ import pytest
 from scipy import linalg
 
 import opserve
-from tests.tracing.compare import check, check_by_value, floats, traced
+from tests.tracing.compare import assert_same, check, check_by_value, floats, through_onnx, traced
 from tests.transforms.laws import Laws
 
 
@@ -137,6 +137,13 @@ def test_complex_eigenvectors_have_two_derivatives():
 )
 def test_a_result_whose_type_depends_on_values_has_a_gradient(function, matrix):
     check_by_value(function, matrix, reason="depends on|order of")
+
+
+def test_a_solve_with_choleskys_factor_is_saved_as_onnx(tmp_path):
+    a, b = real(4, 4), real(4, 2)
+    graph = traced(CASES["cho_upper"], 2, 2)
+    for results in through_onnx(graph, {"x0": a, "x1": b}, tmp_path):
+        assert_same(results, CASES["cho_upper"](a, b))
 
 
 def test_square_roots_and_logarithms():

@@ -6,10 +6,11 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opserve.base.arrays import Array, DType, Namespace, is_recorded, sum_to_shape
+from opserve.base.arrays import Array, DType, Namespace, sum_to_shape
 from opserve.base.errors import InvalidInput
 from opserve.operators.batch import broadcasting, leading
 from opserve.operators.builtin import Builtin, builtin
+from opserve.operators.call import applied
 from opserve.operators.own import Traits
 from opserve.operators.shapes import Shape, broadcast, require_rank, same
 from opserve.primitives.elementwise import times
@@ -51,24 +52,19 @@ def _each_like_last(function: Callable[..., Any], *matrices: Array) -> Array:
     return _each(function, *matrices, like=[(matrices[-1].shape[-2:], matrices[-1].dtype)])[0]
 
 
-def _again(operator: Builtin, forward: Callable[..., Array], *inputs: Array, **kwargs: Any) -> Array:
-    """A gradient that is the operator again. It is recorded where the gradient is traced."""
-    return (operator if any(map(is_recorded, inputs)) else forward)(*inputs, **kwargs)
-
-
-def _solve_triangular(data: Array, right: Array, *, lower: bool) -> Array:
+@on_host("solve_triangular", maps=broadcasting)
+def solve_triangular(data: Array, right: Array, *, lower: bool) -> Array:
     """The matrices `x` for which one triangle of `data`, times `x`, is `right`. Leading axes broadcast."""
     return _each_like_last(
         lambda a, b: _linalg().solve_triangular(a, b, lower=lower, check_finite=False), data, right
     )
 
 
-solve_triangular = on_host("solve_triangular", maps=broadcasting)(_solve_triangular)
 solve_triangular.register_shape(solution_shape)
 
 
 def _substituted(data: Array, right: Array, lower: bool) -> Array:
-    return _again(solve_triangular, _solve_triangular, data, right, lower=lower)
+    return applied(solve_triangular, data, right, lower=lower)
 
 
 @solve_triangular.register_backward
@@ -92,7 +88,8 @@ def adjoint_bands(data: Array, above: int) -> Array:
     return np.conjugate(np.stack(rows[::-1], -2))
 
 
-def _solve_banded(data: Array, right: Array, *, above: int, positive: bool = False) -> Array:
+@on_host("solve_banded", maps=broadcasting)
+def solve_banded(data: Array, right: Array, *, above: int, positive: bool = False) -> Array:
     """A solve with the matrix whose diagonals are the rows of `data`, of which `above` precede the main one.
 
     A `positive` one must be Hermitian and positive definite.
@@ -106,9 +103,6 @@ def _solve_banded(data: Array, right: Array, *, above: int, positive: bool = Fal
     return _each_like_last(solve, data, right)
 
 
-solve_banded = on_host("solve_banded", maps=broadcasting)(_solve_banded)
-
-
 @solve_banded.register_shape
 def _(data: Shape, right: Shape) -> Shape:
     require_rank(data, "data", at_least=2)
@@ -118,19 +112,15 @@ def _(data: Shape, right: Shape) -> Shape:
 @solve_banded.register_backward
 def _(grad: Array, data: Array, output: Array, right_shape: Any, *, above: int) -> list[Array]:
     count = data.shape[-2]
-    right_grad = _again(
-        solve_banded, _solve_banded, adjoint_bands(data, above), grad, above=count - above - 1
-    )
+    right_grad = applied(solve_banded, adjoint_bands(data, above), grad, above=count - above - 1)
     rows = [(shifted(right_grad.mT, above - at) * adjoint(output)).sum(-2) for at in range(count)]
     return [sum_to_shape(-np.stack(rows, -2), data.shape), sum_to_shape(right_grad, right_shape)]
 
 
-def _sylvester(data: Array, other: Array, right: Array) -> Array:
+@on_host("solve_sylvester", maps=broadcasting)
+def sylvester(data: Array, other: Array, right: Array) -> Array:
     """The matrices `x` for which `data @ x + x @ other` is `right`."""
     return _each_like_last(_linalg().solve_sylvester, data, other, right)
-
-
-sylvester = on_host("solve_sylvester", maps=broadcasting)(_sylvester)
 
 
 @sylvester.register_shape
@@ -141,7 +131,7 @@ def _(data: Shape, other: Shape, right: Shape) -> Shape:
 
 @sylvester.register_backward
 def _(grad: Array, data: Array, other: Array, output: Array, right_shape: Any) -> list[Array]:
-    turned = _again(sylvester, _sylvester, adjoint(data), adjoint(other), grad)
+    turned = applied(sylvester, adjoint(data), adjoint(other), grad)
     grads = -turned @ adjoint(output), -adjoint(output) @ turned, turned
     return [*map(sum_to_shape, grads, (data.shape, other.shape, right_shape))]
 
@@ -179,10 +169,11 @@ def _(grads: Sequence[Array], factors: Array, pivots: Array) -> Array:
     lower, upper = np.tril(factors, -1) + identity(factors), np.triu(factors)
     middle = np.tril(adjoint(lower) @ np.tril(grads[0], -1), -1) + np.triu(np.triu(grads[0]) @ adjoint(upper))
     swapped = _substituted(adjoint(lower), adjoint(_substituted(upper, adjoint(middle), False)), False)
-    return np.take_along_axis(swapped, np.argsort(pivot_order(pivots))[..., None], -2)
+    return np.take_along_axis(swapped, np.argsort(applied(pivot_order, pivots))[..., None], -2)
 
 
-def _matrix_function(data: Array, *, function: Literal["expm", "sqrtm", "logm"]) -> Array:
+@on_host("matrix_function", shape="(..., n, n)->(..., n, n)")
+def matrix_function(data: Array, *, function: Literal["expm", "sqrtm", "logm"]) -> Array:
     """The exponential, the principal square root or the principal logarithm of a matrix."""
 
     def of_one(matrix: Array) -> Array:
@@ -195,17 +186,14 @@ def _matrix_function(data: Array, *, function: Literal["expm", "sqrtm", "logm"])
     return _each_like_last(of_one, data)
 
 
-matrix_function = on_host("matrix_function", shape="(..., n, n)->(..., n, n)")(_matrix_function)
-
-
 @matrix_function.register_backward
 def _(grad: Array, data: Array, output: Array, *, function: str) -> Array:
     if function == "sqrtm":
-        return _again(sylvester, _sylvester, adjoint(output), adjoint(output), grad)
+        return applied(sylvester, adjoint(output), adjoint(output), grad)
     # The function of [[A, E], [0, A]] has its derivative at A, in the direction E, as its upper right block.
     side, turned = data.shape[-1], adjoint(data)
     rows = np.concatenate([turned, grad], -1), np.concatenate([np.zeros_like(turned), turned], -1)
-    whole = _again(matrix_function, _matrix_function, np.concatenate(rows, -2), function=function)
+    whole = applied(matrix_function, np.concatenate(rows, -2), function=function)
     return whole[..., :side, side:]
 
 
@@ -242,7 +230,7 @@ def _complex_dtype(data: DType | None) -> Any:
 
 @on_host("eig", outputs=["values", "vectors"], dtypes=lambda data: [_complex_dtype(data)] * 2)
 def eig(data: Array) -> list[Array]:
-    """Eigenvalues and right eigenvectors, always complex. A vector has length 1 and a real largest element."""
+    """Complex eigenvalues and right eigenvectors. A vector has length 1 and a real largest element."""
     dtype = _complex_dtype(data.dtype)
     return _each(np.linalg.eig, data, like=[(data.shape[-1:], dtype), (data.shape[-2:], dtype)])
 

@@ -8,6 +8,7 @@ import numpy as np
 from opserve.base.arrays import Array
 from opserve.base.errors import InvalidInput
 from opserve.operators.batch import Batch
+from opserve.operators.call import applied
 from opserve.operators.shapes import Shape, require_rank, same
 from opserve.primitives.lapack import on_host
 
@@ -62,4 +63,4 @@ def _(
     grad: Array, values: Array, columns: Array, starts: Array, *, shape: Any, transposed: bool, inverted: bool
 ) -> Array:
     options = {"shape": shape, "transposed": not transposed, "inverted": inverted}
-    return sparse_product(grad, np.conjugate(values), columns, starts, **options)
+    return applied(sparse_product, grad, np.conjugate(values), columns, starts, **options)

@@ -10,6 +10,7 @@ from typing import Any
 USER, OWN, STANDARD = "", "opserve", "python"
 NEVER_FOLLOWED = (OWN, STANDARD, "numpy", "scipy")
 
+_MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _OWN_FOLDER, _STANDARD_FOLDER = Path(__file__).parents[1], Path(sysconfig.get_path("stdlib"))
 
 
@@ -30,7 +31,8 @@ def owner_of_class(cls: type) -> str:
         return owner_of_file(filename)
     # A class of `exec`'s says that it is a builtin.
     is_standard = cls.__module__ in sys.builtin_module_names and not hasattr(cls.__init__, "__code__")  # type: ignore[misc]
-    return STANDARD if is_standard else USER
+    # One of C's, as that of scipy.fft's functions, may name a module that doesn't exist.
+    return STANDARD if is_standard or not cls.__flags__ & _MADE_AT_RUN_TIME else USER
 
 
 def module_of(function: Any) -> str:
@@ -46,9 +48,8 @@ def definition_of(function: Any) -> str:
 
 def users_line(error: BaseException | None = None) -> traceback.FrameSummary | None:
     """The innermost line of the user's that is running, or that the error has passed."""
-    frames = (
-        [*traceback.walk_tb(error.__traceback__)][::-1] if error else traceback.walk_stack(sys._getframe())
-    )  # noqa: SLF001
+    here = sys._getframe()  # noqa: SLF001
+    frames = [*traceback.walk_tb(error.__traceback__)][::-1] if error else traceback.walk_stack(here)
     for frame, number in frames:
         if owner_of_file(frame.f_code.co_filename) not in NEVER_FOLLOWED:
             name = frame.f_code.co_name

@@ -47,11 +47,11 @@ def mirrored(a: Tensor) -> Tensor:
     return below + adjoint(below) + a.real * identity_like(a)
 
 
-def squared(x: Tensor) -> Tensor:
+def _squared(x: Tensor) -> Tensor:
     return x.real * x.real + x.imag * x.imag if x.dtype.kind == "c" else x * x
 
 
-def root_of(total: Tensor, ord: Any = 2) -> Tensor:
+def _root(total: Tensor, ord: Any = 2) -> Tensor:
     """Its slope at 0 is infinite, where a norm's gradient is taken to be 0."""
     root = np.sqrt(total) if ord == 2 else total ** (1 / float(ord))
     return np.where(total == 0, 0, root) if ord > 0 else root
@@ -63,13 +63,13 @@ def vector_norm(x: Tensor, *, axis: Any = None, keepdims: bool = False, ord: Any
     if isinstance(ord, str):
         raise ValueError(f"vectors have no norm of order {ord!r}")
     if ord in (2, None):
-        return root_of(squared(x).sum(**over))
+        return _root(_squared(x).sum(**over))
     sizes = abs(x)
     if ord in (math.inf, -math.inf):
         return sizes.max(**over, initial=0) if ord > 0 else sizes.min(**over)
     if ord in (0, 1):
         return (sizes if ord else (sizes != 0).astype(sizes.dtype)).sum(**over)
-    return root_of((sizes ** float(ord)).sum(**over), ord)
+    return _root((sizes ** float(ord)).sum(**over), ord)
 
 
 @implements(np.linalg.norm, keeps_order=True)
@@ -227,7 +227,7 @@ def lstsq(a: Tensor, b: Tensor, rcond: Any = None) -> tuple[Tensor, ...]:
     if rcond is None or rcond < 0:
         rcond = _noise(a) if rcond is None else np.finfo(float).eps / 2
     solution, rank = pinv(a, rcond) @ b, matrix_rank(a, rtol=rcond)
-    errors = squared(b - a @ solution).sum(0).ravel()
+    errors = _squared(b - a @ solution).sum(0).ravel()
     has_residuals = (rank == a.shape[1]) & (rank < a.shape[0])
     residuals = errors[broadcast_to(has_residuals, errors.shape)]
     return solution.astype(dtype), residuals.astype(real), rank.astype("int32"), svdvals(a).astype(real)

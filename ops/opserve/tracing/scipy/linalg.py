@@ -15,6 +15,7 @@ from opserve.tracing.functions import linalg as dense
 from opserve.tracing.functions.creation import arange
 from opserve.tracing.functions.elements import promoted
 from opserve.tracing.functions.linalg import adjoint, identity_like, mirrored, value_of
+from opserve.tracing.functions.products import conjugated
 from opserve.tracing.python.numbers import checked, weak
 from opserve.tracing.stand_in import apply, as_stand_in
 from opserve.tracing.trace import current_trace, refuse
@@ -337,7 +338,7 @@ def _vector(x: Tensor) -> Tensor:
 @implements(linalg.toeplitz)
 def toeplitz(c: Tensor, r: Tensor = None) -> Tensor:
     c = _vector(c)
-    r = dense.conjugated(c) if r is None else _vector(r)
+    r = conjugated(c) if r is None else _vector(r)
     return np.concatenate([c[::-1], r[1:]])[arange(r.size) + (c.size - 1) - arange(c.size)[:, None]]
 
 

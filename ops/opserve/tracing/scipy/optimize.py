@@ -1,7 +1,7 @@
 """The root finders of `scipy.optimize`, with the derivatives of the root itself.
 
-SciPy finds the root. Then Newton steps from it are recorded, which don't move it, with the Jacobian there as a
-constant. Each makes one more order of its derivatives exact.
+SciPy finds the root. Then Newton steps from it are recorded, which don't move it, with the Jacobian there
+as a constant. Each makes one more order of its derivatives exact.
 """
 
 import inspect
@@ -21,6 +21,7 @@ from opserve.tracing.python.libraries import converted
 from opserve.tracing.stand_in import StandIn, apply, as_stand_in, is_stand_in
 from opserve.tracing.trace import current_trace, refuse
 
+_FINDERS = "bisect brenth brentq fixed_point fsolve newton ridder root root_scalar toms748"
 _ORDERS = 2
 _FURTHEST = 0.01  # that Newton's method may go on from a root, as a share of its size
 
@@ -56,7 +57,7 @@ def _pulled_back(steps: list[Step], grads: dict[Symbol, Array], varying: set[Sym
         found = step.call.run_backward(
             [grads.pop(y) if y in grads else np.zeros(y.shape, y.dtype) for y in step.results],
             [x and x.contents for x in step.inputs],
-            [y.contents for y in step.results],  # type: ignore[misc]
+            [y.contents for y in step.results],
             [name for name, x in inputs if x in varying],
             current_trace().on_values,  # type: ignore[arg-type]
         )
@@ -163,5 +164,5 @@ def _with_root(found: Any, follow: Callable[[Any], Any]) -> Any:
     return found
 
 
-for _name in "bisect brenth brentq fixed_point fsolve newton ridder root root_scalar toms748".split():
+for _name in _FINDERS.split():
     _finder(getattr(optimize, _name))

@@ -62,6 +62,11 @@ def solve(data: Tensor, right: Tensor) -> Tensor:
     return _eliminated(np.concatenate(sides, -1), _columns(data))[0]
 
 
+@exports("np::solve_triangular")
+def solve_triangular(data: Tensor, right: Tensor, *, lower: bool) -> Tensor:
+    return solve(np.tril(data) if lower else np.triu(data), right)
+
+
 def _factors(data: Tensor) -> Tensor:
     """Of the determinant. Those after a 0 have been divided by it."""
     factors = _eliminated(np.concatenate([data, data[..., :1]], -1), _columns(data))[1]
