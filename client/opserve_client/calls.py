@@ -186,7 +186,7 @@ class OperatorCall(Call):
         try:
             reply = self._send("forward", at, version=version)
         except DigestMismatch:
-            self.remote.describe()  # it forgets the old one
+            self.remote._descriptions.clear()  # noqa: SLF001
             reply = self._send("forward", at, version=self._described().version)
         outputs, described = reply.outputs, self._described(reply.version)
         read = (described.backward_dependency or _NOTHING).outputs

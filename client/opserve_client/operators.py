@@ -19,6 +19,10 @@ from opserve_client.transport import Transport, path_of
 from opserve_client.values import natives, received, received_shape, received_within
 
 
+def _dtype_names(dtypes: Sequence[Any] | None) -> Any:
+    return dtypes and [None if dtype is None else dtype_name(as_dtype(dtype)) for dtype in dtypes]
+
+
 class RemoteOp(OperatorMethods[Mode]):
     __all__ = (*OperatorMethods.__all__, "describe", "info")
 
@@ -100,10 +104,20 @@ class RemoteOp(OperatorMethods[Mode]):
         return forward, rest
 
     @in_mode
-    async def describe(self, *, is_train: bool = False) -> m.Description:
-        """The names of its `arguments`, `aux`, `outputs`, `resources` and `backward_dependency`."""
+    async def describe(
+        self,
+        shapes: Sequence[Any] | None = None,
+        *,
+        dtypes: Sequence[Any] | None = None,
+        is_train: bool = False,
+    ) -> m.Description:
+        """The names of its `arguments`, `aux`, `outputs`, `resources` and `backward_dependency`.
+
+        A traced operator also has `compiled` and `reason`, for a shape and a dtype per input.
+        """
         self._descriptions.clear()
-        return await self._describe(is_train)
+        fields = {"shapes": to_native(shapes), "dtypes": _dtype_names(dtypes), "is_train": is_train}
+        return await self._post("describe", m.Describe, m.Description, **fields)  # type: ignore[no-any-return]
 
     @in_mode
     async def info(self) -> m.OpInfo:
@@ -115,7 +129,7 @@ class RemoteOp(OperatorMethods[Mode]):
         self, *shapes: Any, dtypes: Sequence[Any] | None = None, is_train: bool = False
     ) -> Inferred:
         """The `inputs`, `outputs`, `output_dtypes` and `constraints`. A dimension may be a name, or None."""
-        names = dtypes and [None if dtype is None else dtype_name(as_dtype(dtype)) for dtype in dtypes]
+        names = _dtype_names(dtypes)
         reply: Any = await self._post(
             "infer_shape", m.OpInfer, m.OpShapes, shapes=to_native(shapes), dtypes=names, is_train=is_train
         )

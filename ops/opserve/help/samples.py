@@ -32,6 +32,11 @@ def usual_kwargs(operator: Operator) -> dict[str, Any]:
     return required | _example(operator)[1]
 
 
+def example_inputs(operator: Operator) -> list[Any]:
+    """The arrays or specs that its docstring's example is called with, if it has one."""
+    return _example(operator)[0]
+
+
 def sample_inputs(call: Call, shapes: Sequence[Any] = ()) -> list[Array | None]:
     """`shapes` fixes those of some inputs. Only built-ins are tried out, since a plugin may do anything."""
     for inputs in _candidates(call, shapes):
@@ -52,7 +57,7 @@ def _is_finite(call: Call, inputs: list[Array]) -> bool:
 
 def _candidates(call: Call, shapes: Sequence[Any] = ()) -> Iterator[list[Array]]:
     """Lists of inputs that the shape rule allows, best first."""
-    written = _example(call.operator)[0]
+    written = example_inputs(call.operator)
     firsts = [[x.shape for x in written], [written[0].shape]] if written else []
     for first in [*firsts, *([shape] for shape in _SHAPES)]:
         wanted = [_at(shapes, place) or _at(first, place) for place in range(len(call.inputs))]

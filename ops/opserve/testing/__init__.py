@@ -1,5 +1,6 @@
 """Checks for operators, the same that the built-in ones pass."""
 
-from opserve.testing.checks import check_op
+from opserve.testing.checks import check_op, tier_of
+from opserve.testing.tiers import Tier
 
-__all__ = ["check_op"]
+__all__ = ["Tier", "check_op", "tier_of"]

@@ -17,6 +17,7 @@ from opserve.operators.call import Call
 from opserve.operators.function import FunctionOperator
 from opserve.operators.registry import registry
 from opserve.testing import strict
+from opserve.testing.tiers import Tier, tier_on
 
 _SEED = 7
 # For a result of each item size: the step of the finite difference, and the error allowed to it.
@@ -30,10 +31,11 @@ def check_op(
     is_train: bool = False,
     finite_differences: bool = True,
     **kwargs: Any,
-) -> None:
+) -> Tier | None:
     """Check one call of an operator. Raises AssertionError, or the call's own error, at the first fault.
 
     Turn `finite_differences` off where backward is by design not the derivative, as in a loss head.
+    It gives what `tier_of` does.
     """
     call = Call(_find(operator), kwargs, is_train=is_train, input_count=len(inputs))
     arrays = as_inputs(inputs)
@@ -50,16 +52,27 @@ def check_op(
             _check_gradients(call, arrays)
     if call.operator.device_arrays:
         _check_on_device(call, arrays, outputs)
+    return tier_on(call, arrays)
+
+
+def tier_of(
+    operator: str | Operator | type[Operator], /, *inputs: Any, is_train: bool = False, **kwargs: Any
+) -> Tier | None:
+    """Whether a traced operator is `compiled` for this call, and if not, the `reason`. None for any other."""
+    call = Call(_find(operator), kwargs, is_train=is_train, input_count=len(inputs))
+    return tier_on(call, as_inputs(inputs))
 
 
 def could_be_traced(operator: Operator, /, *inputs: Any, **kwargs: Any) -> bool:
-    """Whether it is a function that isn't traced, and would give the same answers here if it were."""
+    """Whether it is a function that isn't traced, and would compile and answer the same here."""
     if type(operator) is not FunctionOperator:
         return False
     try:
         pair = operator.redefined(TracedOperator), operator
         for is_train in False, True:
             calls = [Call(x, kwargs, is_train=is_train, input_count=len(inputs)) for x in pair]
+            if tier_on(calls[0], as_inputs(inputs)) != Tier(compiled=True):
+                return False
             _check_equal(calls[0], "tracing", *(x.forward(as_inputs(inputs), _SEED).outputs for x in calls))
     except (AssertionError, OpserveError, TypeError):
         return False

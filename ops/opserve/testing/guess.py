@@ -13,11 +13,12 @@ from opserve.help.samples import sample_inputs, usual_kwargs
 from opserve.operators.base import Operator
 from opserve.operators.call import Call
 from opserve.testing.checks import check_op, could_be_traced
+from opserve.testing.tiers import GUESSED_SHAPES, Tier
 
-_SHAPES = ((4, 3), (3,), (2, 4, 3), (2, 3, 6, 6), (3, 3))
 
-
-def check_with_guesses(operator: Operator, shapes: Sequence[Sequence[Any]], kwargs: Mapping[str, Any]) -> str:
+def check_with_guesses(
+    operator: Operator, shapes: Sequence[Sequence[Any]], kwargs: Mapping[str, Any]
+) -> tuple[str, Tier | None]:
     """Run `check_op`, in both modes, on the first made-up call that the operator accepts. Describes it."""
     schema = operator.list_kwargs()
     given = {
@@ -34,12 +35,16 @@ def check_with_guesses(operator: Operator, shapes: Sequence[Sequence[Any]], kwar
         needed = call.dependency()
         # A backward that reads no incoming gradient is a loss head's, and not the derivative of forward.
         differences = needed is not None and bool(needed.out_grads)
-        for is_train in False, True:
+        tier, training = (
             check_op(operator, *inputs, is_train=is_train, finite_differences=differences, **kwargs)
+            for is_train in (False, True)
+        )
         checked = "no backward" if needed is None else "gradients agree" if differences else "a loss head"
+        if tier:
+            checked += f"; {tier}" + (f"; in training, {training}" if training != tier else "")
         if could_be_traced(operator, *inputs, **kwargs):
             checked += "; could be traced, with @op(trace=True)"
-        return f"{checked}; shapes {[x.shape for x in inputs]}, kwargs {kwargs}"
+        return f"{checked}; shapes {[x.shape for x in inputs]}, kwargs {kwargs}", tier
     raise InvalidInput(f"{refusals[0]} (--shape and --kwarg give it another call)")
 
 
@@ -54,7 +59,7 @@ def _guesses(call: Call, shapes: Sequence[Sequence[Any]]) -> Iterator[Callable[[
             for seed, (name, shape) in enumerate(zip(call.inputs, sizes, strict=True))
         ]
 
-    firsts = [shapes] if shapes else [[shape] for shape in _SHAPES]
+    firsts = [shapes] if shapes else [[shape] for shape in GUESSED_SHAPES]
     yield from (partial(shaped, first) for first in firsts)
     yield partial(sample_inputs, call, shapes)
     for text in np.array(["one two"], STRING), np.array([b"one two"], BYTES):

@@ -58,6 +58,8 @@ class Env(Request, kw_only=True):
 
 class Describe(Env, kw_only=True):
     input_count: Size | None = None  # stands in for `num_args`, as the inputs of a call do
+    shapes: list[WireShape] | None = None  # these two are what `compiled` is told for
+    dtypes: list[DTypeName | None] | None = None
 
 
 class KwargInfo(Reply):
@@ -107,6 +109,8 @@ class Description(Reply):
     backward_dependency: BackwardDependency | None
     approximate_gradient: bool | None = None  # true if any derivative is taken by finite differences
     version: str | None = None
+    compiled: bool | None = None  # only for a traced operator; false if it runs by value
+    reason: str | None = None  # the line that keeps it from being compiled whole
 
 
 class OpInfer(Env, kw_only=True):

@@ -23,13 +23,25 @@ def _kwarg_text(kwarg: Any) -> str:
     return f"{kwarg.name}: {kwarg.type}" + ("" if kwarg.required else f" = {kwarg.default!r}")
 
 
+def _tier_text(info: Any, url: str | None) -> str:
+    from opserve.operators.call import Call
+    from opserve.operators.registry import registry
+    from opserve.testing.tiers import Tier, tier_at
+    from opserve_client import Client
+
+    if any(kwarg.required for kwarg in info.kwargs):
+        return ""  # `opserve check` takes them
+    told = Client(url).op(info.name).describe() if url else tier_at(Call(registry.find(info.name), {}))
+    return "" if told is None or told.compiled is None else f" ({Tier(told.compiled, told.reason)})"
+
+
 def ops(
     name: Annotated[str | None, typer.Argument(help="Show this one's documentation and kwargs.")] = None,
     plugin: Plugins = None,
     url: Url = None,
     json: Json = False,
 ) -> None:
-    """List the operators, or show one."""
+    """List the operators, or show one, and for a traced one whether it is compiled."""
     from opserve.base.errors import NotFound, unknown_name
     from opserve.wire.messages import OpSummary
     from opserve_client import Client
@@ -52,7 +64,8 @@ def ops(
         print_json(found)
     elif name:
         kwargs = [_kwarg_text(kwarg) + (f"\n    {kwarg.doc}" if kwarg.doc else "") for kwarg in found.kwargs]
-        print(printable("\n".join([found.name, "", found.doc, "", *kwargs]).rstrip()))
+        tier = _tier_text(found, url) if found.origin == "plugin" else ""
+        print(printable("\n".join([found.name + tier, "", found.doc, "", *kwargs]).rstrip()))
     else:
         print_table(["operator", "summary"], [(entry.name, entry.summary) for entry in found])
 

@@ -24,7 +24,7 @@ def check(
     """Check a plugin's operators: shape rules, declared dependencies, and gradients by finite differences.
 
     Calls are made up from each operator's signature, unless --shape and --kwarg give one. It also says
-    which functions could be traced.
+    whether a traced function is compiled or runs by value, and which other functions could be traced.
     """
     from opserve.base.errors import NotFound, OpserveError, unknown_name
     from opserve.operators.registry import registry
@@ -40,10 +40,10 @@ def check(
     results = []
     for name in op or registry.plugins:
         try:
-            ok, detail = True, check_with_guesses(registry.plugins[name], shapes, kwargs)
+            ok, (detail, tier) = True, check_with_guesses(registry.plugins[name], shapes, kwargs)
         except (AssertionError, OpserveError) as error:
-            ok, detail = False, str(error)
-        results.append({"op": name, "ok": ok, "detail": detail})
+            ok, detail, tier = False, str(error), None
+        results.append({"op": name, "ok": ok, "detail": detail, **(tier._asdict() if tier else {})})
     if json:
         print_json(results)
     else:

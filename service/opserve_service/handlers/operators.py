@@ -13,6 +13,7 @@ from opserve.operators.builtin import refuse_withheld
 from opserve.operators.call import Call, Forward
 from opserve.operators.registry import registry
 from opserve.operators.resources import RESOURCE_NAMES
+from opserve.testing.tiers import tier_at
 from opserve.wire import messages as m
 from opserve.wire.calling import all_but
 from opserve.wire.tensors import dtype_name
@@ -88,8 +89,15 @@ def _require_formula_name(context: Context, name: str) -> None:
 
 @route("POST", "/v1/ops/{op}/describe", body=m.Describe, reply=m.Description)
 def describe_op(context: Context, job: Job, body: m.Describe) -> m.Description:
-    """Name an operator's inputs, outputs, resources and backward dependencies under given kwargs."""
-    call = context.call(job.name, body, body.input_count)
+    """Name an operator's inputs, outputs, resources and backward dependencies under given kwargs.
+
+    For a traced operator, also say whether it is compiled, and if it isn't, why.
+    """
+    given = body.shapes if body.input_count is None else None
+    call = context.call(job.name, body, body.input_count if given is None else len(given))
+    # Clients send `input_count` alone on their way to a backward, which shouldn't wait for guesses.
+    is_asked = body.shapes is not None or body.dtypes is not None or body.input_count is None
+    tier = tier_at(call, body.shapes, _dtypes(body)) if is_asked else None
     needed = call.dependency()
     is_plugin_head = not call.trusted and needed is not None and not needed.out_grads  # for its forward mode
     return m.Description(
@@ -100,14 +108,19 @@ def describe_op(context: Context, job: Job, body: m.Describe) -> m.Description:
         backward_dependency=needed and m.BackwardDependency(**needed._asdict()),
         approximate_gradient=call.is_approximate or is_plugin_head or None,
         version=str(call.operator.version),
+        **(tier._asdict() if tier else {}),
     )
+
+
+def _dtypes(body: m.Describe | m.OpInfer) -> list[Any]:
+    return [name and TENSOR_DTYPES[name] for name in body.dtypes or ()]
 
 
 @route("POST", "/v1/ops/{op}/infer_shape", body=m.OpInfer, reply=m.OpShapes)
 def infer_op_shape(context: Context, job: Job, body: m.OpInfer) -> dict[str, Any]:
     """Complete the inputs' shapes, and infer the outputs'."""
     call = context.call(job.name, body, len(body.shapes))
-    inferred = call.infer(body.shapes, [name and TENSOR_DTYPES[name] for name in body.dtypes or ()])
+    inferred = call.infer(body.shapes, _dtypes(body))
     names = [None if dtype is None else dtype_name(dtype) for dtype in inferred.output_dtypes]
     return vars(inferred) | {"output_dtypes": names}
 
