@@ -32,6 +32,8 @@ class Undecidable(InvalidInput):
 on_unequal: ContextVar[Callable[[PrimExpr, object], bool | None] | None] = ContextVar(
     "on_unequal", default=None
 )
+# The same for each hash, by which a set or a dict says "no" without comparing.
+on_hashed: ContextVar[Callable[[PrimExpr], None] | None] = ContextVar("on_hashed", default=None)
 
 
 def _operator(symbol: str, reflected: bool = False) -> Callable[[Expr, Operand], PrimExpr]:
@@ -90,6 +92,8 @@ class PrimExpr(Expr):
         return is_equal
 
     def __hash__(self) -> int:
+        if listener := on_hashed.get():
+            listener(self)
         return self._hash
 
 

@@ -15,6 +15,8 @@ import numpy as np
 _LINES = Path(__file__).with_name("cupy_names.txt").read_text().splitlines()[1:]
 _KEYWORDS = {name: frozenset(keywords) for name, *keywords in map(str.split, _LINES)}
 _KEYWORDS |= {
+    "lib.stride_tricks": frozenset(),
+    "lib.stride_tricks.as_strided": frozenset({"x", "shape", "strides"}),
     "ufunc.at": frozenset({"a", "indices", "b"}),
     "ufunc.outer": _KEYWORDS["add"],
     "ufunc.reduce": frozenset({"axis", "dtype", "out", "keepdims"}),

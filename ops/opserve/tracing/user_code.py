@@ -1,23 +1,19 @@
 """Tracing a user's function, and telling where and why it can't be traced."""
 
-import numbers
 import pickle
 import random
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 
 from opserve.base.errors import InvalidInput, OpserveError, PluginFailed, ShapeMismatch, TooLarge
-from opserve.expr.integer import terms
-from opserve.expr.nodes import PrimExpr, Undecidable, Var, on_unequal, variables
-from opserve.operators.shapes import require
-from opserve.operators.solver import has_holes, lower_bound
+from opserve.expr.nodes import Undecidable
 from opserve.program.form import Symbol
 from opserve.program.printing import printed
-from opserve.tracing.expansion import Expansion
-from opserve.tracing.owners import NEVER_FOLLOWED, definition_of, owner_of_file, shown, users_line
+from opserve.tracing.decisions import enforcing, noting_decisions
+from opserve.tracing.expansion import Expansion, purpose
+from opserve.tracing.owners import definition_of, shown, users_line
 from opserve.tracing.stand_in import Undeclared
 from opserve.tracing.trace import TooLong, Untraceable
 
@@ -44,31 +40,13 @@ def trace_users_code(
     return expansion
 
 
-def _require_unequal(size: PrimExpr, other: Any) -> None:
-    """Where the user's own line has compared them, it may be told "no" only if their values differ."""
-    asker = sys._getframe(2).f_code.co_filename  # noqa: SLF001  (the caller of `__eq__`)
-    if owner_of_file(asker) in NEVER_FOLLOWED or not isinstance(other, PrimExpr | numbers.Real):
-        return
-    gap: Any = size - other
-    is_whole = "int" in gap.dtype
-    if not variables(gap) or (is_whole and max(lower_bound(gap), lower_bound(-gap)) > 0):
-        return
-    if is_whole and other == 0 and not has_holes(size) and _is_product(size):
-        require(size >= 1, f"{size} must not be 0")  # a guard against empty input
-    else:
-        raise Undecidable(f"whether {size} == {other} isn't known before it runs")
-
-
-def _is_product(size: PrimExpr) -> bool:
-    return len(terms(size)) == 1 and all(isinstance(factor, Var) for factor in next(iter(terms(size))))
-
-
 def _attempted(
     function: Callable[..., Any], attempt: Callable[[], Expansion], inputs: Sequence[Any]
 ) -> Expansion:
-    token = on_unequal.set(_require_unequal)
     try:
-        return attempt()
+        with noting_decisions() as decisions:
+            expansion = attempt()
+        return enforcing(expansion, decisions) if purpose.get() == "export" else expansion
     except Exception as error:
         given = [symbol for symbol in inputs if symbol is not None]
         has_names = not all(x.is_static for x in given) and all(None not in x.spec for x in given)
@@ -79,12 +57,10 @@ def _attempted(
             return Expansion(list(inputs), None)  # with numbers for its sizes, it may do
         told = located(error, function)
         raise (told if is_callers or isinstance(told, TooLong) else Untraceable(str(told))) from error
-    finally:
-        on_unequal.reset(token)
 
 
 def _is_callers_fault(error: Exception) -> bool:
-    """Whether NumPy itself would fail as well: shapes don't fit, or the function has turned its inputs down."""
+    """Whether NumPy itself would fail as well: shapes don't fit, or the function turns its inputs down."""
     line = users_line(error)
     is_raised = line is not None and (line.line or "").startswith(("raise ", "assert "))
     is_ours = any(isinstance(cause, Untraceable | Undecidable | TooLong) for cause in _causes(error))

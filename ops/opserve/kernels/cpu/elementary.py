@@ -94,6 +94,12 @@ def weight_of(logit: Vector) -> Staged:
     return _normal_exp(at_least(logit, -88.0))
 
 
+def exact_weight_of(logit: Vector) -> Staged:
+    """The same down to the subnormals, as NumPy has it. What is masked doesn't underflow, which is slow."""
+    is_nothing = logit < -104.0
+    return where(is_nothing, 0, exp(where(is_nothing, 0, logit)))
+
+
 def sigmoid(x: Vector) -> Staged:
     return 1 / (1 + _normal_exp(at_most(at_least(-x, -80.0), 89.0)))
 

@@ -3,10 +3,11 @@
 import math
 import operator
 from collections.abc import Callable
+from functools import partial
 from typing import NamedTuple
 
 from opserve.kernels.cpu.control import loop, share, vector_loop
-from opserve.kernels.cpu.elementary import weight_of
+from opserve.kernels.cpu.elementary import exact_weight_of, weight_of
 from opserve.kernels.cpu.launch import Launch, task_count
 from opserve.kernels.cpu.staging import (
     Cell,
@@ -53,11 +54,11 @@ def _each_row(task: Staged, body: Callable[..., None], rows: _Rows, *arguments: 
         body(rows, rows.source + row * rows.source_stride, rows.target + row * rows.target_stride, *arguments)
 
 
-def _softmax_row(rows: _Rows, source: Staged, target: Staged) -> None:
+def _softmax_row(rows: _Rows, source: Staged, target: Staged, exp: Callable[..., Staged]) -> None:
     largest = rows.largest(source)
 
     def weight(offset: Staged, count: Staged) -> Staged:
-        value = weight_of((source + offset).load(count) - largest)
+        value = exp((source + offset).load(count) - largest)
         (target + offset).store(value, count)
         return value
 
@@ -83,7 +84,11 @@ def _layer_norm_row(
 
 
 def _softmax(task: Staged, rows: _Rows) -> None:
-    _each_row(task, _softmax_row, rows)
+    _each_row(task, partial(_softmax_row, exp=weight_of), rows)
+
+
+def _exact_softmax(task: Staged, rows: _Rows) -> None:
+    _each_row(task, partial(_softmax_row, exp=exact_weight_of), rows)
 
 
 def _layer_norm(task: Staged, rows: _Rows, *arguments: Staged) -> None:
@@ -103,6 +108,11 @@ def _launch(
 
 def softmax(source: View, target: View, threads: int) -> Launch:
     return _launch(_softmax, source, target, threads)
+
+
+def exact_softmax(source: View, target: View, threads: int) -> Launch:
+    """It keeps the smallest shares, whose logarithm may be taken."""
+    return _launch(_exact_softmax, source, target, threads)
 
 
 def layer_norm(source: View, target: View, threads: int, gamma: View, beta: View, eps: float) -> Launch:

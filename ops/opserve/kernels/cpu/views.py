@@ -93,8 +93,13 @@ class View:
 
     @property
     def distinct(self) -> int:
-        """How many elements it has, less those that broadcasting repeats."""
-        return math.prod(size for size, stride in zip(self.shape, self.strides, strict=True) if stride)
+        """How many elements it has, less those that broadcasting or overlapping windows repeat."""
+        count, reach = 1, 0
+        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+            if stride:
+                count = count * size if stride > reach else count + size - 1
+                reach += stride * (size - 1)
+        return count
 
     @property
     def order(self) -> list[int]:

@@ -47,6 +47,7 @@ _FOR_ANY_DTYPE: dict[str, Callable[[Lowering, Step], bool]] = {
     "np::gather": indexing.gather,
     "np::scatter": indexing.scatter,
     "np::cumsum": reductions.running_sum,
+    "np::overlap_add": reductions.overlap_add,
     "np::matmul": lambda plan, step: attention.attention(plan, step) or products.matmul(plan, step),
     **dict.fromkeys(REDUCTIONS, reductions.reduction),
 }

@@ -1,5 +1,6 @@
 """Operators that only move data. Most become views, and cost nothing."""
 
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -11,6 +12,8 @@ from opserve.operators.call import Context
 from opserve.primitives.slices import window_of
 from opserve.program.form import Step
 from opserve.runtime.lowering import CHANNELS_LAST, Lowering
+
+_LARGE = 1 << 16  # elements
 
 
 def reshape(plan: Lowering, step: Step) -> bool:
@@ -37,7 +40,9 @@ def view_of_input(plan: Lowering, step: Step) -> bool:
 
 
 def broadcast(plan: Lowering, step: Step) -> bool:
-    if plan.is_from_reference(step.inputs[0]):
+    """A kernel would need all of the reference's result copied, so what grows much is taken in first."""
+    before, after = (math.prod(plan.shape(x)) for x in (step.reads[0], step.outputs[0]))
+    if plan.is_from_reference(step.inputs[0]) and after < max(8 * before, _LARGE):
         return False
     plan.views[step.outputs[0]] = plan.view(step.inputs[0]).broadcast(plan.shape(step.outputs[0]))
     return True

@@ -12,6 +12,7 @@ from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import View, round_up
 from opserve.passes.fuse_elementwise import Chain
 from opserve.program.form import Step, Symbol
+from opserve.runtime.loops import PRECISIONS
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.planner import parse
 from opserve.runtime.rules.fusion import Fused
@@ -27,6 +28,10 @@ _PACKED_FLOATS = 1 << 16  # of right sides at a time, so that they are still in 
 
 def matmul(plan: Lowering, step: Step) -> bool:
     (lhs, rhs), output = step.reads, step.outputs[0]
+    if _is_for_windows(plan, step):
+        plan.precisions[output] = plan.dtype(output)
+        _unroll(plan, plan.view(lhs), plan.view(rhs), plan.shape(output), output)
+        return True
     if not plan.suits_kernels(step):
         return False
     left_shape, right_shape = plan.shape(lhs), plan.shape(rhs)
@@ -63,6 +68,17 @@ def matmul(plan: Lowering, step: Step) -> bool:
             plan, left.broadcast((*batch, rows, depth)), right.broadcast((*batch, depth, columns)), target
         )
     return True
+
+
+def _is_for_windows(plan: Lowering, step: Step) -> bool:
+    """Whether it is the outer product in the gradient of `windows @ taps`, which is best never stored."""
+    (lhs, rhs), output = step.reads, step.outputs[0]
+    return (
+        [x.op for x in plan.all_readers(output)] == ["np::overlap_add"]
+        and plan.dtype(lhs) == plan.dtype(rhs) in PRECISIONS
+        and min(len(plan.shape(lhs)), len(plan.shape(rhs))) > 1
+        and plan.shape(lhs)[-1] == 1
+    )
 
 
 def _unroll(plan: Lowering, left: View, right: View, shape: tuple[int, ...], output: Symbol) -> None:

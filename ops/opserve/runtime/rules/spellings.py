@@ -59,7 +59,7 @@ def softmax(plan: Lowering, largest: Step) -> bool:
     if plan.shape(x)[axis] < 2 * LANES or not plan.view(x).has_adjacent(axis):
         return False
     plan.absorbed.update(fit.calls)
-    plan.views[fit.calls[0].outputs[0]] = over_rows(plan, rows.softmax, plan.view(x), axis)
+    plan.views[fit.calls[0].outputs[0]] = over_rows(plan, rows.exact_softmax, plan.view(x), axis)
     return True
 
 

@@ -9,6 +9,7 @@ from opserve.tracing.dispatch import Tensor, implements
 from opserve.tracing.functions.creation import full
 from opserve.tracing.functions.elements import concatenate, result_type
 from opserve.tracing.functions.ordering import searchsorted
+from opserve.tracing.functions.refusals import unless
 from opserve.tracing.functions.views import along, axes_of, broadcast_to, ravel, with_axis
 from opserve.tracing.stand_in import as_stand_in, is_number
 
@@ -20,7 +21,7 @@ def _neighbours(a: Tensor, axis: int) -> tuple[Tensor, Tensor]:
 @implements(np.diff, view=True)
 def diff(a: Tensor, n: int = 1, axis: int = -1, prepend: Any = None, append: Any = None) -> Tensor:
     a = as_stand_in(a)
-    require_rank(a.shape, "a", at_least=1)
+    require_rank(a.shape, "a", at_least=min(n, 1))
     require(n >= 0, f"the order of a difference must not be negative, got {n}")
     if n and (prepend is not None or append is not None):
         edge = with_dim(a.shape, with_axis(a, axis)[1], 1)
@@ -34,7 +35,12 @@ def diff(a: Tensor, n: int = 1, axis: int = -1, prepend: Any = None, append: Any
 
 @implements(np.ediff1d)
 def ediff1d(ary: Tensor, to_end: Any = None, to_begin: Any = None) -> Tensor:
-    steps = diff(ravel(ary))
+    before, after = _neighbours(ravel(ary), 0)
+    steps = after - before
+    if not all(
+        np.can_cast(ravel(x).dtype, steps.dtype, "same_kind") for x in (to_begin, to_end) if x is not None
+    ):
+        raise TypeError("the dtypes of to_begin and to_end must be compatible with that of ary")
     return concatenate([ravel(x).astype(steps.dtype) for x in (to_begin, steps, to_end) if x is not None])
 
 
@@ -61,6 +67,8 @@ def _slopes(f: Tensor, spacing: Any, edge_order: int) -> Tensor:
 @implements(np.gradient)
 def gradient(f: Tensor, *varargs: Any, axis: Any = None, edge_order: int = 1) -> Any:
     f, spacings = as_stand_in(f), varargs or (1.0,)
+    if f.dtype == bool:
+        raise TypeError("np.gradient can't subtract booleans")
     f, axes = f.astype(result_type(f, 1.0)), axes_of(f, axis)
     if edge_order not in (1, 2):
         raise ValueError(f"edge_order must be 1 or 2, got {edge_order}")
@@ -104,6 +112,7 @@ def interp(
     require_rank(fp.shape, "fp", 1)
     require(same(xp.size, fp.size, "the sizes of xp and fp") > 0, "xp must not be empty")
     if period is not None:
+        x = unless(period == 0, x, "period must be a non-zero value")
         period, left, right = abs(period), None, None
         x, xp, order = x % period, xp % period, np.argsort(xp % period)
         xp, fp = xp[order], fp[order]

@@ -1,6 +1,7 @@
-"""From lists, numbers and arrays to arrays. NumPy dispatches none of these, so only followed code gets here."""
+"""From lists, numbers and arrays to arrays. NumPy dispatches none of these; only followed code gets here."""
 
 from collections.abc import Callable
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -9,6 +10,7 @@ from opserve.base.arrays import DTYPES
 from opserve.tracing.dispatch import Tensor, implements
 from opserve.tracing.functions.views import with_rank
 from opserve.tracing.stand_in import FUNCTIONS, as_stand_in, detached, is_stand_in, is_traced
+from opserve.tracing.trace import refuse
 
 
 @implements(np.array, view=True)
@@ -18,6 +20,8 @@ def array(
     result = as_stand_in(object)
     result = result if dtype is None else result.astype(dtype, copy=False)
     is_same = result is object and not object.is_scalar and (order != "C" or object.is_ordered)
+    if copy is False and not is_same:
+        refuse("copy=False where NumPy may need a copy", "leave it out")
     if copy or not is_same:
         result = detached(result, order == "C" or not is_stand_in(object) or result.is_ordered)
         result.is_scalar = False
@@ -30,7 +34,14 @@ def asarray(a: Any, dtype: Any = None, order: Any = None, *, copy: bool | None =
 
 
 implements(np.ascontiguousarray, view=True)(lambda a, dtype=None: with_rank(asarray(a, dtype, "C"), 1))
-implements(np.fromiter)(lambda iter, dtype, count=-1: array([*iter][: None if count < 0 else count], dtype))
+
+
+@implements(np.fromiter)
+def fromiter(iter: Any, dtype: Any, count: int = -1) -> Tensor:
+    items = [*islice(iter, None if count < 0 else count)]
+    if len(items) < count:
+        raise ValueError(f"iterator too short: expected {count} items, got {len(items)}")
+    return array(items, dtype)
 
 
 def _scalar_type(dtype: Any) -> Callable[[Any], Tensor]:

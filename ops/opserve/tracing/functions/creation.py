@@ -9,8 +9,10 @@ import numpy as np
 from opserve.expr.algebra import is_integer
 from opserve.expr.nodes import PrimExpr
 from opserve.operators.shapes import maximum
+from opserve.tracing.decisions import is_exactly
 from opserve.tracing.dispatch import Tensor, elementwise, implements
 from opserve.tracing.functions.elements import promoted, result_type
+from opserve.tracing.functions.refusals import unless
 from opserve.tracing.functions.views import as_size, as_sizes, broadcast_arrays, broadcast_to
 from opserve.tracing.stand_in import StandIn, apply, as_stand_in, detached, is_number, is_traced
 
@@ -110,7 +112,9 @@ def linspace(
     if dtype is not None:
         values = (np.floor(values) if np.dtype(dtype).kind in "iu" else values).astype(dtype)
     values = np.moveaxis(values, 0, axis)
-    return (values, math.nan if intervals in (0, -1) else step) if retstep else values
+    if not retstep:
+        return values
+    return values, math.nan if is_exactly(num, 0) or is_exactly(intervals, 0) else step
 
 
 @implements(np.logspace)
@@ -136,6 +140,7 @@ def geomspace(
     start, stop = as_stand_in(start), as_stand_in(stop)
     working = result_type(start, stop, dtype or float)
     start, stop = start.astype(working), stop.astype(working)
+    start = unless((start == 0) | (stop == 0), start, "a geometric sequence cannot include zero")
     fractions = linspace(np.zeros_like(start + stop).real, 1.0, num, endpoint)
     values = np.where(fractions == 1, stop, start * (stop / start) ** fractions)
     return np.moveaxis(values, 0, axis).astype(dtype or working)

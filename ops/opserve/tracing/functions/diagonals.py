@@ -5,12 +5,12 @@ from typing import Any
 import numpy as np
 from numpy.lib import stride_tricks
 
-from opserve.operators.shapes import Dim, maximum, minimum, require, require_rank, same
+from opserve.operators.shapes import Dim, maximum, minimum, require_rank, same
 from opserve.tracing.dispatch import Tensor, implements
 from opserve.tracing.functions.creation import arange, full
 from opserve.tracing.functions.taking import take
 from opserve.tracing.functions.views import as_size, as_sizes, ravel, with_axis
-from opserve.tracing.stand_in import View, as_stand_in
+from opserve.tracing.stand_in import View, apply, as_stand_in
 
 
 def _diagonal_of(rows: Dim, columns: Dim, offset: Any) -> tuple[Tensor, Tensor]:
@@ -67,9 +67,7 @@ def sliding_window_view(x: Tensor, window_shape: Any, axis: Any = None) -> Tenso
 
     def windows(data: Tensor) -> Tensor:
         for place, width in zip(axes, as_sizes(window_shape), strict=True):
-            require(data.shape[place] >= width, f"a window of {width} doesn't fit along axis {place}")
-            places = arange(data.shape[place] - width + 1)[:, None] + arange(width)
-            data = np.moveaxis(take(data, places, place), place + 1, -1)
+            data = np.moveaxis(apply("np::windows", data, width=width, axis=place), place + 1, -1)
         return data
 
     return x.viewed(View(windows))

@@ -8,10 +8,13 @@ from opserve.expr.algebra import is_integer
 from opserve.expr.nodes import PrimExpr
 from opserve.tracing.dispatch import Tensor, elementwise, implements
 from opserve.tracing.stand_in import apply, as_stand_in, detached, is_number, is_stand_in
+from opserve.tracing.trace import refuse
 
 
 @implements(np.astype, method="astype", view=True)
 def astype(x: Tensor, dtype: Any, *, copy: bool = True) -> Tensor:
+    if isinstance(dtype, np.ndarray):
+        raise TypeError("an array is no dtype")
     if x.symbol.dtype is None or x.dtype != np.dtype(dtype):
         return detached(apply("np::cast", x, dtype=np.dtype(dtype)), x.is_ordered)
     return copy_of(x) if copy else x
@@ -19,6 +22,8 @@ def astype(x: Tensor, dtype: Any, *, copy: bool = True) -> Tensor:
 
 @implements(np.copy, view=True)
 def copy_of(a: Tensor, order: str = "K") -> Tensor:
+    if order not in ("C", "F", "A", "K"):
+        refuse(f"order={order!r}", 'it may be "C", "F", "A" or "K"')
     result = detached(a, order == "C" or (order != "F" and a.is_ordered))
     result.is_scalar = a.is_scalar
     return result

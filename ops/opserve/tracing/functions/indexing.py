@@ -7,6 +7,7 @@ import numpy as np
 from opserve.base.errors import ShapeMismatch
 from opserve.operators.shapes import is_negative, merge, require, show
 from opserve.tracing.dispatch import UFUNC_METHODS, Tensor, implements
+from opserve.tracing.functions.refusals import unless
 from opserve.tracing.functions.views import as_size, broadcast_to, expand_dims, squeeze, transpose
 from opserve.tracing.stand_in import (
     METHODS,
@@ -155,7 +156,10 @@ def _get(x: StandIn, key: Any) -> StandIn:
 
 def _fitted(value: Any, x: StandIn, rank: int) -> Any:
     """A value as assignment takes it: in the target's dtype, and without spare leading axes of size 1."""
-    value = as_stand_in(value if is_traced(value) else np.asarray(value, x.dtype)).astype(x.dtype)
+    value = as_stand_in(value if is_traced(value) else np.asarray(value, x.dtype))
+    if not rank and value.is_scalar and x.dtype.kind == "i" and value.dtype.kind == "f":
+        value = unless(~np.isfinite(value), value, "cannot convert NaN or infinity to an integer")
+    value = value.astype(x.dtype)
     return squeeze(value, range(value.ndim - rank)) if value.ndim > rank else value
 
 
@@ -178,6 +182,8 @@ def _set(x: StandIn, key: Any, value: Any) -> None:
         updates = _fitted(value, x, advanced.take(advanced.view).ndim)
         return advanced.view.assign(advanced.put(advanced.view, updates))
     view = _basic(x, parts)
+    if not view.ndim and not any(part is ... for part in parts) and x.dtype != bool and np.ndim(value):
+        refuse("assigning an array to one element", "assign a number")  # NumPy's releases differ
     if not (is_stand_in(value) and value.is_view_of(x, parts)):  # as at the end of `x[key] += y`
         view.assign(broadcast_to(_fitted(value, x, view.ndim), view.shape))
     return None

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from opserve.operators.shapes import product, require
+from opserve.operators.shapes import product, require, require_rank
 from opserve.tracing.dispatch import Tensor, implements
 from opserve.tracing.functions.creation import arange, full
 from opserve.tracing.functions.elements import concatenate, promoted
+from opserve.tracing.functions.refusals import unless
 from opserve.tracing.functions.shaping import roll
 from opserve.tracing.functions.taking import flatnonzero, not_negative, take, take_along_axis
 from opserve.tracing.functions.views import as_sizes, with_axis
@@ -35,6 +36,7 @@ def argsort(a: Tensor, axis: int | None = -1, kind: Any = None, *, stable: Any =
 
 @implements(np.sort, keeps_order=True)
 def sort(a: Tensor, axis: int | None = -1, kind: Any = None, *, stable: Any = None) -> Tensor:
+    require_rank(as_stand_in(a).shape, "a", at_least=0 if axis is None else 1)
     a, axis = with_axis(a, axis)
     return apply("np::sort", a, axis=axis)
 
@@ -81,7 +83,12 @@ def searchsorted(a: Tensor, v: Tensor, side: str = "left", sorter: Any = None) -
 @implements(np.digitize)
 def digitize(x: Tensor, bins: Tensor, right: bool = False) -> Tensor:
     bins, side = as_stand_in(bins), "left" if right else "right"
-    is_falling = bins[0] > bins[-1]
+    if "c" in (bins.dtype.kind, as_stand_in(x).dtype.kind):
+        raise TypeError("np.digitize takes no complex numbers")
+    require_rank(bins.shape, "bins", 1)
+    before, after = bins[:-1], bins[1:]
+    is_falling = (before > after).any()
+    bins = unless(is_falling & (before < after), bins, "bins must be monotonically increasing or decreasing")
     found = searchsorted(np.where(is_falling, bins[::-1], bins), x, side)
     return np.where(is_falling, bins.size - found, found)
 

@@ -119,7 +119,7 @@ def _cross_in_space(x1: Tensor, x2: Tensor, *, axis: int = -1) -> Tensor:
 
 
 def _slide(a: Tensor, v: Tensor, mode: str = "full", is_correlation: bool = False) -> Tensor:
-    a, v = (x if x.ndim else x[None] for x in promoted(as_stand_in(a), as_stand_in(v)))
+    a, v = (x if x.ndim or is_correlation else x[None] for x in promoted(as_stand_in(a), as_stand_in(v)))
     sliding = functools.partial(apply, "np::convolve", a, conjugated(v[::-1]) if is_correlation else v)
     if mode != "same":
         return sliding(mode=mode)

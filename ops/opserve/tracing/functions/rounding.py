@@ -8,7 +8,7 @@ from opserve.tracing.dispatch import Tensor, elementwise, implements
 from opserve.tracing.stand_in import apply, as_stand_in, is_number
 
 
-@implements(np.clip, method="clip", keeps_order=True)
+@implements(method="clip", keeps_order=True)
 def clip(
     a: Tensor, a_min: Any = None, a_max: Any = None, out: Any = None, *, min: Any = None, max: Any = None
 ) -> Tensor:
@@ -18,6 +18,15 @@ def clip(
         high = None if type(high) is int and high >= np.iinfo(dtype).max else high
     a = a if low is None else elementwise("maximum", a, low)
     return a if high is None else elementwise("minimum", a, high)
+
+
+@implements(np.clip, keeps_order=True)
+def _clip_function(a: Tensor, a_min: Any = ..., a_max: Any = ..., out: Any = None, **bounds: Any) -> Tensor:
+    if a_min is ... and a_max is ...:
+        return clip(a, **bounds)
+    if a_min is ... or a_max is ... or bounds:
+        raise TypeError("np.clip takes both a_min and a_max, or else min and max")
+    return clip(a, a_min, a_max)
 
 
 @implements(np.round, np.around, method="round", keeps_order=True)
@@ -104,9 +113,15 @@ def quotient_and_remainder(x1: Tensor, x2: Tensor) -> tuple[Tensor, Tensor]:
     return elementwise("floor_divide", x1, x2), elementwise("remainder", x1, x2)
 
 
+def _real(x: Tensor) -> Tensor:
+    if x.dtype.kind == "c":
+        raise TypeError("a complex infinity has no sign")
+    return x
+
+
 implements(np.fix, keeps_order=True)(lambda x, out=None: np.trunc(x))
-implements(np.isposinf, keeps_order=True)(lambda x, out=None: x == np.inf)
-implements(np.isneginf, keeps_order=True)(lambda x, out=None: x == -np.inf)
+implements(np.isposinf, keeps_order=True)(lambda x, out=None: _real(x) == np.inf)
+implements(np.isneginf, keeps_order=True)(lambda x, out=None: _real(x) == -np.inf)
 implements(np.isreal, keeps_order=True)(lambda x: x.imag == 0)
 implements(np.iscomplex, keeps_order=True)(lambda x: x.imag != 0)
 implements(np.i0, keeps_order=True)(lambda x: elementwise("i0", x * 1.0).astype((x * 1.0).dtype))

@@ -6,7 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve.operators.shapes import Dim, exact_quotient, maximum, minimum, require, with_dim
+from opserve.operators.shapes import Dim, exact_quotient, maximum, minimum, require, require_rank, with_dim
+from opserve.tracing.decisions import is_exactly
 from opserve.tracing.dispatch import Tensor, implements
 from opserve.tracing.functions.creation import arange, full
 from opserve.tracing.functions.elements import concatenate
@@ -139,13 +140,17 @@ def split(ary: Tensor, indices_or_sections: Any, axis: int = 0) -> list[Tensor]:
     return array_split(ary, [place * length for place in range(1, count)], axis)
 
 
-def _split_along(axis: Callable[[Tensor], int]) -> Callable[..., list[Tensor]]:
-    return lambda ary, indices_or_sections: split(ary, indices_or_sections, axis(ary))
+def _split_along(axis: int, least_rank: int) -> Callable[..., list[Tensor]]:
+    def parts(ary: Tensor, indices_or_sections: Any) -> list[Tensor]:
+        require_rank(ary.shape, "ary", at_least=least_rank)
+        return split(ary, indices_or_sections, min(axis, ary.ndim - 1))
+
+    return parts
 
 
-implements(np.vsplit, view=True)(_split_along(lambda _: 0))
-implements(np.hsplit, view=True)(_split_along(lambda ary: min(ary.ndim - 1, 1)))
-implements(np.dsplit, view=True)(_split_along(lambda _: 2))
+implements(np.vsplit, view=True)(_split_along(0, 2))
+implements(np.hsplit, view=True)(_split_along(1, 1))
+implements(np.dsplit, view=True)(_split_along(2, 3))
 implements(np.unstack, view=True)(lambda x, *, axis=0: tuple(np.moveaxis(x, axis, 0)))
 
 
@@ -189,7 +194,9 @@ def repeat(a: Tensor, repeats: Any, axis: int | None = None) -> Tensor:
 @implements(np.resize, keeps_order=True)
 def resize(a: Tensor, new_shape: Any) -> Tensor:
     zeros = full(new_shape, 0, a.dtype)
-    return zeros if 0 in a.shape else take(a, arange(zeros.size), mode="wrap").reshape(zeros.shape)
+    if is_exactly(a.size, 0):
+        return zeros
+    return take(a, arange(zeros.size), mode="wrap").reshape(zeros.shape)
 
 
 def _rolled(a: Tensor, shift: Any, axis: int) -> Tensor:

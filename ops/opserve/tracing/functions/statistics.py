@@ -5,16 +5,19 @@ from typing import Any
 
 import numpy as np
 
+from opserve.expr.nodes import PrimExpr
 from opserve.operators.shapes import merge, require, require_rank
+from opserve.tracing.decisions import is_exactly
 from opserve.tracing.dispatch import Tensor, implements
 from opserve.tracing.functions.creation import full, linspace
 from opserve.tracing.functions.elements import result_type
 from opserve.tracing.functions.ordering import searchsorted
 from opserve.tracing.functions.reductions import count_of
+from opserve.tracing.functions.refusals import unless
 from opserve.tracing.functions.taking import not_negative, take_along_axis
-from opserve.tracing.functions.views import axes_of, broadcast_to, with_rank
+from opserve.tracing.functions.views import as_size, axes_of, broadcast_to, with_rank
 from opserve.tracing.stand_in import apply, as_stand_in, is_number, is_traced
-from opserve.tracing.trace import refuse
+from opserve.tracing.trace import following, refuse
 
 
 @implements(np.average)
@@ -27,12 +30,16 @@ def average(
         total = as_stand_in(count_of(a, axis, keepdims)).astype(mean.dtype)
     else:
         weights = as_stand_in(weights)
+        axes = axes_of(a, axis)
+        wanted = a.shape if weights.ndim == a.ndim or axis is None else tuple(a.shape[x] for x in axes)
+        if merge(weights.shape, wanted) is None:
+            raise ValueError("the weights must have the shape of a, or of its axes to average")
         if weights.ndim != a.ndim:
-            axes = axes_of(a, axis)
             others = [place for place in range(a.ndim) if place not in axes]
             weights = np.expand_dims(weights.transpose(np.argsort(axes)), others)
         weights = weights.astype(result_type(a, weights, float if a.dtype.kind in "biu" else 1.0))
         total = weights.sum(axis, keepdims=keepdims)
+        total = unless(total == 0, total, "weights sum to zero, can't be normalized", ZeroDivisionError)
         mean = (a * weights).sum(axis, keepdims=keepdims) / total
     return (mean, broadcast_to(total, mean.shape)) if returned else mean
 
@@ -47,6 +54,8 @@ class _Ranked:
             1 if place in axes else x for place, x in enumerate(a.shape) if keepdims or place not in axes
         ]
         size = count_of(a, axes, keepdims)
+        if size == 0 and following():
+            refuse("a median or quantile of no elements", "test for that first")
         require(size > 0, "a median or quantile needs at least one element")
         self.rows = np.sort(np.moveaxis(a, axes, range(-len(axes), 0)).reshape(*shape, size))
         self.last = as_stand_in(size - 1)
@@ -89,6 +98,8 @@ def _quantile(whole: int, skips_nan: bool) -> Callable[..., Tensor]:
         if not is_traced(q) and not 0 <= np.min(q) <= np.max(q) <= whole:
             raise ValueError(f"q must be in the range [0, {whole}]")
         ranked = _Ranked(a, axis, keepdims, skips_nan)
+        if ranked.rows.dtype.kind in "bc" and following():
+            refuse(f"a quantile of {ranked.rows.dtype}", "use real numbers")
         shares = as_stand_in(q)[(..., *[None] * (ranked.rows.ndim - 1))]
         ranks = np.where((shares < 0) | (shares > whole), -1, shares / whole * ranked.last)
         if method in _PICKS or (method == "linear" and whole == 1 and shares.dtype.kind in "iu"):
@@ -110,6 +121,13 @@ implements(np.percentile)(_quantile(100, skips_nan=False))
 implements(np.nanpercentile)(_quantile(100, skips_nan=True))
 
 
+def _weights_like(ones: Tensor, weights: Any) -> Tensor:
+    weights = as_stand_in(weights)
+    if merge(weights.shape, ones.shape) is None:
+        raise ValueError("there must be one weight for each sample")
+    return unless(weights < 0, ones * weights, "weights cannot be negative")
+
+
 @implements(np.cov)
 def cov(
     m: Tensor,
@@ -123,12 +141,21 @@ def cov(
     dtype: Any = None,
 ) -> Tensor:
     parts = [as_stand_in(x) for x in (m, y) if x is not None]
-    rows: Tensor = np.concatenate([with_rank(x if rowvar else x.T, 2) for x in parts])
+    for x in parts:
+        require_rank(x.shape, "m and y", 0, 1, 2)
+    turned = [not rowvar and x.ndim == 2 for x in parts]
+    if y is not None and turned[1]:
+        turned[1] = not is_exactly(parts[1].shape[0], 1)
+    rows: Tensor = np.concatenate(
+        [with_rank(x.T if turns else x, 2) for x, turns in zip(parts, turned, strict=True)]
+    )
     rows = rows.astype(dtype or result_type(rows, float))
     ones = full(rows.shape[1], 1, rows.real.dtype)
-    frequencies, trust = (ones if x is None else ones * as_stand_in(x) for x in (fweights, aweights))
-    weights = frequencies * trust
-    mean, total = average(rows, 1, weights, returned=True, keepdims=True)
+    frequencies, trust = (ones if x is None else _weights_like(ones, x) for x in (fweights, aweights))
+    if fweights is not None:
+        frequencies = unless(frequencies % 1 != 0, frequencies, "fweights must be integer", TypeError)
+    weights, is_weighted = frequencies * trust, fweights is not None or aweights is not None
+    mean, total = average(rows, 1, weights if is_weighted else None, returned=True, keepdims=True)
     freedom = total.real - (int(not bias) if ddof is None else ddof) * (weights * trust).sum() / total.real
     gaps = rows - mean
     return (gaps @ (gaps * weights).T.conj() / np.maximum(freedom, 0)).squeeze()
@@ -160,7 +187,7 @@ def bincount(x: Tensor, weights: Any = None, minlength: Any = 0) -> Tensor:
     require_rank(x.shape, "x", 1)
     if x.dtype.kind not in "iub":
         raise TypeError(f"np.bincount counts integers, got {x.dtype}")
-    places = not_negative(x)
+    places = unless(as_stand_in(minlength) < 0, not_negative(x), "minlength must not be negative")
     bins = apply("np::count_to", np.maximum(places.max(initial=-1) + 1, as_stand_in(minlength)))
     return _added_into(bins * (0 if weights is None else 0.0), places, weights)
 
@@ -169,16 +196,22 @@ def bincount(x: Tensor, weights: Any = None, minlength: Any = 0) -> Tensor:
 def histogram_bin_edges(a: Tensor, bins: Any = 10, range: Any = None, weights: Any = None) -> Tensor:
     if isinstance(bins, str):
         refuse(f"bins={bins!r}", "give a number of bins, or their edges")
-    if not is_number(bins) and not isinstance(bins, np.integer):
-        return as_stand_in(bins)
+    if not isinstance(bins, PrimExpr) and (edges := as_stand_in(bins)).ndim:
+        require_rank(edges.shape, "bins", 1)
+        return unless(edges[:-1] > edges[1:], edges, "bins must increase monotonically")
+    bins, a = as_size(bins), as_stand_in(a)
     require(bins > 0, f"the number of bins must be positive, got {bins}")
-    a = as_stand_in(a)
-    low, high = (a.min(), a.max()) if range is None else range
+    if range is None:
+        range = (0, 1) if a.size == 0 else (a.min(), a.max())
+    low, high = range
     dtype, margin = (
         result_type(low, high, a, 1.0),
         as_stand_in(low == high).astype(result_type(low, high, 1.0)) / 2,
     )
-    return linspace(low - margin, high + margin, bins + 1, dtype=dtype)
+    edges = linspace(low - margin, high + margin, bins + 1, dtype=dtype)
+    edges = unless(~(np.isfinite(low) & np.isfinite(high)), edges, "the range is not finite")
+    edges = unless(low > high, edges, "max must be larger than min in range")
+    return unless(edges[:-1] >= edges[1:], edges, "too many bins for the data's range")
 
 
 @implements(np.histogram)

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from opserve.operators.shapes import normalize_axis, require_rank
+from opserve.tracing.decisions import is_exactly
 from opserve.tracing.dispatch import Tensor, elementwise, implements
 from opserve.tracing.functions.creation import arange, full, positions, tri
 from opserve.tracing.functions.elements import promoted
@@ -76,7 +77,7 @@ def _cycled(values: Any, places: Tensor, dtype: Any) -> Tensor:
 @implements(np.put, method="put")
 def put(a: Tensor, ind: Any, v: Any, mode: str = "raise") -> None:
     places = ravel(_within(ind, _target(a, "put").size, mode))
-    if 0 not in as_stand_in(v).shape:
+    if not is_exactly(as_stand_in(v).size, 0):
         put_along_axis(a, places, _cycled(v, arange(places.size), a.dtype), None)
 
 
@@ -103,6 +104,8 @@ def copyto(dst: Tensor, src: Any, casting: Any = "same_kind", where: Any = True)
 
 @implements(method="fill")
 def fill(a: Tensor, value: Any) -> None:
+    if np.ndim(value):
+        raise ValueError("fill takes one number")
     if not a.is_scalar:
         a[...] = value
 
@@ -133,6 +136,8 @@ implements(method="compress")(lambda a, condition, axis=None, out=None: compress
 
 @implements(np.choose, method="choose")
 def choose(a: Tensor, choices: Any, out: Any = None, mode: str = "raise") -> Tensor:
+    if as_stand_in(a).dtype.kind not in "biu":
+        raise TypeError("np.choose takes integers or booleans for its indices")
     a, *choices = broadcast_arrays(a, *promoted(*choices))
     return take_along_axis(np.stack(choices), not_negative(_within(a, len(choices), mode))[None], 0)[0]
 
@@ -141,6 +146,8 @@ def choose(a: Tensor, choices: Any, out: Any = None, mode: str = "raise") -> Ten
 def select(condlist: Sequence[Tensor], choicelist: Sequence[Any], default: Any = 0) -> Tensor:
     result, *choices = promoted(default, *choicelist)
     for condition, choice in reversed(list(zip(condlist, choices, strict=True))):
+        if as_stand_in(condition).dtype != bool:
+            raise TypeError("each entry of condlist must be boolean")
         result = elementwise("where", condition, choice, result)
     return result
 
@@ -173,6 +180,7 @@ def apply_along_axis(func1d: Any, axis: int, arr: Tensor, *args: Any, **kwargs: 
 
 
 def _triangle(m: Tensor, k: Any) -> Tensor:
+    require_rank(as_stand_in(k).shape, "k", 0)
     return tri(m.shape[-min(m.ndim, 2)], m.shape[-1], k, bool)
 
 

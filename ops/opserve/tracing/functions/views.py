@@ -9,6 +9,7 @@ import numpy as np
 from opserve.expr.nodes import PrimExpr, Undecidable
 from opserve.operators.shapes import Dim, broadcast, normalize_axes, normalize_axis
 from opserve.operators.solver import has_holes, plain
+from opserve.tracing.decisions import is_exactly
 from opserve.tracing.dispatch import Tensor, elementwise, implements
 from opserve.tracing.stand_in import View, apply, as_stand_in, detached, is_stand_in
 from opserve.tracing.trace import refuse
@@ -52,6 +53,8 @@ def reshape(a: Tensor, shape: Any, order: str = "C", *, copy: bool | None = None
 
 @implements(method="reshape", view=True)
 def _reshape_method(a: Tensor, *shape: Any, order: str = "C", copy: bool | None = None) -> Tensor:
+    if not shape:
+        raise TypeError("reshape needs a shape")
     return reshape(a, shape[0] if len(shape) == 1 else shape, order, copy=copy)
 
 
@@ -68,6 +71,8 @@ implements(method="flatten")(ravel)
 def transpose(a: Tensor, axes: Any = None) -> Tensor:
     a = as_stand_in(a)
     order = () if axes is None else normalize_axes(as_sizes(axes), len(as_sizes(axes)))
+    if axes is not None and not order and a.ndim:
+        raise ValueError("axes don't match array")
     if a.symbol.shape is not None and (order or range(a.ndim)[::-1]) in (tuple(range(a.ndim)), range(a.ndim)):
         return a.viewed(View(lambda base: base, lambda _, new: new), is_ordered=True, is_compact=True)
     back = tuple(map(order.index, range(len(order))))
@@ -113,10 +118,9 @@ def expand_dims(a: Tensor, axis: Any) -> Tensor:
 
 @implements(np.squeeze, method="squeeze", view=True)
 def squeeze(a: Tensor, axis: Any = None) -> Tensor:
-    """As in broadcasting, a named size is not taken to be 1."""
     if axis is None and any(map(has_holes, a.shape)):
         raise Undecidable("which sizes are 1 isn't known before it runs, so squeeze needs `axis`")
-    axes = [place for place, size in enumerate(a.shape) if size == 1] if axis is None else axis
+    axes = [place for place, size in enumerate(a.shape) if is_exactly(size, 1)] if axis is None else axis
     return _with_unit_axes(a, as_sizes(axes), "np::squeeze", "np::expand_dims")
 
 

@@ -95,6 +95,23 @@ def _updated(data: Tensor, update: Tensor, window: Sequence[slice], axis: int) -
     )
 
 
+def _window_places(count: Any, width: Any) -> Tensor:
+    return as_stand_in(np.arange(count))[:, None] + np.arange(width)
+
+
+@exports("np::windows")
+def windows(data: Tensor, *, width: Any, axis: int) -> Tensor:
+    return np.take(data, _window_places(data.shape[axis] - width + 1, width), axis)
+
+
+@exports("np::overlap_add")
+def overlap_add(data: Tensor, *, axis: int, outputs: Any) -> Tensor:
+    total = np.zeros_like(data, shape=outputs[0].shape)
+    axis %= total.ndim
+    np.add.at(total, (*[_WHOLE] * axis, _window_places(*data.shape[axis : axis + 2])), data)
+    return total
+
+
 @exports("np::nonzero")
 def nonzero(data: Tensor, *, outputs: Any) -> Tensor:
     return shaped_like(emit("NonZero", data.astype(bool, copy=False)), outputs[0])

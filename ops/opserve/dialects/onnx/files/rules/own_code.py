@@ -3,7 +3,7 @@
 from typing import Any
 
 from opserve.base.errors import OpserveError
-from opserve.dialects.onnx.files.lowering import OTHERS, RULES, exports, no_form
+from opserve.dialects.onnx.files.lowering import OTHERS, RULES, emit, exports, no_form
 from opserve.expr.functions import evaluate
 from opserve.expr.nodes import PrimExpr, Undecidable, Var
 from opserve.operators.builtin import Builtin
@@ -40,4 +40,11 @@ def own_code(*inputs: Tensor, call: Call, outputs: Any) -> Any:
 
 
 RULES[OTHERS] = own_code
-exports("np::checked", "np::unfollowed")(lambda data, *others: data)  # ONNX has no way to raise
+exports("np::unfollowed")(lambda data, *others: data)
+
+
+@exports("np::checked")
+def checked(data: Tensor, is_right: Tensor) -> Tensor:
+    """ONNX has no node that raises, but an index out of bounds is an error."""
+    first = emit("Gather", np.zeros(1, "int64"), np.logical_not(is_right.all()).astype("int64"))
+    return emit("Gather", data[None], first)
