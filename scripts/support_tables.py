@@ -14,6 +14,7 @@ from opserve.operators.registry import registry
 from opserve.primitives.ufuncs import SPECIAL, UFUNCS
 from opserve.tracing.dispatch import UFUNC_METHODS
 from opserve.tracing.owners import module_of
+from opserve.tracing.scipy.stats import _FAMILIES
 from opserve.tracing.stand_in import FUNCTIONS, METHODS
 
 DOCS = Path(__file__).parents[1] / "docs"
@@ -30,19 +31,21 @@ def table(heading, rows):
 def public_name(covered):
     """The module that users import a function, a class or a class's method from, and its name there."""
     thing, *method = covered if isinstance(covered, tuple) else [covered]
-    name = getattr(thing, "__name__", None) or thing.name  # a distribution is an object
+    name = thing.__name__
     parts = module_of(thing).split(".")
-    homes = [".".join(parts[:count]) for count in range(1, len(parts) + 1)]
+    homes = [".".join(parts[:count]) for count in range(1, len(parts) + 1) if parts[count - 1][0] != "_"]
     if isinstance(thing, np.ufunc) and not hasattr(np, name):
         homes = ["scipy.special"]
-    home = next((x for x in homes if getattr(sys.modules.get(x), name, None) is thing), ".".join(parts[:2]))
+    home = next((x for x in homes if getattr(sys.modules.get(x), name, None) is thing), None)
+    home = home or ".".join(parts[:2])
+    name = name.removesuffix("_gen").removesuffix("_frozen")  # the classes of a distribution
     return home, ".".join([name, *method]).removesuffix(".__call__")
 
 
 def traced_functions():
     for module in pkgutil.walk_packages(opserve.tracing.__path__, "opserve.tracing."):
         importlib.import_module(module.name)
-    modules = {"scipy.special": [*SPECIAL]}
+    modules = {"scipy.special": [*SPECIAL], "scipy.stats": [*_FAMILIES]}
     for home, name in map(public_name, FUNCTIONS):
         modules.setdefault(home, []).append(name)
     rows = {
