@@ -92,8 +92,8 @@ def noisy(x, *, rng: opserve.Random):
     return x * rng.standard_normal(x.shape)
 
 @opserve.op(trace=True)
-def refused(x):
-    return x if x.sum() > 0 else -x
+def wordy(x):
+    return x * len(str(x.sum() > 0))
 
 @opserve.op
 def smooth(x, *, width: float):
@@ -101,20 +101,16 @@ def smooth(x, *, width: float):
 
 @opserve.op
 def branching(x):
-    return x if x.sum() > 0 else -x
-
-@opserve.op
-def choosy(x):
-    return x if type(x) is np.ndarray else -x
+    return x if str(x.sum() > 0) == "True" else -x
 """
 
 
 def test_check_knows_of_tracing(opserve_command, tmp_path):
     (tmp_path / "tracing.py").write_text(TRACING_PLUGIN)
-    details = {x["op"]: x["detail"] for x in opserve_command("check tracing.py --json", status=1)}
-    assert [name for name in details if "gradients agree" in details[name]] == ["spectrum", "solved", "noisy"]
+    details = {x["op"]: x["detail"] for x in opserve_command("check tracing.py --json")}
+    assert [name for name in details if "agree; compiled" in details[name]] == ["spectrum", "solved", "noisy"]
     assert [name for name in details if "could be traced" in details[name]] == ["smooth"]
-    assert "`return x if x.sum() > 0 else -x`: a branch on values" in details["refused"]
+    assert "agree; runs by value" in details["wordy"] and "`return x * len(str(" in details["wordy"]
 
 
 def test_serve_stores_a_checkpoint(opserve_command, start, tmp_path):

@@ -110,7 +110,7 @@ def test_a_result_without_axes_is_an_array_where_numpys_is(make):
     def function(x):
         total = alias = make(x)
         total += 1
-        return alias * (1 + np.isscalar(alias))
+        return alias + 10 * np.isscalar(alias)
 
     check(function, np.array(GOOD), gradient=False)
 
