@@ -64,11 +64,11 @@ class GraphCall:
         if any(name in graph.args or name in graph.aux for name in self._named):
             return None
         request = Request(None if self._outputs is None else tuple(self._outputs))
-        stage, _, is_random, states = self._loaded.runner.begin(self._named, request, vet)
-        if is_random or states:
+        planned = self._loaded.runner.begin(self._named, request, vet)
+        if planned.is_random or planned.states:
             return None
-        if stage.is_last:
-            return [value.shape for value in stage.whole.outputs]
+        if planned.stage.is_last:
+            return [value.shape for value in planned.stage.whole.outputs]
         # Sizes within may depend on the data, as a tokenizer's padding does, while the outputs' don't.
         known, key = self._loaded.batch_shapes, (self.key, *((x.shape, x.dtype) for x in self.inputs))
         if key not in known:
