@@ -29,6 +29,9 @@ from opserve.tracing.trace import Trace
 from opserve.tracing.user_code import global_draws, located
 from opserve.transforms.chain import Chain, transformed
 
+_UNREPEATABLE = "so a later backward can't repeat its forward; ask for both at once with `grad`"
+_NUMPYS_OWN: dict[str, Any] = {"divide": "warn", "over": "warn", "invalid": "warn"}  # the engine ignores them
+
 
 @dataclass
 class _Recording:
@@ -98,7 +101,7 @@ class ByValue(Holder):
         """On copies, since it may write into them."""
         function = self._operator.function
         try:
-            with np.errstate(divide="warn", over="warn", invalid="warn"):
+            with np.errstate(**_NUMPYS_OWN):
                 return self._results(env, function, [x if x is None else x.copy() for x in inputs])
         except Exception as error:
             raise located(error, function) from error
@@ -126,18 +129,17 @@ class ByValue(Holder):
                 for symbol, x in zip(symbols, inputs, strict=True)
             ]
             try:
-                results = [*map(as_stand_in, self._results(env, user.call(function), tensors))]
+                with np.errstate(**_NUMPYS_OWN):
+                    results = [*map(as_stand_in, self._results(env, user.call(function), tensors))]
             finally:
                 user.finish()
             if trace.refusal:
                 raise trace.refusal
             outputs = [x.symbol for x in barred(symbols, results)]
         named = {name: x for name, x in zip(self._call.inputs, symbols, strict=True) if x}
-        draws = (
-            shown(user.draws)
-            if user.draws
-            else definition_of(function) * (user.is_unseeded(before != global_draws()))
-        )
+        draws = shown(user.draws) if user.draws else ""
+        if not draws and user.is_unseeded(before != global_draws()):
+            draws = definition_of(function)
         program = Program(named, trace.steps, outputs).pruned()
         return _Recording(self._call.key, inputs, [x.contents for x in outputs], program, draws)
 
@@ -147,14 +149,14 @@ class ByValue(Holder):
         recording = self._recording(env, inputs)
         if recording.draws:
             raise PluginFailed(
-                f"{recording.draws}: it draws from a generator of its own, so a later backward can't repeat its "
-                "forward; ask for both at once with `grad`, or draw from a parameter `*, rng: opserve.Random`"
+                f"{recording.draws}: it draws from a generator of its own, {_UNREPEATABLE}, or draw from a "
+                "parameter `*, rng: opserve.Random`"
             )
         _states_of(env, states)
         if not all(map(_are_near, recording.outputs, self._run(env, inputs))):
             raise PluginFailed(
-                f"{definition_of(self._operator.function)}: two runs of it give different results, so a later "
-                "backward can't repeat its forward; ask for both at once with `grad`"
+                f"{definition_of(self._operator.function)}: two runs of it give different results, "
+                f"{_UNREPEATABLE}"
             )
         return recording
 
@@ -171,7 +173,7 @@ class ByValue(Holder):
         }
         program = transformed(recording.program, chain).given(known)
         program.check_memory("for the gradient of its recording")
-        given = {name: added[name] if name in added else x.contents for name, x in program.inputs.items()}
+        given = {name: added.get(name, x.contents) for name, x in program.inputs.items()}
         return [*map(np.array, Interpreted(program)(given, Context(engine=engine_of(env))))]
 
 

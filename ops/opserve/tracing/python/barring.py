@@ -3,6 +3,7 @@
 import statistics
 from collections import defaultdict
 from collections.abc import Sequence
+from traceback import FrameSummary
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,10 @@ _FEWEST_ROUNDS = 8  # of a search
 _NARROWING = 30
 
 
+def lost_at(line: FrameSummary | None, what: str) -> str:
+    return f"{shown(line)}: the gradient would pass through {what}, which can't be followed"
+
+
 def barred(inputs: Sequence[Symbol | None], outputs: list[Any]) -> list[Any]:
     """The outputs, as depending on such inputs through `np::unfollowed`."""
     trace = current_trace()
@@ -25,7 +30,7 @@ def barred(inputs: Sequence[Symbol | None], outputs: list[Any]) -> list[Any]:
     varying = [x for x in inputs if x is not None and is_floating(x)]
     sources = _sources(trace.steps, varying, trace.user.comparisons)
     reasons = {
-        source: f"{shown(line)}: the gradient would pass through {what}, which can't be followed"
+        source: lost_at(line, what)
         for symbol, (line, what) in reversed(trace.user.escapes.items())
         for source in sources[symbol]
     }
@@ -33,8 +38,9 @@ def barred(inputs: Sequence[Symbol | None], outputs: list[Any]) -> list[Any]:
     for step in _searches(trace.steps, trace.user.comparisons, bool(trace.on_values)):
         for source in frozenset().union(*map(sources.__getitem__, step.reads)) - followed:
             reasons[source] = (
-                f"{shown(trace.user.comparisons[step])}: an input is only compared with the state of a loop, as "
-                "in bisection, so its gradient would be 0; scipy.optimize.brentq has the derivative of its root"
+                f"{shown(trace.user.comparisons[step])}: an input is only compared with the state of a "
+                "loop, as in bisection, so its gradient would be 0; scipy.optimize.brentq has the derivative "
+                "of its root"
             )
     for source, reason in reasons.items():
         pairs = ((y, type(y)(source)) for y in outputs)
@@ -73,8 +79,9 @@ def _searches(steps: Sequence[Step], comparisons: Any, has_values: bool) -> list
 
 def _close_in(made: Sequence[Step]) -> bool:
     def margin(step: Step) -> float:
-        first, second, *_ = *step.call.own.operands(step.call.env, [x.contents for x in step.reads]), 0  # type: ignore[attr-defined]
+        comparison: Any = step.call.own
+        sides = [*comparison.operands(step.call.env, [x.contents for x in step.reads]), 0]  # `sign` has one
         with np.errstate(all="ignore"):
-            return float(np.abs(first - second).max(initial=0))
+            return float(np.abs(sides[0] - sides[1]).max(initial=0))
 
     return _NARROWING * statistics.median(map(margin, made[-3:])) < statistics.median(map(margin, made[:3]))

@@ -2,6 +2,8 @@
 
 import dis
 import random
+from collections import defaultdict
+from collections.abc import Iterator, MutableMapping, MutableSequence, MutableSet
 from functools import lru_cache
 from types import CodeType, ModuleType
 from typing import Any
@@ -14,8 +16,8 @@ GENERATORS = (np.random.Generator, np.random.RandomState, np.random.BitGenerator
 
 PURE_MODULES = frozenset(
     """abc bisect builtins cmath collections copy dataclasses decimal enum fractions functools
-    heapq itertools json math numbers operator re statistics string textwrap types typing""".split()
-)  # noqa: SIM905
+    heapq itertools json math numbers operator re statistics string textwrap types typing""".split()  # noqa: SIM905
+)
 _IMPURE = {
     "builtins": ("print", "open", "input", "eval", "exec", "globals", "setattr", "delattr"),
     "numpy": ("load", "loadtxt", "genfromtxt", "fromfile", "memmap", "save", "savez", "savetxt", "seterr"),
@@ -23,8 +25,8 @@ _IMPURE = {
 # What may be done with a captured list, dict or set.
 _READING = frozenset(
     """copy count difference get index intersection isdisjoint issubset issuperset items keys
-    union values __getitem__ __len__ __contains__""".split()
-)  # noqa: SIM905
+    union values __getitem__ __len__ __contains__""".split()  # noqa: SIM905
+)
 
 
 def is_impure(function: Any, package: str) -> bool:
@@ -34,8 +36,16 @@ def is_impure(function: Any, package: str) -> bool:
 
 
 def changes_its_owner(method: Any) -> bool:
-    is_container = isinstance(method.__self__, list | dict | set) or hasattr(method.__self__, "__next__")
-    return (is_container or hasattr(method.__self__, "appendleft")) and method.__name__ not in _READING
+    is_container = isinstance(method.__self__, MutableSequence | MutableMapping | MutableSet | Iterator)
+    return is_container and method.__name__ not in _READING
+
+
+def changes_when_read(value: Any) -> bool:
+    return hasattr(type(value), "__next__") or issubclass(type(value), defaultdict)
+
+
+def changes_its_first_argument(function: Any) -> bool:
+    return getattr(function, "__name__", "").startswith(("heap", "insort"))
 
 
 def makes_a_generator(function: Any) -> bool:

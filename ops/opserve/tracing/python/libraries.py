@@ -2,7 +2,8 @@
 
 import importlib
 import importlib.util
-from collections.abc import Callable, Iterator
+import itertools
+from collections.abc import Callable, Hashable, Iterator
 from functools import cache, partial
 from types import FunctionType, MethodType
 from typing import Any
@@ -11,30 +12,22 @@ import numpy as np
 
 from opserve.base.errors import OpserveError, TooLarge
 from opserve.expr.nodes import PrimExpr
-from opserve.tracing.owners import shown, users_line
+from opserve.tracing.owners import users_line
+from opserve.tracing.python.barring import lost_at
 from opserve.tracing.python.sourceless import Proxy
 from opserve.tracing.stand_in import FUNCTIONS, METHODS, StandIn, apply, as_stand_in, is_stand_in
 from opserve.tracing.trace import current_trace, refuse
 
 # These write into their first argument, or may give back any of them, so a plain array won't do for it.
 _WRITERS = {
-    "at",
-    "copyto",
-    "fill",
-    "fill_diagonal",
-    "partition",
-    "place",
-    "put",
-    "put_along_axis",
-    "putmask",
-    "sort",
-}
+    "at", "copyto", "fill", "fill_diagonal", "partition", "place", "put", "put_along_axis", "putmask", "sort",
+}  # fmt: skip
 _ALIASING = {"atleast_1d", "atleast_2d", "atleast_3d", "broadcast_arrays", "meshgrid"}
 _FAILURES = (OpserveError, TypeError, ValueError, AttributeError, NotImplementedError, IndexError)
 
 
 def implementation(function: Any, module: str) -> Callable[..., Any] | None:
-    """What stands for it in a trace. That of a method, or of an object that is called, takes the object first."""
+    """What stands for it in a trace. That of a method, or of a callable object, takes the object first."""
     if module.startswith("scipy."):
         _load(module.split(".")[1])
     holder = getattr(function, "__self__", None)
@@ -42,7 +35,7 @@ def implementation(function: Any, module: str) -> Callable[..., Any] | None:
         return partial(METHODS["__array_ufunc__"], function, "__call__")
     if isinstance(holder, np.ufunc):
         return partial(METHODS["__array_ufunc__"], holder, function.__name__)
-    if type(function).__hash__ and function in FUNCTIONS:
+    if isinstance(function, Hashable) and function in FUNCTIONS:
         return FUNCTIONS[function]
     holder, name = (function, "__call__") if holder is None else (holder, function.__name__)
     method = next((FUNCTIONS[cls, name] for cls in type(holder).__mro__ if (cls, name) in FUNCTIONS), None)
@@ -57,7 +50,7 @@ def _load(subpackage: str) -> None:
 
 def converted(value: Any, convert: Callable[[Any], Any]) -> Any:
     """With each leaf converted. What doesn't change stays the same object."""
-    kind = type(value)
+    kind: Any = type(value)
     if kind is slice:
         return slice(*converted((value.start, value.stop, value.step), convert))
     if kind is not dict and kind is not list and not issubclass(kind, tuple):
@@ -72,7 +65,7 @@ def converted(value: Any, convert: Callable[[Any], Any]) -> Any:
 
 
 def leaves(value: Any) -> Iterator[Any]:
-    kind = type(value)
+    kind: Any = type(value)
     if kind is slice:
         yield from (value.start, value.stop, value.step)
     elif kind is dict or kind is list or issubclass(kind, tuple):
@@ -93,6 +86,13 @@ def is_plain(value: Any) -> bool:
 
 def _is_callback(value: Any) -> bool:
     return type(value) in (FunctionType, MethodType, partial, Proxy)
+
+
+def _may_hide_floats(result: Any) -> bool:
+    """Whether a gradient might be lost in it without `np::unfollowed` to say so."""
+    if isinstance(result, np.ndarray | np.generic):
+        return result.dtype.kind not in "biufc"
+    return not isinstance(result, int | float | complex | str)
 
 
 class LibraryCall:
@@ -151,29 +151,21 @@ class LibraryCall:
         arguments, options = converted((self._arguments, self._options), array_of)
         result = self._real(*arguments, **options)
         sources = [x for _, x in given.values() if x.known is None]
-        is_data = (
-            isinstance(x, int | float | complex | str | np.ndarray | np.generic) for x in leaves(result)
-        )
-        if sources and (may_keep or not all(is_data)):
+        if sources and (may_keep or self._name == ".view" or any(map(_may_hide_floats, leaves(result)))):
             for source in sources:
                 user.left(source, self._name)
-        places = iter(range(1 << 62))
+        places = itertools.count()
         return converted(result, lambda leaf: self._lifted(leaf, next(places), given, sources))
 
     def _lifted(self, value: Any, place: int, given: dict[int, Any], sources: list[StandIn]) -> Any:
         if type(value) is np.ndarray and id(value) in given:
             return given[id(value)][1]
-        if (
-            sources
-            and isinstance(value, float | complex | np.ndarray | np.inexact)
-            and np.asarray(value).dtype.kind in "fc"
-        ):
-            reason = f"{shown(users_line())}: the gradient would pass through {self._name}, which can't be followed"
+        is_numeric = isinstance(value, float | complex | np.ndarray | np.inexact)
+        if sources and is_numeric and np.asarray(value).dtype.kind in "fc":
+            reason = lost_at(users_line(), self._name)
             result = apply("np::unfollowed", as_stand_in(value), *sources, reason=reason)
-            result.is_scalar, result.is_weak = (
-                not isinstance(value, np.ndarray),
-                type(value) in (float, complex),
-            )
+            result.is_scalar = not isinstance(value, np.ndarray)
+            result.is_weak = type(value) in (float, complex)
             return result
         if not StandIn.can_draft(value):
             return value

@@ -7,6 +7,7 @@ import builtins
 import cmath
 import functools
 import importlib
+import itertools
 import math
 import operator
 from collections.abc import Callable
@@ -19,7 +20,7 @@ from opserve.operators.shapes import maximum, minimum
 from opserve.tracing.dispatch import elementwise
 from opserve.tracing.owners import shown, users_line
 from opserve.tracing.stand_in import FUNCTIONS, METHODS, StandIn, apply, as_stand_in, detached, is_stand_in
-from opserve.tracing.trace import current_trace, following
+from opserve.tracing.trace import current_trace, following, refuse
 
 _KINDS = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 _DIVIDING = (np.divide, np.floor_divide, np.remainder, np.divmod)
@@ -47,14 +48,40 @@ def _values(*operands: Any) -> list[Any]:
 
 def _on_numbers(ufunc: np.ufunc, function: Callable[..., Any], *operands: Any) -> Any:
     """An operator on nothing but Python's numbers."""
-    if ufunc in _DIVIDING and current_trace().on_values and not _values(operands[1])[0]:
+    if ufunc in _DIVIDING and _has_value(operands[1]) and not _values(operands[1])[0]:
         raise ZeroDivisionError("division by zero")
     if ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
         operands = tuple(weak(x, int) if is_stand_in(x) and x.dtype == bool else x for x in operands)
+    if ufunc is np.power:
+        return weak(_power(function, *operands))
     result = function(*operands)
     if ufunc in _DIVIDING[:-1] and is_stand_in(operands[1]):
         result = checked(result, np.not_equal(operands[1], 0), "ZeroDivisionError: division by zero")
-    return tuple(map(weak, result)) if isinstance(result, tuple) else weak(result)
+    if isinstance(result, tuple):
+        return tuple(map(weak, result))
+    return weak(result).plain() if current_trace().on_values and result.dtype == bool else weak(result)
+
+
+def _power(function: Callable[..., Any], base: Any, exponent: Any) -> Any:
+    """Python's raises where NumPy's is infinite, has complex roots, and has integers of any length."""
+    if current_trace().on_values:
+        is_complex = type(operator.pow(*_values(base, exponent))) is complex
+        return function(weak(as_stand_in(base), complex) if is_complex else base, exponent)
+    if type(exponent) is int and 0 <= exponent <= 2:
+        return function(base, exponent)
+    if type(example(base)) is type(example(exponent)) is int and not (type(base) is int and abs(base) <= 1):
+        refuse("a power of Python's integers", "it may not fit 64 bits, so make its base a float")
+    return _finite(function(base, exponent), (base, exponent), "a power isn't a finite real number")
+
+
+def _finite(result: Any, operands: Any, problem: str) -> Any:
+    """Python raises unless an operand is already NaN or infinite."""
+    is_odd = (np.isnan(x) | (np.isinf(x) & np.isinf(result)) for x in map(as_stand_in, operands))
+    return checked(result, functools.reduce(operator.or_, is_odd, np.isfinite(result)), problem)
+
+
+def _has_value(value: Any) -> bool:
+    return bool(current_trace().on_values) or not (is_stand_in(value) or isinstance(value, PrimExpr))
 
 
 def _is_unknown(value: Any) -> bool:
@@ -126,6 +153,12 @@ def _round(number: Any, ndigits: Any = None) -> Any:
     return round(number, ndigits) if number.is_weak else np.round(number, ndigits)
 
 
+def _fromiter(items: Any, dtype: Any, count: int = -1) -> Any:
+    """Whether a generator gives traced values can be told only by running it."""
+    items = [*(items if count < 0 else itertools.islice(items, count))]
+    return (FUNCTIONS[np.fromiter] if any(map(is_stand_in, items)) else np.fromiter)(items, dtype, count)
+
+
 BUILTINS: dict[Any, Callable[..., Any]] = {
     **{kind: _conversion(kind) for kind in (bool, int, float, complex)},
     len: lambda thing: thing.shape[0] if is_stand_in(thing) and thing.ndim else len(thing),
@@ -135,6 +168,8 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     isinstance: lambda thing, kinds: isinstance(example(thing), kinds),
     type: lambda thing, *rest, **more: type(example(thing), *rest, **more),
     hasattr: lambda thing, name: hasattr(example(thing), name),
+    sum: lambda terms, start=0: sum(map(following().seen, terms), start),  # a captured array is read live
+    np.fromiter: _fromiter,
     np.isscalar: lambda element: np.isscalar(example(element)),
     np.iterable: lambda y: np.iterable(example(y)) and (not is_stand_in(y) or y.ndim > 0),
 }
@@ -168,14 +203,8 @@ def _mathematical(module: Any, name: str, function: Callable[..., Any]) -> None:
         if current_trace().on_values:
             real(*_values(*arguments))  # it raises as it would
         operands = [weak(as_stand_in(x), kind) for x in arguments]
-        result = function(*operands)
-        is_odd = functools.reduce(
-            operator.or_, (np.isnan(x) | (np.isinf(x) & np.isinf(result)) for x in operands)
-        )
         return weak(
-            checked(
-                result, np.isfinite(result) | is_odd, f"ValueError: {name} is outside its domain or range"
-            )
+            _finite(function(*operands), operands, f"ValueError: {name} is outside its domain or range")
         )
 
     FUNCTIONS[real] = call
@@ -199,6 +228,8 @@ FUNCTIONS |= {
         np.equal(a, b)
         | (np.isfinite(a - b) & (abs(a - b) <= np.maximum(rel_tol * np.maximum(abs(a), abs(b)), abs_tol)))
     ),
+    math.ldexp: lambda x, i: weak(as_stand_in(x), float) * 2.0**i,
+    math.modf: lambda x: tuple(map(weak, np.modf(weak(as_stand_in(x), float)))),
     cmath.phase: lambda z: weak(np.angle(as_stand_in(z))),
 }
 
@@ -212,4 +243,19 @@ def _tolist(array: Any) -> Any:
     return [*map(_tolist, array)] if array.ndim else weak(array)
 
 
+def _vectorized(self: np.vectorize, *arguments: Any, **options: Any) -> Any:
+    """It gives its function Python's numbers, and takes the dtype from a first call on NumPy's."""
+    if options or self.excluded or self.signature or not arguments:
+        refuse("np.vectorize with keywords, `excluded` or a `signature`", "write a loop")
+    function, arrays = following().call(self.pyfunc), np.broadcast_arrays(*map(as_stand_in, arguments))
+    rows = [*zip(*(x.ravel() for x in arrays), strict=True)]
+    dtype = self.otypes[0] if self.otypes else as_stand_in(function(*rows[0])).dtype
+    results = [function(*map(weak, row)) for row in rows]
+    if any(isinstance(x, tuple | list) or np.ndim(x) for x in results):
+        refuse("np.vectorize of a function with several results", "write a loop")
+    return np.stack([as_stand_in(x).astype(dtype) for x in results]).reshape(arrays[0].shape)
+
+
+FUNCTIONS[np.vectorize] = np.vectorize  # so that it gets the function as it is followed
+FUNCTIONS[np.vectorize, "__call__"] = _vectorized
 METHODS.update(on_numbers=_on_numbers, item=_item, tolist=_tolist)

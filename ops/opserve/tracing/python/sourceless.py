@@ -4,6 +4,7 @@ That reaches what it calls by name. Methods, and the attributes of objects, aren
 """
 
 import builtins
+from functools import cache
 from types import CellType, FunctionType, ModuleType
 from typing import Any
 
@@ -23,12 +24,13 @@ class Proxy:
         return _substitute(self._hooks.attribute(self.proxied, name), self._hooks)
 
 
+@cache
 def _conversion(kind: type, hooks: Any) -> type:
-    """`float`, which is a dtype and a class too."""
+    """For `float` or `type`, which are called, but are classes too."""
 
     class Conversion(type):
         def __call__(cls, *arguments: Any) -> Any:
-            return hooks.call(kind)(*arguments)
+            return _substitute(hooks.call(kind)(*arguments), hooks)
 
         def __instancecheck__(cls, instance: Any) -> bool:
             return isinstance(instance, kind)
@@ -42,7 +44,7 @@ def _conversion(kind: type, hooks: Any) -> type:
 
 
 def _substitute(value: Any, hooks: Any) -> Any:
-    if value is float or value is complex:
+    if value is float or value is complex or value is type:
         return _conversion(value, hooks)
     if isinstance(value, ModuleType) or (callable(value) and not isinstance(value, type)):
         return value if value in (super, locals, vars, eval) else Proxy(value, hooks)
