@@ -10,7 +10,7 @@ import opserve
 from opserve.composites.formulas import DefinedOperator
 from opserve.dialects.onnx.files.writing import write_onnx
 from opserve.operators.registry import registry
-from opserve.primitives.ufuncs import SPECIAL, UFUNCS
+from opserve.primitives.ufuncs import PARAMETRIC, SPECIAL, UFUNCS
 from opserve.tracing.dispatch import elementwise
 from tests.onnx.test_writing_operators import run
 from tests.tracing.compare import assert_same, floats, named, numpys, through_onnx, traced
@@ -19,6 +19,7 @@ from tests.tracing.test_real_functions import EXAMPLES
 NO_FORM = {
     "betaln", "erfcinv", "erfinv", "exp1", "expi", "gcd", "i0", "i0e", "i1", "j0", "j1",
     "k0", "k1", "lcm", "ndtri", "nextafter", "psi", "spacing", "y0", "y1",
+    "beta", "binom", "dawsn", "erfi", "i1e", "lambertw", "wofz", *PARAMETRIC,
 }  # fmt: skip
 REFUSED_EXAMPLES = {
     "align_points": "no svd",
@@ -81,7 +82,10 @@ def test_every_function_of_elements(dtype):
 @pytest.mark.parametrize("name", sorted(NO_FORM))
 def test_a_function_that_onnx_lacks_is_refused_by_name(name):
     inputs = [np.ones(2, "int32" if name in ("gcd", "lcm") else "float32")] * len(UFUNCS[name].operands)
-    with pytest.raises(opserve.InvalidGraph, match=f"ONNX has no {name}"):
+    with pytest.raises(
+        opserve.InvalidGraph,
+        match="complex numbers" if name in ("lambertw", "wofz") else f"ONNX has no {name}",
+    ):
         written(lambda *xs: elementwise(name, *xs), inputs)
 
 

@@ -15,7 +15,7 @@ from opserve.composites.formulas import DefinedOperator
 from opserve.expr.functions import FUNCTIONS
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
-from opserve.primitives.ufuncs import UFUNCS
+from opserve.primitives.ufuncs import PARAMETRIC, UFUNCS
 from opserve.testing import strict
 
 TOLERANCES = {"float32": 3e-5, "float64": 1e-8}
@@ -187,6 +187,8 @@ def test_a_formulas_slopes(text, name):
 
 def test_no_rule_is_left_out():
     plain = {"heaviside", "ldexp", "nextafter", "where", "imag", "sign"}
+    # These have the textbook's formulas, and are held to differences at ordinary values only.
+    plain |= {"beta", "binom", "dawsn", "erfi", "i1e", "lambertw", "wofz", *PARAMETRIC}
     assert {name for name, row in UFUNCS.items() if any(row.gradients)} == {*UNARY, *BINARY, *plain}
 
 

@@ -5,7 +5,7 @@ import pytest
 from scipy import special
 
 import opserve
-from opserve.primitives.ufuncs import SPECIAL, UFUNCS
+from opserve.primitives.ufuncs import PARAMETRIC, SPECIAL, UFUNCS
 from tests.tracing.compare import check, floats
 
 X, Y = floats(5, 4), floats(5, 4, seed=1)
@@ -28,7 +28,9 @@ ON_INTEGERS = {
 @pytest.mark.parametrize("name", sorted(UFUNCS.keys() - {"where"}))
 def test_each_function_of_elements(name):
     function, x = getattr(special if name in SPECIAL else np, name), X + 1 if name == "arccosh" else X / 2
-    if len(UFUNCS[name].operands) == 1:
+    if name in PARAMETRIC:
+        check(lambda x: function(*[2.5, 1.5][: len(UFUNCS[name].operands) - 1], x), x)
+    elif len(UFUNCS[name].operands) == 1:
         check(lambda x: function(x), WHOLE if name in ON_INTEGERS else x, gradient=name != "spacing")
     elif name in ON_INTEGERS or name == "ldexp":
         check(lambda x, y: function(x, y), x if name == "ldexp" else WHOLE, WHOLE[0])

@@ -65,7 +65,8 @@ class Elementwise(OwnOperator):
     def infer_type(self, env: EnvArguments, dtypes: DTypes) -> DTypes:
         if any(dtype is None for dtype in dtypes):
             return [None]
-        if self.name.removeprefix("np::") in SPECIAL and [*dtypes] == [FLOAT32] * len(self.row.operands):
+        is_special = self.name.removeprefix("np::") in SPECIAL
+        if is_special and self.row.on_device and [*dtypes] == [FLOAT32] * len(self.row.operands):
             return [FLOAT32]  # a kernel will compute it, so SciPy needn't be loaded
         samples = self.operands(env, [np.ones(1, dtype) for dtype in dtypes])
         numbers = [(1 if is_integer(x) else 1.0) if isinstance(x, PrimExpr) else x for x in samples]

@@ -8,7 +8,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve.base.arrays import Array, namespace, special
+from opserve.base.arrays import Array, is_recorded, namespace, special
+from opserve.operators.registry import registry
 
 ROOT_PI = math.sqrt(math.pi)
 
@@ -95,9 +96,17 @@ def i0e(x: Array) -> Array:
     return np.sign(x) * where(size > 1e4, far, special(x).i1e(size) - special(x).i0e(size))
 
 
+def zeta(order: Any, x: Array) -> Array:
+    """Hurwitz's. SciPy's own is no ufunc, so a trace wouldn't see it."""
+    if not (is_recorded(order) or is_recorded(x)):
+        return special(x).zeta(order, x)
+    primitive: Any = registry.builtins["np::zeta"]
+    return primitive(x, lhs=order) if type(order) is int else primitive(order, x)
+
+
 def digamma(x: Array) -> Array:
     """By reflection below 0, where SciPy would take a step for each whole number on the way."""
-    above = special(x).zeta(2, where(x < 0, 1 - x, x))
+    above = zeta(2, where(x < 0, 1 - x, x))
     return where(x < 0, np.square(math.pi / np.sin(math.pi * (x - np.rint(x)))) - above, above)
 
 
@@ -109,9 +118,30 @@ def betaln(mine: Array, other: Array) -> Array:
     return where(abs(other) < 1e-4 * to_pole, short, psi(mine) - psi(mine + other))
 
 
-def over_argument(bessel: Array, x: Array) -> Array:
+def gamma_density(a: Array, x: Array) -> Array:
+    a, x, functions = precise(a), precise(x), special(x)
+    return np.exp(functions.xlogy(a - 1, x) - x - functions.gammaln(a))
+
+
+def beta_density(a: Array, b: Array, x: Array) -> Array:
+    a, b, x, functions = precise(a), precise(b), precise(x), special(x)
+    return np.exp(functions.xlogy(a - 1, x) + functions.xlog1py(b - 1, -x) - functions.betaln(a, b))
+
+
+def student_density(df: Array, x: Array) -> Array:
+    df, x = np.minimum(precise(df), 1e100), precise(x)
+    return np.exp(-(df + 1) / 2 * np.log1p(x * x / df) - special(x).betaln(df / 2, 0.5)) / np.sqrt(df)
+
+
+def bessel(name: str, order: Array, x: Array, sign: int) -> Array:
+    """Half the sum or the difference of the neighbouring orders."""
+    function = getattr(special(x), name)
+    return (function(order - 1, x) + sign * function(order + 1, x)) / 2
+
+
+def over_argument(first: Array, x: Array) -> Array:
     """A Bessel function of order 1 divided by x, which tends to a half at 0."""
-    return where(x == 0, 0.5, bessel / nonzero(x))
+    return where(x == 0, 0.5, first / nonzero(x))
 
 
 def product_of_others(data: Array, axes: tuple[int, ...]) -> Array:

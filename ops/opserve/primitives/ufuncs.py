@@ -8,10 +8,11 @@ from typing import Any
 import numpy as np
 
 from opserve.base.arrays import Array, special
+from opserve.base.errors import PluginFailed
 from opserve.primitives import slopes
 from opserve.primitives.slopes import ROOT_PI, bell, finite, gap, log_ratio, nonzero, ratio, where
 
-_UNARY, _BINARY = ("data",), ("lhs", "rhs")
+_UNARY, _BINARY, _SHAPED = ("data",), ("lhs", "rhs"), ("a", "b", "data")
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,7 @@ class Ufunc:
 
 UFUNCS: dict[str, Ufunc] = {}
 SPECIAL: list[str] = []  # those that are scipy.special's
+PARAMETRIC: list[str] = []  # those with a derivative by their last operand alone
 
 
 def _row(name: str, formula: str | None, *gradients: Callable[..., Array] | None, **options: Any) -> None:
@@ -47,6 +49,19 @@ def _special(name: str, formula: str | None, *gradients: Callable[..., Array] | 
 
     SPECIAL.append(name)
     _row(name, formula, *gradients, function=function, **options)
+
+
+def _parametric(name: str, *rules: Callable[..., Array], operands: tuple[str, ...] = _BINARY) -> None:
+    """The rules are for the last operands. Those before them are parameters, whose derivative is an error."""
+
+    PARAMETRIC.append(name)
+
+    def unknown(grad: Array) -> Array:
+        raise PluginFailed(f"{name} has a derivative by its last argument, and none by its parameters")
+
+    _special(
+        name, None, *[unknown] * (len(operands) - len(rules)), *rules, operands=operands, on_device=False
+    )
 
 
 def _ahead(grad: Array, mine: Array, theirs: Array) -> Array:
@@ -205,4 +220,31 @@ _special("kl_div", None, lambda grad, lhs, rhs: grad * log_ratio(lhs, rhs),
          lambda grad, lhs, rhs: grad * slopes.shortfall(lhs, rhs))
 _special("huber", None, lambda grad, lhs, rhs: grad * np.maximum(np.abs(rhs) - lhs, 0),
          lambda grad, lhs, rhs: grad * np.sign(rhs) * np.minimum(np.abs(rhs), lhs))
+
+_special("beta", None, lambda grad, lhs, rhs, output: grad * output * slopes.betaln(lhs, rhs),
+         lambda grad, lhs, rhs, output: grad * output * slopes.betaln(rhs, lhs), on_device=False)
+_special("binom", None, lambda grad, lhs, rhs, output: -grad * output * slopes.betaln(lhs - rhs + 1, rhs),
+         lambda grad, lhs, rhs, output: grad * output * slopes.betaln(lhs - rhs + 1, 2 * rhs - lhs),
+         on_device=False)
+_special("i1e", None, lambda grad, data, output: grad * (
+    special(data).i0e(data) - slopes.over_argument(output, data) - np.sign(data) * output), on_device=False)
+_special("dawsn", None, lambda grad, data, output: grad * (1 - 2 * data * output), on_device=False)
+_special("erfi", None, lambda grad, data: grad * np.exp(data * data) * (2 / ROOT_PI), on_device=False)
+_special("wofz", None, lambda grad, data, output: grad * (2j / ROOT_PI - 2 * data * output), on_device=False)
+_special("lambertw", None, lambda grad, output: grad * np.exp(-output) / (1 + output), on_device=False)
+_parametric("zeta", lambda grad, lhs, rhs: -grad * lhs * slopes.zeta(lhs + 1, rhs))
+_parametric("gammainc", lambda grad, lhs, rhs: grad * slopes.gamma_density(lhs, rhs))
+_parametric("gammaincc", lambda grad, lhs, rhs: -grad * slopes.gamma_density(lhs, rhs))
+_parametric("gammaincinv", lambda grad, lhs, output: grad / slopes.gamma_density(lhs, output))
+_parametric("gammainccinv", lambda grad, lhs, output: -grad / slopes.gamma_density(lhs, output))
+_parametric("betainc", lambda grad, a, b, data: grad * slopes.beta_density(a, b, data), operands=_SHAPED)
+_parametric("betaincc", lambda grad, a, b, data: -grad * slopes.beta_density(a, b, data), operands=_SHAPED)
+_parametric("betaincinv", lambda grad, a, b, output: grad / slopes.beta_density(a, b, output),
+            operands=_SHAPED)
+_parametric("stdtr", lambda grad, lhs, rhs: grad * slopes.student_density(lhs, rhs))
+_parametric("stdtrit", lambda grad, lhs, output: grad / slopes.student_density(lhs, output))
+_parametric("jv", lambda grad, lhs, rhs: grad * slopes.bessel("jv", lhs, rhs, -1))
+_parametric("yv", lambda grad, lhs, rhs: grad * slopes.bessel("yv", lhs, rhs, -1))
+_parametric("iv", lambda grad, lhs, rhs: grad * slopes.bessel("iv", lhs, rhs, 1))
+_parametric("kv", lambda grad, lhs, rhs: -grad * slopes.bessel("kv", lhs, rhs, 1))
 # fmt: on
