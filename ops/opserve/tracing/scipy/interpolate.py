@@ -221,7 +221,9 @@ class Interpolant:
         self.x, self._values = x[order], np.moveaxis(y if y.dtype.kind in "fc" else _wide(y), axis, 0)[order]
         self.y = np.moveaxis(self._values, 0, axis)
         degree = 3 if kind in ("cubic", 3) else 1
-        self._spline = kind != "linear" and Spline(self.x, self._values, degree, check_finite=False)
+        # One NaN spoils all of SciPy's cubics.
+        values = np.where(np.isnan(y).any(), np.nan, self._values) if degree == 3 else self._values
+        self._spline = kind != "linear" and Spline(self.x, values, degree, check_finite=False)
 
     def __call__(self, x: Tensor) -> Tensor:
         x, knots, y = as_stand_in(x), self.x, self._values
