@@ -378,7 +378,7 @@ def test_an_escape_bars_only_the_inputs_that_have_left():
     model = opserve.compile(traced(lambda x, y: x * special.struve(0, y), 2))
     _, backward = model.vjp({"x0": X, "x1": X}, wrt=["x0"])
     np.testing.assert_allclose(backward(np.ones(3))["x0"], special.struve(0, X))
-    with pytest.raises(opserve.OpserveError, match=r"test_by_value.py:\d+ .* struve"):
+    with pytest.raises(opserve.OpserveError, match=r"test_by_value.py:\d+ .* through .*struve"):
         model.vjp({"x0": X, "x1": X}, wrt=["x1"])[1](np.ones(3))
 
 

@@ -10,13 +10,21 @@ import opserve
 from tests.tracing.compare import several
 from tests.tracing.programs import CASES
 
+SIZE = 4
 serial = itertools.count()
-each_program = pytest.mark.parametrize("program", CASES, ids=lambda x: x.__name__)
+SLOW_TO_COMPILE = "nerve_voltage", "reactor_yield"
+each_program = pytest.mark.parametrize(
+    "program",
+    [
+        pytest.param(x, id=x.__name__, marks=[pytest.mark.sweep] * (x.__name__ in SLOW_TO_COMPILE))
+        for x in CASES
+    ],
+)
 
 
-def drawn(program, seed, size=6):
+def drawn(program, seed):
     """Its inputs, the program with its kwargs, and the same as a compiled operator."""
-    inputs, kwargs = CASES[program][1](np.random.default_rng(seed), size)
+    inputs, kwargs = CASES[program][1](np.random.default_rng(seed), SIZE)
     plain = functools.partial(program, **kwargs)
     outputs = [f"out{place}" for place in range(len(several(plain(*inputs))))]
     operator = opserve.op(program, name=f"{program.__name__}{next(serial)}", trace=True, outputs=outputs)
@@ -42,7 +50,7 @@ def assert_close(got, want):
 def test_the_result_is_numpys_on_inputs_that_take_other_paths(program):
     _, plain, model = drawn(program, 0)
     for seed in range(3):
-        inputs, _ = CASES[program][1](np.random.default_rng(seed), 6)
+        inputs, _ = CASES[program][1](np.random.default_rng(seed), SIZE)
         assert_close(model(*inputs), plain(*inputs))
 
 
@@ -71,6 +79,6 @@ def test_hvp_is_the_difference_of_gradients(program):
 @each_program
 def test_map_is_a_call_for_each_row(program):
     _, plain, model = drawn(program, 0)
-    rows = [CASES[program][1](np.random.default_rng(seed), 6)[0] for seed in range(4)]
+    rows = [CASES[program][1](np.random.default_rng(seed), SIZE)[0] for seed in range(4)]
     want = [*map(np.stack, zip(*(several(plain(*x)) for x in rows), strict=True))]
     assert_close(model.map(*map(np.stack, zip(*rows, strict=True))), want)
