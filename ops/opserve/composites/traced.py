@@ -1,6 +1,7 @@
 """What `@op(trace=True)` makes of a user's function: a program if it can be traced, and else one step."""
 
 from collections.abc import Callable, Hashable, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -9,17 +10,20 @@ from opserve.base.arrays import Array
 from opserve.base.errors import PluginFailed, note_fallback
 from opserve.base.limits import limits
 from opserve.base.progress import Progress
+from opserve.base.specs import byte_count
 from opserve.composites.base import Composite, FunctionComposite
 from opserve.composites.by_value import ByValue
+from opserve.composites.control.following.hooks import Control, Lessons, attempts
 from opserve.expr.nodes import Undecidable
 from opserve.operators.base import EnvArguments
 from opserve.operators.call import Call
 from opserve.operators.function import FunctionOperator, as_list
+from opserve.operators.purposes import purpose
 from opserve.operators.resources import Random, TempSpace
 from opserve.operators.solver import Solver
 from opserve.program.form import Program, Symbol, new_step
 from opserve.tracing.draws import Draws
-from opserve.tracing.expansion import Expansion, purpose
+from opserve.tracing.expansion import Expansion
 from opserve.tracing.owners import definition_of
 from opserve.tracing.python.barring import barred
 from opserve.tracing.python.captures import Captures
@@ -29,7 +33,9 @@ from opserve.tracing.trace import TooLong, Trace, Untraceable, current_trace, fo
 from opserve.tracing.user_code import trace_users_code
 
 _SETTINGS_KEPT = 1024
-_QUICK_STEPS = 4000  # a longer trace takes more time to compile than most calls of it would ever save
+_MOST_STRAIGHT = _QUICK_STEPS = (
+    4000  # a longer trace takes more time to compile than most calls of it would ever save
+)
 # What it has captured may change now and then. If it does so in most calls, tracing again each time is no use.
 _CHANGE, _RESTLESS = 16, 128
 
@@ -48,6 +54,7 @@ class TracedOperator(FunctionComposite):
             )
         self._found_pure: set[Any] = set()  # under these kwargs and modes
         self._captures: Captures | None = None
+        self._not_run: dict[Any, tuple[int, str]] = {}  # from what size on a run is by value, and why
         self._changes = self._unrest = 0
 
     @property
@@ -102,23 +109,21 @@ class TracedOperator(FunctionComposite):
             )
             raise Untraceable(f"{place}: what it has captured {problem}")
 
-        def attempt() -> Expansion:
-            most = min(_QUICK_STEPS, limits.nodes) if purpose.get() == "run" else limits.nodes
-            with Trace(env.is_train, most_steps=most) as trace:
-                user = Following(trace, captures, reads_live=purpose.get() != "export")
-                tensors = [symbol and StandIn.of_input(symbol) for symbol in inputs]
-                try:
-                    results = barred(inputs, self.run_body(env, tensors))
-                except Undecidable:
-                    if not (expansion := Expansion.of(trace, inputs, None)).wanted:
-                        raise
-                    return expansion
-                user.finish()
-                states = tensors[len(self.list_arguments(env)) :]
-                return Expansion.of(trace, inputs, [x.symbol for x in (*results, *states) if x is not None])
-
         settings = hash((repr(env.kwargs), env.is_train))
-        expansion = trace_users_code(self.function, attempt, inputs, settings not in self._found_pure)
+        given = [x for x in inputs if x is not None]
+        kind, size = (
+            (settings, generation, *((len(x.shape or ()), x.dtype) for x in given)),
+            byte_count(given),
+        )
+        is_run = purpose.get() == "run" and all(x.is_static for x in given)
+        if is_run and kind in self._not_run and size >= self._not_run[kind][0]:
+            raise Untraceable(self._not_run[kind][1])
+        try:
+            expansion = self._whole(env, inputs, captures, settings not in self._found_pure)
+        except (Untraceable, TooLong) as refusal:
+            if is_run and len(self._not_run) < _SETTINGS_KEPT:
+                self._not_run[kind] = size, str(refusal)
+            raise
         if not captures.hold():
             raise Untraceable(f"{place}: it changes what it has captured")
         drawing = [x.call.operator.name for x in expansion.steps if x.call.is_random]
@@ -129,6 +134,51 @@ class TracedOperator(FunctionComposite):
         if expansion.outputs is not None and len(self._found_pure) < _SETTINGS_KEPT:
             self._found_pure.add(settings)
         return expansion
+
+    def _whole(
+        self, env: EnvArguments, inputs: Sequence[Symbol | None], captures: Captures, is_first: bool
+    ) -> Expansion:
+        """Straight steps fuse best, so loops are unrolled if they are short and no value steers them."""
+
+        def attempt(most: int, control: Control | None = None) -> Expansion:
+            with Trace(env.is_train, most_steps=min(most, limits.nodes)) as trace:
+                user = Following(trace, captures, reads_live=purpose.get() != "export")
+                user.control, tensors = control, [symbol and StandIn.of_input(symbol) for symbol in inputs]
+                try:
+                    results = barred(inputs, self.run_body(env, tensors))
+                except Undecidable:
+                    if control or not (expansion := Expansion.of(trace, inputs, None)).wanted:
+                        raise
+                    return expansion
+                user.finish()
+                results = [
+                    *(control.checked(results) if control else results),
+                    *tensors[len(self.list_arguments(env)) :],
+                ]
+                return Expansion.of(trace, inputs, [x.symbol for x in results if x is not None])
+
+        def traced(attempt: Callable[[], Expansion], is_first: bool = False) -> Expansion:
+            return trace_users_code(self.function, attempt, inputs, is_first)
+
+        straight: Expansion | Untraceable | TooLong
+        try:
+            straight = traced(partial(attempt, _MOST_STRAIGHT), is_first)
+            if straight.program or straight.wanted:
+                return straight
+        except (Untraceable, TooLong) as refusal:
+            straight = refusal
+        # Until loops are native, NumPy itself is quicker at them in a run.
+        most = _QUICK_STEPS if purpose.get() in ("run", "infer") else limits.nodes
+        try:
+            return traced(
+                partial(attempts, partial(attempt, most), inputs, Lessons(), purpose.get() != "run"), is_first
+            )
+        except (Untraceable, TooLong):
+            if isinstance(straight, Expansion):
+                return straight  # with numbers for its sizes, it may do
+            if isinstance(straight, TooLong) and most > _QUICK_STEPS:
+                return traced(partial(attempt, most))
+            raise
 
     def declare_backward_dependency(self, env: EnvArguments, *names: list[str]) -> Sequence[str] | None:
         base: Any = FunctionOperator if self._gradients else Composite

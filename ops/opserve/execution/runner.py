@@ -13,10 +13,10 @@ from opserve.base.specs import Spec, differ
 from opserve.execution.plan_cache import MAX_PLANS, PlanCache, Planned
 from opserve.execution.stages import CallStage, Stage
 from opserve.operators.call import Call
+from opserve.operators.purposes import meant_to
 from opserve.operators.resources import choose_seed
 from opserve.program.form import Program
 from opserve.program.routines import paused, with_live_inputs
-from opserve.tracing.expansion import meant_to
 from opserve.transforms import derivatives, mapping  # noqa: F401 (they register their links)
 from opserve.transforms.chain import Chain, Pick, Vjp, transformed
 from opserve.transforms.quantizing import straight_through

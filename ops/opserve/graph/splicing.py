@@ -119,7 +119,7 @@ def add_trace(
         expansion = traced([_as_stated(spec.shape) for spec in specs])
         note_fallback(f"{definition_of(function)} is held to the sizes that the graph states", refusals[-1])
         values = [_held_to(graph, value, spec.shape) for value, spec in zip(values, specs, strict=True)]
-    return one_or_tuple(_add_expansion(graph, expansion, values))
+    return one_or_tuple(add_expansion(graph, expansion, values))
 
 
 def _is_unknown(spec: Spec) -> bool:
@@ -147,7 +147,7 @@ def _held_to(graph: Graph, value: Value, shape: Sequence[Any] | None) -> Value:
     return graph.add("np::of_shape", value, sizes=[size if isinstance(size, int) else -1 for size in shape])  # type: ignore[no-any-return]
 
 
-def _add_expansion(graph: Graph, expansion: Expansion, inputs: Sequence[Value | None]) -> list[Value]:
+def add_expansion(graph: Graph, expansion: Expansion, inputs: Sequence[Value | None]) -> list[Value]:
     """Add a node for each call, and a parameter for each constant. Gives the outputs' values."""
     splicer = _Splicer(graph)
     for symbol, value in zip(expansion.inputs, inputs, strict=True):

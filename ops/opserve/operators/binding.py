@@ -24,6 +24,7 @@ from opserve.operators import resources
 from opserve.operators.base import DTypes, Operator, Shapes
 from opserve.operators.kwargs import Kwarg
 from opserve.operators.own import Engine, Env, own_side
+from opserve.operators.purposes import meant_to
 from opserve.operators.registry import registry
 from opserve.operators.shapes import Shape, merge, show
 from opserve.operators.solver import PartialShape, Solver, current
@@ -211,7 +212,7 @@ class Binding:
         if (specs := self._signatures.get(key)) is None:
             inputs = self.guard(self.complete, inputs)
             shapes = [None if x is None else x.shape for x in inputs]
-            with Solver() as solver:
+            with Solver() as solver, meant_to("run"):
                 _, outputs, dtypes = self.infer_all(shapes, [None if x is None else x.dtype for x in inputs])
             specs = list(map(Spec, map(solver.give, outputs), dtypes))
             self.guard(

@@ -3,7 +3,7 @@
 from typing import Any
 
 from opserve.base.arrays import Array
-from opserve.base.errors import PluginFailed
+from opserve.base.errors import InvalidInput, PluginFailed
 from opserve.operators.batch import Batch
 from opserve.operators.builtin import builtin
 from opserve.operators.own import Traits
@@ -14,10 +14,10 @@ def _of_the_data(data: Any) -> Any:
 
 
 @builtin("np::checked", accepts="anything", indices=["is_right"], dtypes=_of_the_data)
-def checked(data: Array, is_right: Array, *, problem: str) -> Array:
-    """The data, or the error `plugin_failed` unless all of `is_right` is true."""
+def checked(data: Array, is_right: Array, *, problem: str, is_callers: bool = False) -> Array:
+    """The data, or an error unless all of `is_right` is true. That may blame the caller's input."""
     if not is_right.all():
-        raise PluginFailed(problem)
+        raise (InvalidInput if is_callers else PluginFailed)(problem)
     return data
 
 

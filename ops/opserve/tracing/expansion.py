@@ -1,10 +1,8 @@
 """An operator that is written in terms of others, and what it comes to for some inputs."""
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
@@ -19,18 +17,6 @@ from opserve.program.folding import contents_of, is_plain
 from opserve.program.form import Program, Step, Symbol, needed
 from opserve.tracing.stand_in import StandIn, as_stand_in, is_traced
 from opserve.tracing.trace import Trace, current_trace
-
-# What an expansion is for. A run doesn't wait for a long loop to unroll, and an export reads nothing live.
-purpose: ContextVar[Literal["run", "derive", "export"]] = ContextVar("purpose", default="run")
-
-
-@contextmanager
-def meant_to(use: Literal["run", "derive", "export"]) -> Iterator[None]:
-    token = purpose.set(use)
-    try:
-        yield
-    finally:
-        purpose.reset(token)
 
 
 @dataclass

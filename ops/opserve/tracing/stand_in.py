@@ -51,13 +51,14 @@ class StandIn:
     _seen: Symbol  # its base's value when its own was last derived
     _view: View
     namespace: Any  # what a built-in's backward has for `xp`
-    is_weak = False
+    is_weak = is_frozen = False  # frozen, it may share memory with an array that wouldn't see a write
     _draft: Array | None = None
     _drafted_from: tuple[StandIn, Callable[[], StandIn]] | None = None  # a view's base, and how to trace it
 
     def __init__(self, symbol: Symbol, is_ordered: bool = False) -> None:
         self._symbol, self._trace, self._doubt = symbol, current_trace(), False
         self._base: StandIn | None = None
+        self.born = next(self._trace.clock)
         self.indexed: tuple[StandIn, list[Any]] | None = None  # the array and the slices that gave it
         self.is_ordered = is_ordered or (symbol.shape is not None and len(symbol.shape) < 2)
         self.is_compact, self.is_scalar = True, symbol.shape == ()
@@ -77,6 +78,7 @@ class StandIn:
             False,
         )
         draft.is_compact = array.flags.forc
+        draft._trace.drafts[id(draft)] = draft
         return draft
 
     @staticmethod
@@ -86,14 +88,14 @@ class StandIn:
     @property
     def draft(self) -> Array | None:
         if self._drafted_from and self._drafted_from[0].draft is None:
-            self._end_draft()
+            self.end_draft()
         return self._draft
 
-    def _end_draft(self) -> None:
+    def end_draft(self) -> None:
         array, source = self._draft, self._drafted_from
         self._draft = self._drafted_from = None
         if source:
-            source[0]._end_draft()  # noqa: SLF001
+            source[0].end_draft()
             vars(self).update(vars(source[1]()))
         elif array is not None:
             self._symbol = self._trace.constant(array)
@@ -136,6 +138,7 @@ class StandIn:
         if self._draft is not None and self.draft is not None:
             return self._trace.constant(self._draft)
         if self._base is not None and (current := self._base.symbol) is not self._seen:
+            self._note_change()
             self._doubt |= not self._view.is_certain
             self._symbol, self._seen = self._view.take(StandIn(current)).symbol, current
         if self._doubt:
@@ -147,7 +150,7 @@ class StandIn:
 
     def viewed(self, view: View, is_ordered: bool = False, is_compact: bool = False) -> StandIn:
         """A view. The flags say whether it keeps what is sure of the layout."""
-        self._end_draft()
+        self.end_draft()
         seen = self.symbol
         result = StandIn(view.take(StandIn(seen)).symbol, self.is_ordered and is_ordered)
         result.is_compact, result.is_scalar = self.is_compact and is_compact, False
@@ -156,7 +159,7 @@ class StandIn:
         return result
 
     def follow(self, base: StandIn, view: View) -> None:
-        base._end_draft()  # noqa: SLF001
+        base.end_draft()
         self._base, self._view, self._seen = base, view, base.symbol
 
     def is_view_of(self, base: StandIn, key: list[Any]) -> bool:
@@ -164,7 +167,10 @@ class StandIn:
 
     def assign(self, value: StandIn) -> None:
         """Take a value of its own shape and dtype, as do all that share its memory."""
-        self._end_draft()
+        if self.is_frozen:
+            refuse("a write into an array that may have two names", "copy it")
+        self.end_draft()
+        self._note_change()
         symbol, base = value.symbol, self._base
         if base is not None and not self._view.is_certain:
             base.cast_doubt()
@@ -175,6 +181,29 @@ class StandIn:
             base.assign(self._view.put(StandIn(base.symbol), value))
             self._seen = base.symbol
         self._symbol = symbol
+
+    def _note_change(self) -> None:
+        if (journal := self._trace.journal) is not None and id(self) not in journal:
+            journal[id(self)] = (
+                self,
+                {"_symbol": self._symbol, "_seen": getattr(self, "_seen", None), "_base": self._base},
+            )
+
+    @property
+    def root(self) -> StandIn:
+        """The array that owns its memory."""
+        return self._base.root if self._base is not None and self._view.is_certain else self
+
+    def freeze(self) -> StandIn:
+        self.root.is_frozen = True
+        return self
+
+    def may_be(self, other: StandIn, is_written: bool) -> None:
+        """It may be the other array under a new name, so after a write to either, the other is refused."""
+        if is_written:
+            other.cast_doubt()
+        else:
+            self.follow(other, View(lambda _, symbol=self._symbol: StandIn(symbol), is_certain=False))  # type: ignore[misc]
 
     def cast_doubt(self) -> None:
         self._doubt = True
@@ -239,6 +268,8 @@ class StandIn:
             result = user.on_drafts(getattr(np.ndarray, name), METHODS[name], self, key, *value)
             if result is not NotImplemented:
                 return result
+            if user.control:
+                self, key = METHODS["with_traced_slices"](self, user.control.as_arrays(key))
         return METHODS[name](self, key, *value)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
@@ -292,7 +323,9 @@ class StandIn:
     __deepcopy__ = __copy__
 
     def _shown(self) -> Any:
-        if self._trace.user and self._trace.user is following():
+        if (user := self._trace.user) and user is following():
+            if user.control and user.control.is_failing and self.known is None:
+                return "..."
             return self.value("a traced value as text", True)
         return f"<stand-in for {self._symbol.dtype} {self._symbol.shape}>"
 
@@ -401,6 +434,8 @@ def as_stand_in(value: Any) -> Any:
         return value
     if (user := following()) and (stand_in := user.met(value)) is not None:
         return stand_in
+    if user and user.control and (array := user.control.as_arrays(value)) is not value:
+        return as_stand_in(array)
     if value is None or isinstance(value, dict):
         refuse(
             f"{'None' if value is None else 'a dict'} in place of an array",

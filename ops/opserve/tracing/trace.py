@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import hashlib
+import itertools
 import sys
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
@@ -51,6 +52,9 @@ class Trace:
         self.steps: list[Step] = []
         self.user: Any = None  # the `Following`, if it is of a user's code
         self.unknown_count = 0  # of the steps whose results aren't known
+        self.clock = itertools.count()  # stand-ins take their age from it
+        self.drafts: WeakValueDictionary[int, Any] = WeakValueDictionary()
+        self.journal: dict[int, Any] | None = None  # stand-ins as they were, while changes may be undone
         self._held = 0  # bytes of values
         self.wanted: list[Symbol] = []  # whose contents were asked for in vain
         self.refusal: Untraceable | None = None  # kept, since the traced code may swallow it
@@ -121,6 +125,13 @@ class Trace:
         self.steps.append(step)
         if step.is_pure:
             self._earlier.setdefault((step.call, *step.inputs), step)
+
+    def cut(self, start: int) -> list[Step]:
+        """Take out the steps from this one on."""
+        steps, self.steps[start:] = self.steps[start:], []
+        for step in filter(self.has, steps):
+            del self._earlier[step.call, *step.inputs]
+        return steps
 
     def splice(self, program: Program, inputs: Mapping[str, Symbol]) -> list[Symbol]:
         """Record a program's steps on these symbols, and give its outputs."""

@@ -2,6 +2,7 @@
 
 import pickle
 import random
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -9,13 +10,16 @@ import numpy as np
 
 from opserve.base.errors import InvalidInput, OpserveError, PluginFailed, ShapeMismatch, TooLarge
 from opserve.expr.nodes import Undecidable
+from opserve.operators.purposes import purpose
 from opserve.program.form import Symbol
 from opserve.program.printing import printed
 from opserve.tracing.decisions import enforcing, noting_decisions
-from opserve.tracing.expansion import Expansion, purpose
+from opserve.tracing.expansion import Expansion
 from opserve.tracing.owners import definition_of, shown, users_line
 from opserve.tracing.stand_in import Undeclared
 from opserve.tracing.trace import TooLong, Untraceable
+
+_SERIAL = re.compile(r"<Graph \d+")  # each body has a number of its own
 
 
 def trace_users_code(
@@ -30,7 +34,8 @@ def trace_users_code(
     between = global_draws()
     if is_first or before != between:
         first, second = (
-            x.program and printed(x.program) for x in (expansion, _attempted(function, attempt, inputs))
+            x.program and _SERIAL.sub("", printed(x.program))
+            for x in (expansion, _attempted(function, attempt, inputs))
         )
         if first != second or before != between != global_draws():
             raise Untraceable(

@@ -55,6 +55,7 @@ class Loop:
     is_conditional: bool = False  # whether it ends once the first carried is false
     # Carried vectors that the body only appends to. Steps then need no new plan as those grow.
     appended: tuple[str, ...] = ()
+    may_unroll: bool = True
 
     def run(self) -> tuple[list[Tensor], list[Tensor]]:
         """The last carried values, and the stacks, whose first axis is the steps."""
@@ -63,7 +64,7 @@ class Loop:
         for rows in self.sliced.values():
             require_rank(rows.shape, "what it scans", at_least=1)
             self.count = same(next(iter(self.sliced.values())).shape[0], rows.shape[0], "the scanned lengths")
-        results = _if_decided(self._unrolled) or self._rolled()
+        results = (self.may_unroll and _if_decided(self._unrolled)) or self._rolled()
         return results[: len(self.carried)], results[len(self.carried) :]
 
     @property

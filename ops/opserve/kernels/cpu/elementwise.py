@@ -139,6 +139,12 @@ def _apply_formula(
         _advance(position, counts)
 
 
+def _apply_once(task: Staged, body: Body, sources: tuple[Operand, ...], target: Operand) -> None:
+    """For a single element, as in most steps of a loop. It compiles in a tenth of the time."""
+    result = body.compute(sources, [source.data.broadcast() for source in sources])
+    target.data.store_first(as_stored(result, target.dtype))
+
+
 def _advance(position: Sequence[Cell], counts: Sequence[Staged]) -> None:
     position[-1].value += 1
     if len(position) > 1:
@@ -217,6 +223,12 @@ def apply_formula(
 ) -> Iterator[Launch]:
     """Write the formula of the named operands to `target`. Each is converted to or from `precision`."""
     sources = [view.broadcast(target.shape) for view in operands.values()]
+    if target.size == 1:
+        *inputs, output = (Operand.of(view, ()) for view in (*sources, target))
+        yield Launch(
+            _apply_once, 1, size(formula), Body.of(formula, list(operands), precision), tuple(inputs), output
+        )
+        return
     is_apart = all(view.address.owner is not target.address.owner for view in sources)
     for name, source in zip(operands, sources, strict=True) if is_apart else ():
         if launch := _transposing(source, target, threads):  # quicker than gathering each vector's lanes

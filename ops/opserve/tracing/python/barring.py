@@ -2,7 +2,7 @@
 
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from traceback import FrameSummary
 from typing import Any
 
@@ -25,17 +25,17 @@ def lost_at(line: FrameSummary | None, what: str) -> str:
 def barred(inputs: Sequence[Symbol | None], outputs: list[Any]) -> list[Any]:
     """The outputs, as depending on such inputs through `np::unfollowed`."""
     trace = current_trace()
-    if not (trace.user.escapes or len(trace.user.comparisons) >= _FEWEST_ROUNDS):
+    if not (trace.user.escapes or trace.user.searching or len(trace.user.comparisons) >= _FEWEST_ROUNDS):
         return outputs
     varying = [x for x in inputs if x is not None and is_floating(x)]
-    sources = _sources(trace.steps, varying, trace.user.comparisons)
+    sources = _sources([*spelled_out(trace.steps)], varying, trace.user.comparisons)
     reasons = {
         source: lost_at(line, what)
         for symbol, (line, what) in reversed(trace.user.escapes.items())
         for source in sources[symbol]
     }
     followed = frozenset().union(*(sources[y.symbol] for y in outputs))
-    for step in _searches(trace.steps, trace.user.comparisons, bool(trace.on_values)):
+    for step in *_searches(trace.steps, trace.user.comparisons, bool(trace.on_values)), *trace.user.searching:
         for source in frozenset().union(*map(sources.__getitem__, step.reads)) - followed:
             reasons[source] = (
                 f"{shown(trace.user.comparisons[step])}: an input is only compared with the state of a "
@@ -46,6 +46,13 @@ def barred(inputs: Sequence[Symbol | None], outputs: list[Any]) -> list[Any]:
         pairs = ((y, type(y)(source)) for y in outputs)
         outputs = [apply("np::unfollowed", y, x, reason=reason) if is_floating(y) else y for y, x in pairs]
     return outputs
+
+
+def spelled_out(steps: Sequence[Step]) -> Iterator[Step]:
+    """With the insides of loops and branches in their place."""
+    spelled = current_trace().user.spelled
+    for step in steps:
+        yield from spelled_out(spelled[step]) if step in spelled else [step]
 
 
 def _sources(steps: Sequence[Step], inputs: Sequence[Symbol], flat: Any) -> dict[Symbol, frozenset[Symbol]]:

@@ -29,7 +29,10 @@ from opserve.tracing.owners import (
     owner_of_file,
     users_line,
 )
-from opserve.tracing.python import effects
+from opserve.tracing.python import (
+    effects,
+    slicing,  # noqa: F401 (it registers itself)
+)
 from opserve.tracing.python.captures import Captures, is_live
 from opserve.tracing.python.libraries import (
     LibraryCall,
@@ -40,6 +43,7 @@ from opserve.tracing.python.libraries import (
     undrafted,
 )
 from opserve.tracing.python.numbers import BUILTINS
+from opserve.tracing.python.placeholders import Unsure
 from opserve.tracing.python.rewriting import is_rewritten, rewritten
 from opserve.tracing.python.sourceless import Proxy, with_substitutes
 from opserve.tracing.stand_in import METHODS, StandIn, is_stand_in
@@ -66,10 +70,17 @@ class Following:
         self.is_strict = False  # whether np.errstate may raise
         self.escapes: dict[Symbol, tuple[FrameSummary | None, str]] = {}  # where each left, and for what
         self.comparisons: dict[Step, FrameSummary | None] = {}
+        self.control: Any = None  # the hooks for loops and branches on values, if it may have those
+        self.searching: list[Step] = []  # comparisons with the floating state of such a loop
+        self.spelled: dict[
+            Step | None, list[Step]
+        ] = {}  # for each such step, how its values depend on others
         trace.user = self
 
     def seen(self, value: Any) -> Any:
         """Every array is a stand-in, since a traced value may yet be written into it."""
+        if type(value) is Unsure:
+            value.refuse()
         if StandIn.can_draft(value):
             if id(value) not in self._arrays:
                 self._arrays[id(value)] = value, self._stand_in_for(value)
@@ -85,12 +96,22 @@ class Following:
         return self.seen(value) if is_met and StandIn.can_draft(value) else None
 
     def _stand_in_for(self, array: Array) -> StandIn:
+        stand_in = self._drafted(array)
+        if self.control and self.control.regions:  # it is older than they are, and they can't undo a draft
+            stand_in.born = -1
+            stand_in.end_draft()
+        return stand_in
+
+    def _drafted(self, array: Array) -> StandIn:
         if self._trace.on_values or not (self._captures and id(array) in self._captured):
             return StandIn.of_array(array)
         if self._reads_live and is_live(array):
             self._captures.read_live(array)
             return StandIn(self._trace.add(live := Live(array), [], live.specs)[0], array.flags.c_contiguous)
         return StandIn.of_array(array.copy("K"))
+
+    def is_captured(self, value: Any) -> bool:
+        return id(value) in self._captured
 
     def finish(self) -> None:
         """What it has written into captured arrays is an effect. On values, that is carried out."""
@@ -117,6 +138,10 @@ class Following:
         if self._captures and not self._trace.on_values:
             refuse(what, "it would happen only once")
 
+    def _refuse_repeating(self, what: str) -> None:
+        if self.control and self.control.regions:
+            refuse(f"{what} in a loop or a branch on values", "it would be used only once")
+
     def include(self, function: Any) -> None:
         """A traced operator that is found by its name has captures too."""
         if self._captures:
@@ -139,6 +164,8 @@ class Following:
     def changing(self, target: Any) -> Any:
         if id(target) in self._captured:
             self._effect("a change to a captured object")
+        if isinstance(target, Iterator):
+            self._refuse_repeating("an iterator")
         return target
 
     def attribute(self, holder: Any, name: str) -> Any:
@@ -222,7 +249,7 @@ class Following:
             return function
         if assigns := effects.assigns_outside(function.__code__):
             self._effect(f"{function.__name__}, which assigns to a name outside itself,")
-        if twin := rewritten(function, HOOKS):
+        if twin := rewritten(function, HOOKS, lowers=bool(self.control)):
             return twin
         if self._captures and not self._trace.on_values and effects.may_tell_apart(function.__code__):
             refuse(f"a `try` or a `type` in {function.__name__}", "its source isn't to be found")
@@ -264,7 +291,11 @@ class Following:
         return self.call(value) if callable(value) else value
 
     def _call_library(self, function: Any, module: str, name: str, /, *arguments: Any, **options: Any) -> Any:
+        if self.control:
+            arguments, options = self.control.as_arrays((arguments, options))
         holder, given = getattr(function, "__self__", None), [*leaves((arguments, options))]
+        if any(isinstance(x, effects.GENERATORS) for x in (holder, *given)):
+            self._refuse_repeating("a seeded generator")
         self._note_draws(function, holder, given)
         if function is np.errstate and {"raise", "call"} & {*options.values()}:
             self._effect("np.errstate that raises")
@@ -327,7 +358,12 @@ class _Hooks:
     def __getattr__(self, name: str) -> Any:
         if name.startswith("_"):
             raise AttributeError(name)
-        return getattr(following(), name, None) or self._IDLE.get(name, lambda value: value)
+        user = following()
+        return (
+            getattr(user, name, None)
+            or getattr(user and user.control, name, None)
+            or self._IDLE.get(name, lambda value: value)
+        )
 
 
 HOOKS = _Hooks()

@@ -170,6 +170,8 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     hasattr: lambda thing, name: hasattr(example(thing), name),
     sum: lambda terms, start=0: sum(map(following().seen, terms), start),  # a captured array is read live
     np.fromiter: _fromiter,
+    np.empty: lambda *x, **y: following().call(np.zeros)(*x, **y),  # so that two traces are alike
+    np.empty_like: lambda *x, **y: following().call(np.zeros_like)(*x, **y),
     np.isscalar: lambda element: np.isscalar(example(element)),
     np.iterable: lambda y: np.iterable(example(y)) and (not is_stand_in(y) or y.ndim > 0),
 }

@@ -11,23 +11,29 @@ import linecache
 import warnings
 from collections import Counter
 from functools import lru_cache
-from types import CodeType, FunctionType
+from types import CellType, CodeType, FunctionType
 from typing import Any
 
 from opserve.tracing.python.captures import codes_in
+from opserve.tracing.python.statements import HOOKS, OURS, hook, is_hook, lower
 
-_HOOKS = "\0hooks"  # a constant that stands for them until the code is compiled
 _FUTURES = annotations.compiler_flag  # type: ignore[name-defined]
 _OPERATORS = {
     ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.MatMult: "matmul", ast.Pow: "pow",
 }  # fmt: skip
 
 
-def hook(name: str, *arguments: ast.expr) -> ast.Call:
-    return ast.Call(ast.Attribute(ast.Constant(_HOOKS), name, ast.Load()), [*arguments], [])
-
-
 class _Rewriter(ast.NodeTransformer):
+    def __init__(self, lowers: bool) -> None:
+        self._lowers = lowers
+
+    def visit_FunctionDef(self, node: ast.FunctionDef | ast.Lambda) -> ast.AST:
+        if self._lowers:
+            lower(node)
+        return self.generic_visit(node)
+
+    visit_Lambda = visit_FunctionDef
+
     def visit(self, node: Any) -> Any:
         if isinstance(node, ast.pattern | ast.arg):  # a call isn't allowed in one, or no use in the other
             return node
@@ -50,6 +56,9 @@ class _Rewriter(ast.NodeTransformer):
         return self.visit_Subscript(node)
 
     def visit_Call(self, node: ast.Call) -> ast.expr:
+        if is_hook(node):
+            node.args = [*map(self.visit, node.args)]
+            return node
         self.generic_visit(node)
         node.func = hook("call", node.func)
         return hook("seen", node)
@@ -71,25 +80,25 @@ class _Rewriter(ast.NodeTransformer):
         return node
 
 
-def rewritten(function: FunctionType, hooks: Any) -> FunctionType | None:
-    """None if its source isn't to be found, or isn't what it was compiled from."""
+def rewritten(function: FunctionType, hooks: Any, lowers: bool) -> FunctionType | None:
+    """With `lowers`, its loops and branches ask too. None if its source is gone, or has been edited."""
     original = function.__code__
     linecache.lazycache(original.co_filename, function.__globals__)
-    if (code := _rewritten_code(original, original.co_filename, hooks)) is None:
+    if (code := _rewritten_code(original, original.co_filename, hooks, lowers)) is None:
         return None
     cells = dict(zip(original.co_freevars, function.__closure__ or (), strict=True))
-    closure = tuple(cells[name] for name in code.co_freevars)
+    closure = tuple(cells.get(name, CellType()) for name in code.co_freevars)
     twin = FunctionType(code, function.__globals__, function.__name__, function.__defaults__, closure)
     twin.__kwdefaults__ = function.__kwdefaults__
     return twin
 
 
 def is_rewritten(function: FunctionType) -> bool:
-    return function.__code__.co_consts[-1:] == (_HOOKS,)
+    return function.__code__.co_consts[-1:] == (HOOKS,)
 
 
 @lru_cache(maxsize=4096)
-def _rewritten_code(code: CodeType, filename: str, hooks: Any) -> CodeType | None:
+def _rewritten_code(code: CodeType, filename: str, hooks: Any, lowers: bool) -> CodeType | None:
     linecache.checkcache(filename)
     body = _statements("".join(linecache.getlines(filename)))
     statement = next((x for x in body if code.co_firstlineno <= (x.end_lineno or 0)), None)
@@ -99,7 +108,7 @@ def _rewritten_code(code: CodeType, filename: str, hooks: Any) -> CodeType | Non
     # A notebook compiles each statement alone, which gives other instructions than a module does.
     for statements in body, (statement,):
         if key := _keys(_compiled(statements, filename, flags)).get(code):
-            twins = _keys(_compiled((_Rewriter().visit(copy.deepcopy(statement)),), filename, flags))
+            twins = _keys(_compiled((_Rewriter(lowers).visit(copy.deepcopy(statement)),), filename, flags))
             return next((_with_hooks(twin, hooks) for twin, own in twins.items() if own == key), None)
     return None
 
@@ -122,7 +131,7 @@ def _compiled(statements: tuple[ast.stmt, ...], filename: str, flags: int) -> Co
 def _keys(module: CodeType) -> dict[CodeType, tuple[str, int, int]]:
     """What tells a function from the others in its file, before and after rewriting."""
     keys, counts = {}, Counter[tuple[str, int]]()
-    for code in codes_in(module):
+    for code in (x for x in codes_in(module) if OURS not in x.co_varnames):
         counts[place := (code.co_name, code.co_firstlineno)] += 1
         keys[code] = (*place, counts[place])
     return keys
@@ -132,6 +141,6 @@ def _with_hooks(code: CodeType, hooks: Any) -> CodeType:
     """One more constant marks it as rewritten."""
 
     def constant(x: Any) -> Any:
-        return _with_hooks(x, hooks) if isinstance(x, CodeType) else hooks if x == _HOOKS else x
+        return _with_hooks(x, hooks) if isinstance(x, CodeType) else hooks if x == HOOKS else x
 
-    return code.replace(co_consts=(*map(constant, code.co_consts), _HOOKS))
+    return code.replace(co_consts=(*map(constant, code.co_consts), HOOKS))

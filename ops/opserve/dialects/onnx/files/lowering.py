@@ -12,12 +12,13 @@ from opserve.base.errors import InvalidGraph
 from opserve.dialects.onnx.operators.operator import PREFIX, OnnxOperator
 from opserve.expr.nodes import Undecidable
 from opserve.operators.function import as_list
+from opserve.operators.purposes import meant_to
 from opserve.operators.registry import registry
 from opserve.operators.shapes import product
 from opserve.program.folding import contents_of
 from opserve.program.form import Step, Symbol
 from opserve.tracing.dispatch import Tensor
-from opserve.tracing.expansion import Expanding, Expansion, meant_to
+from opserve.tracing.expansion import Expanding, Expansion
 from opserve.tracing.stand_in import StandIn, as_stand_in
 from opserve.tracing.trace import Trace, current_trace
 

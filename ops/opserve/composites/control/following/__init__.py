@@ -1,0 +1,1 @@
+"""A user's `if`, `for` and `while` on traced values, as `np::branch` and `np::loop`."""

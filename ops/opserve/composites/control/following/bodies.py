@@ -1,0 +1,124 @@
+"""Steps that were cut out of a trace, as the graphs of `np::branch` and `np::loop`."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from opserve.base.specs import Spec
+from opserve.composites.base import composite
+from opserve.composites.control.flow import Loop, branch
+from opserve.composites.subgraphs import draws, numbered_outputs
+from opserve.expr.nodes import Var, variables
+from opserve.graph.graph import Graph
+from opserve.graph.splicing import add_expansion
+from opserve.operators.differences import is_floating
+from opserve.operators.registry import registry
+from opserve.operators.resources import Random
+from opserve.program.form import Program, Step, Symbol, needed
+from opserve.program.routines import Routine
+from opserve.tracing.dispatch import Tensor
+from opserve.tracing.expansion import Expansion
+from opserve.tracing.python.barring import spelled_out
+from opserve.tracing.trace import current_trace, refuse
+
+NAMES = tuple[str, ...]
+_LINK, _MOST_SPELLED = Routine("link", 2, [Spec(None, None)], []), 4
+_NESTED = {"np::branch": "np::inner_branch", "np::loop": "np::inner_loop"}
+
+
+# Inside a graph, these two find their outputs' shapes again, which the primitives must be told.
+@composite(
+    "np::inner_branch",
+    active_outputs=lambda if_true: numbered_outputs(len(if_true.outputs)),
+    random_when=lambda if_true, if_false, is_train: draws(if_true, if_false, is_train=is_train),
+)
+def inner_branch(*inputs: Tensor, if_true: Graph, if_false: Graph, captured: NAMES, rng: Random) -> Tensor:
+    """`np::branch`, in the body of another."""
+    return branch(inputs[0], if_true, if_false, dict(zip(captured, inputs[1:], strict=True)))
+
+
+@composite(
+    "np::inner_loop",
+    active_outputs=lambda body: numbered_outputs(len(body.outputs)),
+    random_when=lambda body, is_train: draws(body, is_train=is_train),
+)
+def inner_loop(
+    *inputs: Tensor,
+    body: Graph,
+    carried: NAMES,
+    sliced: NAMES,
+    captured: NAMES,
+    appended: NAMES,
+    counter: str,
+    is_conditional: bool,
+    rng: Random,
+) -> Tensor:
+    """`np::loop`, in the body of another."""
+    named = dict(zip((*carried, *sliced, *captured), inputs[1:], strict=True))
+    groups = ({name: named[name] for name in names} for names in (carried, sliced, captured))
+    finals, stacks = Loop(body, *groups, inputs[0], counter, is_conditional, appended, may_unroll=False).run()  # type: ignore[arg-type]
+    return [*finals, *stacks]
+
+
+def pruned(steps: Sequence[Step], outputs: Sequence[Symbol]) -> list[Step]:
+    """A step that defines a size is kept for any that use it."""
+    kept = needed(steps, outputs)[0]
+    return needed(
+        steps, [*outputs, *_holders(_sizes_used(kept), [x for step in steps for x in step.outputs])]
+    )[0]
+
+
+def _sizes_used(steps: Sequence[Step]) -> list[Var]:
+    return [*dict.fromkeys(x for step in steps for size in step.expressions for x in variables(size))]
+
+
+def _holders(sizes: Sequence[Var], symbols: Sequence[Symbol]) -> list[Symbol]:
+    found = (next((x for x in symbols if size.name in map(str, x.shape or ())), None) for size in sizes)
+    return [x for x in found if x is not None]
+
+
+def from_outside(steps: Sequence[Step], outputs: Iterable[Symbol], own: Iterable[Symbol]) -> list[Symbol]:
+    """What the steps read of the trace around them, for its values or for its sizes."""
+    inside, trace = {*own, *(x for step in steps for x in step.outputs)}, current_trace()
+    read = [
+        x for x in (*(x for step in steps for x in step.reads), *outputs) if x not in inside and not x.digest
+    ]
+    at_hand = {str(size) for x in (*read, *inside) for size in x.shape or ()}
+    if lacking := [size for size in _sizes_used(steps) if size.name not in at_hand]:
+        found = _holders(
+            lacking, [*trace.user.control.inputs, *(x for step in trace.steps for x in step.outputs)]
+        )
+        if len(found) < len(lacking):
+            refuse("a size that no array has, in a loop or a branch on values", "")
+        read += found
+    return [*dict.fromkeys(read)]
+
+
+def as_graph(steps: Sequence[Step], inputs: Mapping[str, Symbol], outputs: Sequence[Symbol]) -> Graph:
+    graph, trace = Graph(), current_trace()
+
+    def nested(step: Step) -> Any:
+        operator = registry.builtins[_NESTED[step.op]]
+        return replace(step, call=trace.bind(operator, step.call.kwargs, len(step.inputs)))
+
+    program = Program({}, [nested(step) if step.op in _NESTED else step for step in steps], [*outputs])
+    graph.outputs = add_expansion(graph, Expansion([*inputs.values()], program), [*map(graph.input, inputs)])
+    return graph
+
+
+def links(ends: Sequence[Symbol], *sides: Sequence[Symbol]) -> list[Step]:
+    """Steps that are never run. They say that each end is made of the values in its place."""
+    return [Step(_LINK, sources, [end]) for end, *sources in zip(ends, *sides, strict=False)]
+
+
+def spell_out_loop(
+    steps: list[Step], firsts: list[Symbol], entries: list[Symbol], nexts: list[Symbol], ends: list[Symbol]
+) -> None:
+    """For those who ask which input has a part in what: some turns of the loop, as straight steps."""
+    user, state = current_trace().user, {x for x in entries if is_floating(x)}
+    turns = [*links(entries, firsts, nexts), *steps] * min(len(entries) + 1, _MOST_SPELLED)
+    user.spelled[ends[0].source] = [*turns, *links(ends, nexts), *links(ends, firsts, nexts)]
+    for step in spelled_out(steps):
+        if not state.isdisjoint(step.reads):
+            user.searching += [step] * (step in user.comparisons)
+            state.update(x for x in step.outputs if x.dtype is None or is_floating(x))

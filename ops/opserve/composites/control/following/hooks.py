@@ -1,0 +1,250 @@
+"""What a rewritten function asks at each branch and loop; `tracing/python/statements.py` has the rewriting."""
+
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from types import CellType, SimpleNamespace
+from typing import Any
+
+import numpy as np
+
+from opserve.base.errors import InvalidInput
+from opserve.base.specs import Spec, is_fixed
+from opserve.composites.control.flow import ENDLESS
+from opserve.composites.control.following.branches import Branch
+from opserve.composites.control.following.kinds import Fixed, joined
+from opserve.composites.control.following.loops import Rolling
+from opserve.composites.control.following.regions import Region, Slot
+from opserve.composites.control.following.sequences import indexed, lazy
+from opserve.expr.nodes import PrimExpr
+from opserve.program.form import Step, Symbol
+from opserve.tracing.owners import shown, users_line
+from opserve.tracing.python.libraries import converted
+from opserve.tracing.python.numbers import weak
+from opserve.tracing.python.placeholders import Grown
+from opserve.tracing.python.statements import RESULT
+from opserve.tracing.stand_in import apply, as_stand_in, is_stand_in
+from opserve.tracing.trace import TooLong, current_trace, refuse
+
+_MOST_UNROLLED = 3  # turns
+
+
+@dataclass
+class Lessons:
+    """What one attempt at a trace has found out for the next."""
+
+    unrolled: set[Any] = field(default_factory=set)  # loops, by their lines, that can't be rolled
+    grown: dict[Any, Spec] = field(default_factory=dict)  # lists, by where they are made, with their items
+
+    def __len__(self) -> int:
+        return len(self.unrolled) + len(self.grown)
+
+
+def truth(value: Any) -> Any:
+    """A bool, or a stand-in for one."""
+    if isinstance(value, PrimExpr):
+        return weak(as_stand_in(value) != 0)
+    if not is_stand_in(value) or value.known is not None:
+        return bool(value)
+    return weak(value if value.dtype == bool else value != 0)
+
+
+class Control:
+    """The hooks of one trace."""
+
+    truth, lazy = staticmethod(truth), staticmethod(lazy)
+
+    def __init__(self, inputs: Sequence[Symbol | None], lessons: Lessons, may_loop: bool) -> None:
+        self.inputs, self.lessons, self.may_loop = [*filter(None, inputs)], lessons, may_loop
+        self.failure = SimpleNamespace(code=0)  # which of `_errors` has been raised first, from 1
+        self.is_failing = False  # while an error's message is made, which can't show traced values
+        self.regions: list[Region] = []
+        self.rolling: list[Any] = []  # the lines of the loops that are being traced
+        self._errors: dict[tuple[str, bool], int] = {}
+        self._lists: dict[int, tuple[list[Any], Any]] = {}
+
+    def frame(self, holder: Any) -> "Frame":
+        return Frame(self, dict(zip(holder.__code__.co_freevars, holder.__closure__, strict=True)))
+
+    def negation(self, value: Any) -> Any:
+        return weak(np.logical_not(value)) if is_stand_in(value := truth(value)) else not value
+
+    def choose(self, test: Any, first: Any, second: Any) -> Any:
+        frame = Frame(self, {"": (result := CellType(None))}, first, second)
+        if frame.then(test, ()):
+            result.cell_contents = first()
+        if frame.otherwise():
+            result.cell_contents = second()
+        frame.join()
+        return current_trace().user.seen(result.cell_contents)
+
+    def both(self, first: Any, second: Callable[[], Any]) -> Any:
+        return self.choose(first, second, lambda: first)
+
+    def either(self, first: Any, second: Callable[[], Any]) -> Any:
+        return self.choose(first, lambda: first, second)
+
+    def fail(self, make: Callable[[], Any]) -> None:
+        """On a path that may not be taken, the error is noted, and raised if a run comes that way."""
+        if not self.regions:
+            raise make()
+        self.is_failing = True
+        error, self.is_failing = make(), False
+        error = error() if isinstance(error, type) else error
+        is_callers = isinstance(error, InvalidInput)
+        problem = str(error) if is_callers else f"{shown(users_line())}: {type(error).__name__}: {error}"
+        number, code = (
+            self._errors.setdefault((problem, is_callers), len(self._errors) + 1),
+            self.failure.code,
+        )
+        self.failure.code = weak(np.where(code == 0, number, code)) if is_stand_in(code) else code or number
+
+    def checked(self, outputs: list[Any]) -> list[Any]:
+        """The outputs, which can't be had after a `raise`."""
+        for (problem, is_callers), code in self._errors.items():
+            is_right = as_stand_in(self.failure.code) != code
+            outputs = [
+                apply("np::checked", y, is_right, problem=problem, is_callers=is_callers) for y in outputs
+            ]
+        return outputs
+
+    def as_arrays(self, value: Any) -> Any:
+        """With an array for each list that has grown."""
+        return (
+            converted(value, lambda x: x.array() if type(x) is Grown else x) if self.lessons.grown else value
+        )
+
+    def new_list(self, items: list[Any], place: Any) -> Any:
+        place = (getattr(users_line(), "filename", None), place)
+        if place in self.lessons.grown:
+            return Grown(items, self.lessons.grown[place])
+        self._lists[id(items)] = items, place
+        return items
+
+    def grow(self, items: list[Any]) -> None:
+        """The next attempt makes this list a `Grown` from the start."""
+        if id(items) in self._lists and is_fixed((item := as_stand_in(items[-1])).shape):
+            self.lessons.grown[self._lists[id(items)][1]] = Spec(item.shape, item.dtype)
+            self.rolling.clear()
+        refuse(
+            "this list, which grows in a loop or a branch on values,",
+            "begin it as [], and append arrays of one shape",
+        )
+
+
+class Frame:
+    """One call of a rewritten function."""
+
+    def __init__(self, control: Control, cells: dict[str, CellType], *others: Any) -> None:
+        self.control, self.cells, self.roots = control, cells, [*cells.values(), *others]
+        self._branches: list[Any] = []
+
+    def slots(self, names: Sequence[str]) -> set[Slot]:
+        return {Slot(self.cells[name]) for name in names if name in self.cells}
+
+    def begin(self) -> Region:
+        self.control.regions.append(region := Region(self.roots))
+        return region
+
+    def end(self, changes: Any) -> list[Step]:
+        return self.control.regions.pop().end(changes)
+
+    def kind(self, slot: Slot, first: Any, second: Any) -> Any:
+        """The two kinds joined. Before a `return`, there is no result to differ."""
+        if slot in self.slots([RESULT]):
+            first, second = (
+                y if type(x) is Fixed and x.value is None else x
+                for x, y in ((first, second), (second, first))
+            )
+        return joined(first, second)
+
+    def then(self, test: Any, dead: Sequence[str]) -> bool:
+        test = truth(test)
+        self._branches.append(Branch(self, test, self.slots(dead)) if is_stand_in(test) else test)
+        return bool(self._branches[-1])
+
+    def otherwise(self) -> bool:
+        if isinstance(branch := self._branches[-1], Branch):
+            branch.turn()
+        return branch is not True
+
+    def join(self) -> None:
+        if isinstance(branch := self._branches.pop(), Branch):
+            branch.join()
+
+    def result(self, has_returned: Any) -> Any:
+        value = Slot(self.cells[RESULT]).get()
+        if is_stand_in(truth(has_returned)) and value is not None:
+            refuse("a function that returns a value on some paths only", "end it with a `return`")
+        return current_trace().user.seen(value)
+
+    def each(self, items: Any, stop: str, dead: Sequence[str]) -> Iterator[Any]:
+        place, flag, rows = self._place(), Slot(self.cells[stop]), indexed(items)
+        if any(id(items) in x.reached for x in self.control.regions) and isinstance(items, Iterator):
+            refuse("an iterator that goes on in a loop or a branch on values", "")
+        is_counted = rows is None or isinstance(rows.count, int)
+        if rows is None or (
+            is_counted and (rows.count <= _MOST_UNROLLED or place in self.control.lessons.unrolled)
+        ):
+            for item in current_trace().user.counted(items):
+                if self.then(self.control.negation(flag.get()), dead):
+                    yield item
+                self.otherwise()
+                self.join()
+                if flag.get() is True:
+                    return
+            return
+        if is_counted:  # the first turn settles most types
+            yield rows.item(0)
+            rows = rows.rest()
+        self.control.rolling.append(place if is_counted else None)
+        if flag.get() is not True:
+            yield from Rolling(self, rows.count, lambda: self.control.negation(flag.get()), dead).turns(
+                lambda x: [rows.item(x)]
+            )
+        self.control.rolling.pop()
+
+    def whilst(self, test: str, stop: str, dead: Sequence[str]) -> Iterator[bool]:
+        """False is for the test, and True for the body."""
+        flags = [Slot(self.cells[name]) for name in (test, stop)]
+
+        def goes_on() -> Any:
+            return self.control.both(self.control.negation(flags[1].get()), flags[0].get)
+
+        yield False
+        start = current_trace().unknown_count
+        while (going := goes_on()) is True and (
+            current_trace().unknown_count == start or self._is_unrolled()
+        ):
+            yield from (True, False)
+        if going is not False:
+            self.control.rolling.append(self._place() if going is True else None)
+            yield from Rolling(self, ENDLESS, goes_on, dead).turns(lambda _: (True, False))
+            self.control.rolling.pop()
+
+    def _place(self) -> Any:
+        line = users_line()
+        return line and (line.filename, line.lineno)
+
+    def _is_unrolled(self) -> bool:
+        return self._place() in self.control.lessons.unrolled
+
+
+def attempts(
+    attempt: Callable[[Control], Any], inputs: Sequence[Symbol | None], lessons: Lessons, may_loop: bool
+) -> Any:
+    """Try again for as long as a failure teaches something."""
+    first: Exception | None = None
+    while True:
+        control, known = Control(inputs, lessons, may_loop), len(lessons)
+        try:
+            return attempt(control)
+        except Exception as error:
+            if (
+                may_loop
+                and not isinstance(error, TooLong)
+                and (loops := [x for x in control.rolling if x and x not in lessons.unrolled])
+            ):
+                lessons.unrolled.add(loops[-1])
+                first = first or error
+            if len(lessons) == known:
+                raise (first if first and isinstance(error, TooLong) else error) from error.__cause__

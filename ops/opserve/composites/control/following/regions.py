@@ -1,0 +1,141 @@
+"""What a stretch of a user's code changes, so that it can be traced, cut out, and undone."""
+
+from __future__ import annotations
+
+from collections import Counter, deque
+from collections.abc import Iterable, Sequence
+from functools import partial
+from types import CellType, FunctionType, MethodType, SimpleNamespace
+from typing import Any
+
+from opserve.composites.control.following.kinds import (
+    arrays_in,
+)
+from opserve.program.form import Step
+from opserve.program.routines import Live
+from opserve.tracing.owners import NEVER_FOLLOWED, owner_of_class
+from opserve.tracing.python.placeholders import Grown, Unsure
+from opserve.tracing.stand_in import StandIn, is_stand_in
+from opserve.tracing.trace import current_trace, refuse
+
+UNSET = Unsure("may not have been set")
+
+
+class Slot:
+    """A variable, an item or an attribute. Or, with no key, the contents of an array."""
+
+    def __init__(self, holder: Any, key: Any = None) -> None:
+        self.holder, self.key = holder, key
+
+    def __hash__(self) -> int:
+        return hash((id(self.holder), self.key))
+
+    def __eq__(self, other: Any) -> bool:
+        return self.holder is other.holder and self.key == other.key
+
+    def get(self) -> Any:
+        if isinstance(self.holder, CellType):
+            return UNSET if self.holder == CellType() else self.holder.cell_contents
+        if is_stand_in(self.holder):
+            return StandIn.of_input(self.holder.symbol)
+        return self.holder[self.key]
+
+    def set(self, value: Any) -> None:
+        if isinstance(self.holder, CellType):
+            self.holder.cell_contents = value
+        elif is_stand_in(self.holder):
+            self.holder.assign(value)
+        else:
+            self.holder[self.key] = value
+
+
+class Region:
+    """Begins now. `end` takes its steps out of the trace, and puts back all that it has changed."""
+
+    def __init__(self, roots: Iterable[Any]) -> None:
+        self._trace = trace = current_trace()
+        for draft in [*trace.drafts.values()]:  # what NumPy itself does to one couldn't be undone
+            draft.end_draft()
+        trace.drafts.clear()
+        self._before: dict[Slot, Any] = {}
+        self._sizes: list[tuple[Any, Any]] = []  # containers, each with its keys, length or members
+        self.reached: dict[int, Any] = {}
+        pending = [*roots, vars(trace.user.control.failure)]
+        while pending:
+            if id(value := pending.pop()) not in self.reached and not trace.user.is_captured(value):
+                self.reached[id(value)] = value
+                pending += self._parts(value)
+        self._start, self._born, self._outer_journal = len(trace.steps), next(trace.clock), trace.journal
+        trace.journal = {}
+
+    def _parts(self, value: Any) -> Iterable[Any]:
+        kind = type(value)
+        if kind is CellType or issubclass(kind, dict | list):
+            keys: Any = (
+                [None] if kind is CellType else [*value] if isinstance(value, dict) else range(len(value))
+            )
+            found = {(slot := Slot(value, key)): slot.get() for key in keys}
+            self._before |= found
+            self._sizes += [] if kind is CellType else [(value, _members(value))]
+            return found.values()
+        if issubclass(kind, set | deque):
+            self._sizes.append((value, _members(value)))
+        if issubclass(kind, tuple | set | deque):
+            return value  # type: ignore[no-any-return]
+        if kind is FunctionType:
+            return (*(value.__closure__ or ()), value.__defaults__)
+        if kind is MethodType or kind is partial:
+            return [
+                getattr(value, name, None) for name in ("__self__", "__func__", "func", "args", "keywords")
+            ]
+        if kind in (SimpleNamespace, Grown) or owner_of_class(kind) not in NEVER_FOLLOWED:
+            if not isinstance(value, type) and getattr(kind, "__slots__", None):
+                refuse(f"a {kind.__name__}, which has __slots__, beside a loop or a branch on values", "")
+            return [] if isinstance(value, type) else [getattr(value, "__dict__", None)]
+        return ()
+
+    def is_older(self, stand_in: StandIn) -> bool:
+        return stand_in.born < self._born
+
+    def holders(self) -> Counter[int]:
+        """How many slots now hold each array, or a view of it."""
+        return Counter(id(x.root) for x in arrays_in(slot.get() for slot in self._before))
+
+    def freeze_shared(self, values: Sequence[Any], own: Sequence[StandIn] = ()) -> list[bool]:
+        """Whether each is an array that something else may hold too. None of those can be written any more."""
+        holders = self.holders()
+
+        def is_shared(x: StandIn) -> bool:
+            is_outer = self.is_older(x.root) and not any(x is y for y in own)
+            return holders[id(x.root)] > 1 or x.root.is_frozen or is_outer
+
+        return [bool(arrays_in([x])) and is_shared(x) and x.freeze() is x for x in values]
+
+    def changes(self) -> dict[Slot, Any]:
+        """Each slot that has changed, with what it holds now."""
+        for container, before in self._sizes:
+            if isinstance(container, list) and len(container) > len(before):
+                self._trace.user.control.grow(container)
+            if _members(container) != before:
+                refuse("a container whose size changes in a loop or a branch on values", "append to a list")
+        found = {slot: now for slot, before in self._before.items() if (now := slot.get()) is not before}
+        written = (x for x, _ in [*self._trace.journal.values()] if self.is_older(x) and x.root is x)
+        return found | {Slot(x): Slot(x).get() for x in written}
+
+    def end(self, changes: Iterable[Slot]) -> list[Step]:
+        trace = self._trace
+        for slot in changes:
+            if not is_stand_in(slot.holder):
+                slot.set(self._before[slot])
+        for stand_in, state in trace.journal.values():
+            if self.is_older(stand_in):
+                vars(stand_in).update(state)
+        steps, trace.journal = trace.cut(self._start), self._outer_journal
+        for step in steps:
+            if isinstance(step.call, Live):  # its stand-in is kept for later
+                trace.adopt(step)
+        return [step for step in steps if not isinstance(step.call, Live)]
+
+
+def _members(container: Any) -> Sequence[Any]:
+    return range(len(container)) if isinstance(container, list) else [*map(id, container)]

@@ -1,0 +1,19 @@
+"""What an operator is being expanded for, which decides how much of it is worth tracing."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Literal, TypeAlias
+
+Purpose: TypeAlias = Literal["infer", "run", "derive", "export"]
+
+purpose: ContextVar[Purpose] = ContextVar("purpose", default="infer")
+
+
+@contextmanager
+def meant_to(use: Purpose) -> Iterator[None]:
+    token = purpose.set(use)
+    try:
+        yield
+    finally:
+        purpose.reset(token)

@@ -1,0 +1,124 @@
+"""Generated programs with loops, branches, views and shared names: NumPy against both tiers."""
+
+import random
+import runpy
+
+import numpy as np
+import pytest
+
+from opserve.composites import traced as tracing
+from opserve.execution.interpreter import interpreted
+from opserve.execution.operators import CallPoint
+from opserve.operators.call import Call
+from opserve.tracing.trace import Untraceable
+
+ARRAYS, NUMBERS = "abc", "stu"
+START = """import math
+import numpy as np
+
+def program(x, y):
+    a, b, c = x.copy(), np.zeros(6), y * 1
+    s, t, u, i, kept, box = x[0], 0.5, y.sum(), 1, [], {"n": 0.0}
+"""
+END = "    return np.sum(a * b) + np.sum((c + y) * x) + s * t + u + box['n'] + np.sum(np.array(kept) ** 2)\n"
+
+
+class Writer:
+    def __init__(self, seed):
+        self.rng = random.Random(seed)
+
+    def fill(self, *choices):
+        pick = self.rng.choice
+        a, b = self.rng.sample(ARRAYS, 2)
+        return pick(choices).format(a=a, b=b, s=pick(NUMBERS), t=pick(NUMBERS), k=self.rng.randrange(6))
+
+    def test(self):
+        return self.fill(
+            "{s} > 0.37", "{a}[i] < {t} + 0.013", "i % 2 == 0", "{s} > 0.11 and {a}[{k}] < 0.77",
+            "not {s} < 0.21 or i > 3", "0.03 < {s} < 0.9",
+        )  # fmt: skip
+
+    def simple(self):
+        return self.fill(
+            "{s} = np.sin({t} + {a}[i])", "{s} += 0.3 * math.cos({t})", "{s} = max({t} * 0.7, 0.123)",
+            "{s} = float({a}[{k}]) * 0.5", "{s} = {t} * 0.9 if {a}[i] > 0.31 else 0.45", "{a}[i] = {s} * 0.8",
+            "{a}[{k}] += 0.1 * {t}", "{a} += 0.1 * np.cos({b})", "{a} = np.sin({b}) + 0.1 * {s}", "{a} = {b}",
+            "{a}, {b} = {b}, {a}", "{a} = {b}[::-1]", "{a}[1:] = 0.5 * {b}[:-1]", "{a}[:i] *= 0.9",
+            "{s} = {a}[i:].sum() / 7", "kept.append({s})", "box['n'] += 0.1 * {s}", "{a} = {b}.copy()",
+            "view = {a}[2:4]; view *= 0.7", "{s} = np.array([{t}, 1.0, {a}[0]]).mean()",
+        )  # fmt: skip
+
+    def block(self, depth, is_in_loop):
+        lines = []
+        for _ in range(self.rng.randint(1, 3) + 2 * (depth == 0)):
+            kind = self.rng.choice(
+                ["simple"] * (2 + 2 * depth) + ["if", "for", "while", "jump"] * (depth < 3)
+            )
+            lines += getattr(self, f"_{kind}")(depth, is_in_loop)
+        return ["    " + line for line in lines]
+
+    def _simple(self, depth, is_in_loop):
+        return [self.simple()]
+
+    def _if(self, depth, is_in_loop):
+        otherwise = ["else:", *self.block(depth + 1, is_in_loop)] * self.rng.randint(0, 1)
+        return [f"if {self.test()}:", *self.block(depth + 1, is_in_loop), *otherwise]
+
+    def _for(self, depth, is_in_loop):
+        head = self.fill(
+            "for i in range(6):",
+            "for i in range(5, 0, -1):",
+            "for i, {s} in enumerate(y):",
+            "for i in range(i):",
+        )
+        return [head, *self.block(depth + 1, True)]
+
+    def _while(self, depth, is_in_loop):
+        head = [f"n{depth} = 0", f"while n{depth} < 4 and ({self.test()}):", f"    n{depth} += 1"]
+        return [*head, *self.block(depth + 1, True)]
+
+    def _jump(self, depth, is_in_loop):
+        jumps = ["return {s} * {a}[{k}]", *["break", "continue"] * 2 * is_in_loop]
+        return [f"if {self.test()}:", "    " + self.fill(*jumps)]
+
+
+def gradient(function, inputs):
+    call = Call(tracing.TracedOperator(function, "generated"), {}, input_count=2)
+    forward, grads = CallPoint(interpreted, call, inputs).grad(None, None)
+    return [*forward.outputs, *grads], tracing.why_by_value(call, inputs)
+
+
+def refuse(*_):
+    raise Untraceable("this test says so")
+
+
+def compare(seeds, folder, monkeypatch):
+    """Gives how many were compiled."""
+    count = 0
+    for seed in seeds:
+        source = START + "\n".join(Writer(seed).block(0, False)) + "\n" + END
+        (path := folder / f"program{seed}.py").write_text(source)
+        program = runpy.run_path(path)["program"]
+        *inputs, first, second = np.random.default_rng(seed).uniform(-1, 1, (4, 6))
+        ends = (program(inputs[0] + h * first, inputs[1] + h * second) for h in (1e-7, -1e-7))
+        slope = np.subtract(*ends) / 2e-7
+        for is_by_value in False, True:
+            with monkeypatch.context() as patch:
+                patch.setattr(tracing, "_MOST_STRAIGHT", 1)  # so that every loop is rolled
+                if is_by_value:
+                    patch.setattr(tracing.TracedOperator, "_traced", refuse)
+                (value, *grads), reason = gradient(program, inputs)
+            count += not reason
+            assert value == pytest.approx(program(*map(np.copy, inputs)), rel=1e-9), source
+            assert grads[0] @ first + grads[1] @ second == pytest.approx(slope, rel=1e-4, abs=1e-6), source
+    return count
+
+
+def test_generated_programs(tmp_path, monkeypatch):
+    assert compare(range(30), tmp_path, monkeypatch) >= 15
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("first", range(100, 500, 100))
+def test_many_generated_programs(first, tmp_path, monkeypatch):
+    assert compare(range(first, first + 100), tmp_path, monkeypatch) >= 50
