@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 
-from opserve.base.errors import InvalidGraph, InvalidInput, OpserveError
+from opserve.base.errors import InvalidInput, OpserveError
 from opserve.composites.subgraphs import inline
 from opserve.expr.nodes import Undecidable
 from opserve.graph.graph import Graph
@@ -19,10 +19,9 @@ def probe(graph: Graph, inputs: Mapping[str, Symbol], is_train: bool) -> list[Sy
     with Solver() as solver, Trace(is_train):
         try:
             results = inline(graph, {name: StandIn.of_input(symbol) for name, symbol in inputs.items()})
-        except (InvalidInput, InvalidGraph):
-            return None
-        except (Undecidable, OpserveError):
-            return unknown(len(graph.outputs))
+        except OpserveError as error:
+            is_misfit = isinstance(error, InvalidInput) and not isinstance(error, Undecidable)
+            return None if is_misfit else unknown(len(graph.outputs))
         symbols = [result.symbol for result in results]
     return [
         Symbol(solver.take(solver.give(x.shape), fillable=False), x.dtype, x.source, x.contents, x.is_known)

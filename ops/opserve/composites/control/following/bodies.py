@@ -22,7 +22,7 @@ from opserve.tracing.python.barring import spelled_out
 from opserve.tracing.trace import current_trace, refuse
 
 NAMES = tuple[str, ...]
-_LINK, _MOST_SPELLED = Routine("link", 2, [Spec(None, None)], []), 4
+_MOST_SPELLED = 4  # turns
 _NESTED = {"np::branch": "np::inner_branch", "np::loop": "np::inner_loop"}
 
 
@@ -108,7 +108,8 @@ def as_graph(steps: Sequence[Step], inputs: Mapping[str, Symbol], outputs: Seque
 
 def links(ends: Sequence[Symbol], *sides: Sequence[Symbol]) -> list[Step]:
     """Steps that are never run. They say that each end is made of the values in its place."""
-    return [Step(_LINK, sources, [end]) for end, *sources in zip(ends, *sides, strict=False)]
+    link = Routine("link", len(sides), [Spec(None, None)], [])
+    return [Step(link, sources, [end]) for end, *sources in zip(ends, *sides, strict=False)]
 
 
 def spell_out_loop(
