@@ -22,3 +22,16 @@ def pendulum(state, *, seconds: int, progress: opserve.Progress):
         state = solution.y[:, -1]
         progress(second + 1, seconds)
     return state
+
+
+@opserve.op(trace=True)
+def reservoir(rain, *, capacity: float = 5):
+    """Each day, half of the water flows out. What doesn't fit spills, and is lost."""
+    level, outflow = 0.0, np.zeros(len(rain))
+    for day in range(len(rain)):
+        level += rain[day]
+        if level > capacity:
+            level = capacity
+        outflow[day] = level / 2
+        level -= outflow[day]
+    return outflow
