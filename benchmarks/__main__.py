@@ -16,6 +16,7 @@ PARTS = {
     "gradients": derivatives.functions,
     "model-gradients": derivatives.models,
     "map": derivatives.rows,
+    "loops": derivatives.loops,
     "passes": lambda options: importlib.import_module("benchmarks.passes").main(options),  # loads PyTorch
     "wire": wire.main,
     "client": wire.client,
@@ -31,6 +32,7 @@ parser.add_argument(
 )
 parser.add_argument("--onnx", help="a folder of further .onnx files, for `passes`")
 parser.add_argument("--functions", help="a file of further NumPy functions, for `traced` and `gradients`")
+parser.add_argument("--programs", help="a file of other programs with loops, for `loops`")
 parser.add_argument("--only", default="", help="a regular expression over the names of models and functions")
 parser.add_argument("--batch", type=int, action="append", help="in place of 1 and 8")
 options = parser.parse_args()

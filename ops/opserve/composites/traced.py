@@ -21,14 +21,14 @@ from opserve.operators.function import FunctionOperator, as_list
 from opserve.operators.purposes import purpose
 from opserve.operators.resources import Random, TempSpace
 from opserve.operators.solver import Solver
-from opserve.program.form import Program, Symbol, new_step
+from opserve.program.form import Program, Symbol, needed, new_step
 from opserve.tracing.draws import Draws
 from opserve.tracing.expansion import Expansion
 from opserve.tracing.owners import definition_of
 from opserve.tracing.python.barring import barred
 from opserve.tracing.python.captures import Captures
 from opserve.tracing.python.following import Following
-from opserve.tracing.stand_in import StandIn, as_stand_in, is_traced
+from opserve.tracing.stand_in import StandIn, apply, as_stand_in, is_traced
 from opserve.tracing.trace import TooLong, Trace, Untraceable, current_trace, following
 from opserve.tracing.user_code import trace_users_code
 
@@ -145,7 +145,7 @@ class TracedOperator(FunctionComposite):
                 user = Following(trace, captures, reads_live=purpose.get() != "export")
                 user.control, tensors = control, [symbol and StandIn.of_input(symbol) for symbol in inputs]
                 try:
-                    results = barred(inputs, self.run_body(env, tensors))
+                    results = _with_unused_checks(trace, barred(inputs, self.run_body(env, tensors)))
                 except Undecidable:
                     if control or not (expansion := Expansion.of(trace, inputs, None)).wanted:
                         raise
@@ -187,6 +187,15 @@ class TracedOperator(FunctionComposite):
     def backward(self, env: EnvArguments, *tensors: Sequence[Array]) -> Sequence[Array | None]:
         base: Any = FunctionOperator if self._gradients else Composite
         return base.backward(self, env, *tensors)  # type: ignore[no-any-return]
+
+
+def _with_unused_checks(trace: Trace, outputs: list[Any]) -> list[Any]:
+    """`math.log(-1.0)` raises even if nothing reads its result."""
+    checks = [step for step in trace.steps if step.op == "np::checked"]
+    used = set(needed(trace.steps, [y.symbol for y in outputs])[0]) if checks else ()
+    for step in (x for x in checks if x not in used):
+        outputs = [apply("np::checked", y, StandIn(step.reads[1]), **step.call.kwargs) for y in outputs]
+    return outputs
 
 
 def why_by_value(call: Call, inputs: Sequence[Any]) -> str:

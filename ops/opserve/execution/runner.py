@@ -230,7 +230,8 @@ class Runner:
 
         if (planned := self._unless_refused((stage, wrt), make)) is None:
             return None
-        results, resume = backend.run_to_pause(planned.plan, planned.given(tensors), seed)
+        live = {name: x.copy() for name, x in planned.live.items()}  # backward must see what forward saw
+        results, resume = backend.run_to_pause(planned.plan, {**tensors, **live}, seed)
         forward = self._outcome(planned, tensors, results, seed)
         return Pause(forward, specs, lambda grads: self._outcome(planned, tensors, resume(grads), seed))
 
