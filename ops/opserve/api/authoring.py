@@ -71,7 +71,7 @@ def get_op(name: str) -> Callable[..., Any]:
 
 
 def constant(array: Any) -> Any:
-    """Promise that a captured array won't change, so that a traced function may fold and pack it. Gives it back."""
+    """The array, with a promise that it won't change, so that a traced function may fold and pack it."""
     source = array.symbol.source if is_stand_in(array) else None
     if source and isinstance(source.call, Live):
         return StandIn.of_array(source.call.array)

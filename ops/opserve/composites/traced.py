@@ -33,10 +33,9 @@ from opserve.tracing.trace import TooLong, Trace, Untraceable, current_trace, fo
 from opserve.tracing.user_code import trace_users_code
 
 _SETTINGS_KEPT = 1024
-_MOST_STRAIGHT = _QUICK_STEPS = (
-    4000  # a longer trace takes more time to compile than most calls of it would ever save
-)
-# What it has captured may change now and then. If it does so in most calls, tracing again each time is no use.
+_MOST_STRAIGHT = 4000  # steps; more take longer to compile than most calls would ever save
+_MOST_AWAITED = 4000  # steps, beside loops and branches, that a call or an inference waits for
+# What it has captured may change now and then. If it does so in most calls, tracing it each time is no use.
 _CHANGE, _RESTLESS = 16, 128
 
 
@@ -168,7 +167,7 @@ class TracedOperator(FunctionComposite):
         except (Untraceable, TooLong) as refusal:
             straight = refusal
         # Until loops are native, NumPy itself is quicker at them in a run.
-        most = _QUICK_STEPS if purpose.get() in ("run", "infer") else limits.nodes
+        most = _MOST_AWAITED if purpose.get() in ("run", "infer") else limits.nodes
         try:
             return traced(
                 partial(attempts, partial(attempt, most), inputs, Lessons(), purpose.get() != "run"), is_first
@@ -176,7 +175,7 @@ class TracedOperator(FunctionComposite):
         except (Untraceable, TooLong):
             if isinstance(straight, Expansion):
                 return straight  # with numbers for its sizes, it may do
-            if isinstance(straight, TooLong) and most > _QUICK_STEPS:
+            if isinstance(straight, TooLong) and most > _MOST_AWAITED:
                 return traced(partial(attempt, most))
             raise
 

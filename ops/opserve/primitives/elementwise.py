@@ -104,6 +104,8 @@ class Elementwise(OwnOperator):
         read = [xp.asarray(x, np.result_type(getattr(x, "dtype", x), grad.dtype)) for x in reads]
         if not read or self.row.operands[0] == "condition":  # it only passes the gradient on
             return rule(grad, *read)
+        if self.row.function is np.sign:  # a complex one's isn't a multiple of `grad`
+            return rule(grad, *read)
         slope = rule(xp.asarray(1, grad.dtype), *read)
         return times(grad, np.conjugate(slope) if grad.dtype.kind == "c" and self.row.holomorphic else slope)
 

@@ -10,6 +10,7 @@ from typing import Any, NamedTuple, NoReturn
 import numpy as np
 
 from opserve.base.arrays import DTYPES, Array, DType, read_only
+from opserve.base.errors import ShapeMismatch
 from opserve.expr.nodes import PrimExpr, Undecidable
 from opserve.operators.base import Operator
 from opserve.operators.registry import registry
@@ -44,7 +45,7 @@ class StandIn:
     `is_scalar` marks what NumPy would give as a scalar, which an operator such as += replaces, and `is_weak`
     what would be one of Python's own numbers.
 
-    An array that a user's code makes of known values is a *draft*. It holds that array, and NumPy itself works
+    An array that a user's code makes of known values is a *draft*. It holds that array, and NumPy works
     on it, until a traced value is written into it.
     """
 
@@ -83,7 +84,7 @@ class StandIn:
 
     @staticmethod
     def can_draft(value: Any) -> bool:
-        return type(value) is np.ndarray and value.dtype.name in DTYPES and value.dtype.isnative
+        return type(value) in (np.ndarray, np.memmap) and value.dtype.name in DTYPES and value.dtype.isnative
 
     @property
     def draft(self) -> Array | None:
@@ -242,6 +243,8 @@ class StandIn:
     def __getattr__(self, name: str) -> Any:
         if name in METHODS and (self._draft is None or not self._trace.user):
             return METHODS[name].__get__(self)
+        if self.is_scalar and name in ("is_integer", "bit_length", "bit_count", "as_integer_ratio", "hex"):
+            return getattr(self.value(f".{name}", is_flat=name.startswith(("is", "bit"))), name)
         if name.startswith("_") or not hasattr(np.ndarray, name):
             raise AttributeError(f"an array has no attribute {name!r}")
         if self._trace.user and callable(getattr(np.ndarray, name)):
@@ -270,7 +273,12 @@ class StandIn:
                 return result
             if user.control:
                 self, key = METHODS["with_traced_slices"](self, user.control.as_arrays(key))
-        return METHODS[name](self, key, *value)
+        try:
+            return METHODS[name](self, key, *value)
+        except ShapeMismatch:  # on values, NumPy raises its own error, for an `except` to catch
+            if not (user and self._trace.on_values):
+                raise
+        return user.method(name, self, key, *value)
 
     def __array_ufunc__(self, ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
         return _call_ufunc(ufunc, method, *inputs, **options)
@@ -289,16 +297,16 @@ class StandIn:
         return METHODS["record_call"](operator, inputs, kwargs, is_train)
 
     def __array__(self, dtype: Any = None, **_: Any) -> Any:
-        return np.array(self.value("a traced value as a plain array, in code that isn't followed,"), dtype)
+        return np.array(self.value("a conversion to a plain array"), dtype)
 
     def __bool__(self) -> bool:
         return bool(self.value("a branch on values", True, _SELECT))
 
     def __float__(self) -> float:
-        return float(self.value("a traced value as a Python number, in code that isn't followed,"))
+        return float(self.value("a conversion to a Python number"))
 
     def __complex__(self) -> complex:
-        return complex(self.value("a traced value as a Python number, in code that isn't followed,"))
+        return complex(self.value("a conversion to a Python number"))
 
     def __int__(self) -> int:
         return int(self.value("a traced value as a Python number", True))
@@ -326,6 +334,7 @@ class StandIn:
         if (user := self._trace.user) and user is following():
             if user.control and user.control.is_failing and self.known is None:
                 return "..."
+            self._trace.user.texts.append(StandIn(self.symbol))
             return self.value("a traced value as text", True)
         return f"<stand-in for {self._symbol.dtype} {self._symbol.shape}>"
 
@@ -385,7 +394,12 @@ def _call_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> A
         result = user.on_drafts(getattr(ufunc, method), None, *inputs, **options)
         if result is not NotImplemented:
             return result
-    return METHODS["__array_ufunc__"](ufunc, method, *inputs, **options)
+    try:
+        return METHODS["__array_ufunc__"](ufunc, method, *inputs, **options)
+    except ShapeMismatch:
+        if not (user and current_trace().on_values):
+            raise
+    return user.call(ufunc if method == "__call__" else getattr(ufunc, method))(*inputs, **options)
 
 
 _ARITHMETIC = {

@@ -4,6 +4,7 @@ import functools
 import itertools
 import operator
 import sys
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence, Sized
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -14,6 +15,7 @@ from typing import Any
 import numpy as np
 
 from opserve.base.arrays import Array
+from opserve.base.errors import ShapeMismatch
 from opserve.operators.differences import is_floating
 from opserve.primitives.elementwise import Elementwise
 from opserve.program.form import Step, Symbol
@@ -54,7 +56,7 @@ _ORDINARY = frozenset(
 )
 _CALLING = (map, filter, sorted, partial, functools.reduce, itertools.accumulate, itertools.starmap)
 _COMPARING = ("np::less", "np::less_equal", "np::greater", "np::greater_equal", "np::sign")
-_GLOBAL_GENERATOR = np.random.rand.__self__  # type: ignore[attr-defined]  # noqa: NPY002
+_GLOBAL_GENERATOR = np.random.rand.__self__  # type: ignore[attr-defined]
 _TELLING = ("logging", "warnings")  # like `print`, they only show what they get
 
 
@@ -75,6 +77,7 @@ class Following:
         self.spelled: dict[
             Step | None, list[Step]
         ] = {}  # for each such step, how its values depend on others
+        self.texts: list[StandIn] = []  # that have been written as text
         trace.user = self
 
     def seen(self, value: Any) -> Any:
@@ -85,9 +88,8 @@ class Following:
             if id(value) not in self._arrays:
                 self._arrays[id(value)] = value, self._stand_in_for(value)
             return self._arrays[id(value)][1]
-        if self._reads_live and type(value) in (list, tuple) and id(value) in self._captured:
-            if any(StandIn.can_draft(x) and is_live(x) for x in value):  # for `sum`, which isn't followed
-                return type(value)(map(self.seen, value))
+        if id(value) in self._captured and effects.changes_when_read(value):
+            self._effect(f"reading a captured {type(value).__name__}, which changes it,")
         return Joiner(value) if value is np.r_ or value is np.c_ else value
 
     def met(self, value: Any) -> StandIn | None:
@@ -117,7 +119,11 @@ class Following:
         """What it has written into captured arrays is an effect. On values, that is carried out."""
         for array, stand_in in self._arrays.values():
             if self._trace.on_values:
-                if stand_in.draft is None:
+                if stand_in.draft is None and _has_changed(array, stand_in):
+                    if any(x is not array and np.shares_memory(x, array) for x, _ in self._arrays.values()):
+                        refuse(
+                            "a write into one of two captured views of an array", "capture only their base"
+                        )
                     array[...] = stand_in.plain()
             elif id(array) in self._captured and _has_changed(array, stand_in):
                 self._effect("a write into a captured array")
@@ -168,6 +174,16 @@ class Following:
             self._refuse_repeating("an iterator")
         return target
 
+    def added_to(self, target: Any, value: Any) -> Any:
+        if isinstance(target, list | dict | set | deque):
+            self.changing(target)
+        return value
+
+    def told_apart(self, value: Any) -> Any:
+        """`is True` and `case float()` would see the stand-in itself."""
+        is_number = is_stand_in(value) and value.is_scalar
+        return value.value("a `match` or an `is` on a traced number") if is_number else value
+
     def attribute(self, holder: Any, name: str) -> Any:
         if is_stand_in(holder):
             return partial(self.method, name, holder) if name in METHODS else getattr(holder, name)
@@ -206,6 +222,9 @@ class Following:
         trace, count = self._trace, self._trace.unknown_count
         try:
             yield
+        except ShapeMismatch:
+            count = -1  # NumPy's own error has another class
+            raise
         finally:
             if self._captures and not trace.on_values and trace.unknown_count > count:
                 refuse("`try` around work on traced values", "what it catches depends on them")
@@ -267,25 +286,37 @@ class Following:
         package, is_hashable = module.partition(".")[0].lstrip("_"), type(function).__hash__ is not None
         if package == OWN or not callable(function):
             return function
+        if function is float and self._trace.on_values:
+            return self._float_after_texts
         if is_hashable and function in BUILTINS:
             return BUILTINS[function]
         if is_hashable and function in _CALLING:
             return lambda *x, **y: function(
                 *map(self._if_callable, x), **{k: self._if_callable(v) for k, v in y.items()}
             )
-        name = f"{'np' if package == 'numpy' else package}.{getattr(function, '__name__', type(function).__name__)}"
+        prefix = ".".join(module.split(".")[:2]) if package == "scipy" else package.replace("numpy", "np")
+        name = f"{prefix}.{getattr(function, '__name__', type(function).__name__)}"
+        name = (
+            function.__name__ if isinstance(function, np.ufunc) and module == "numpy" else name
+        )  # or SciPy's
         is_standard = package in sys.stdlib_module_names and package != "random"
         if effects.is_impure(function, package) or (is_standard and package not in effects.PURE_MODULES):
             self._effect(name.removeprefix("builtins."))
         elif id(holder) in self._captured and holder is not None and effects.changes_its_owner(function):
             self._effect("a change to a captured object")
-        elif function is next:
-            return lambda items, *default: next(self.changing(items), *default)
+        elif is_standard and effects.changes_its_first_argument(function):
+            return lambda first, *x, **y: function(self.changing(first), *x, **y)
+        self.is_strict |= package in ("warnings", "py_warnings")  # a filter may make errors of NumPy's
         if function is print or package in _TELLING or module.startswith("numpy.testing"):
             return lambda *x, **y: function(*converted(x, _shown), **y)
         if is_standard and package not in ("math", "cmath"):  # it only moves stand-ins about, or asks them
             return function
         return partial(self._call_library, function, module, name)
+
+    def _float_after_texts(self, value: Any = 0.0) -> Any:
+        while type(value) is str and self.texts:
+            self.left(self.texts.pop(), "text")
+        return BUILTINS[float](value)
 
     def _if_callable(self, value: Any) -> Any:
         return self.call(value) if callable(value) else value
@@ -325,6 +356,8 @@ class Following:
         used = [
             x for x in (holder, *given) if isinstance(x, effects.GENERATORS) and id(x) not in self._seeded
         ]
+        if getattr(function, "__name__", "") == "rvs" and not any(id(x) in self._seeded for x in given):
+            used.append(holder)  # a distribution of SciPy's holds its generator
         if is_seeding and has_seed and self._trace.on_values:
             self.trust(holder or _GLOBAL_GENERATOR)
         elif used or is_seeding or (effects.makes_a_generator(function) and not has_seed):
@@ -352,6 +385,7 @@ class _Hooks:
     _IDLE: dict[str, Callable[..., Any]] = {  # noqa: RUF012
         "attribute": getattr,
         "binary": lambda name, lhs, rhs: getattr(operator, name)(lhs, rhs),
+        "added_to": lambda target, value: value,
         "trying": nullcontext,
     }
 

@@ -12,7 +12,7 @@ import numpy as np
 
 from opserve.base.errors import OpserveError, TooLarge
 from opserve.expr.nodes import PrimExpr
-from opserve.tracing.owners import users_line
+from opserve.tracing.owners import USER, owner_of_class, users_line
 from opserve.tracing.python.barring import lost_at
 from opserve.tracing.python.sourceless import Proxy
 from opserve.tracing.stand_in import FUNCTIONS, METHODS, StandIn, apply, as_stand_in, is_stand_in
@@ -85,7 +85,8 @@ def is_plain(value: Any) -> bool:
 
 
 def _is_callback(value: Any) -> bool:
-    return type(value) in (FunctionType, MethodType, partial, Proxy)
+    is_users_object = callable(value) and not isinstance(value, type) and owner_of_class(type(value)) == USER
+    return type(value) in (FunctionType, MethodType, partial, Proxy) or is_users_object
 
 
 def _may_hide_floats(result: Any) -> bool:
@@ -113,7 +114,8 @@ class LibraryCall:
             try:
                 return self._on_stand_ins(self._traced)
             except _FAILURES as error:
-                if isinstance(error, TooLarge) or not self._has_values:
+                is_a_solvers = type(error) is ValueError and any(map(_is_callback, self._leaves))
+                if isinstance(error, TooLarge) or is_a_solvers or not self._has_values:
                     raise
                 trace.refusal = refusal  # the library itself gives its result, or its own error
         if not self._has_values and any(map(is_stand_in, self._leaves)):

@@ -38,6 +38,13 @@ class Grown:
                 array.freeze()  # the list would see a later write
         self.rows, self.last = np.concatenate([self.rows, as_stand_in(item)[None]]), item
 
+    def extend(self, items: Any) -> "Grown":
+        for item in items:
+            self.append(item)
+        return self
+
+    __iadd__ = extend
+
     def array(self) -> StandIn:
         if self.is_growing:
             refuse("reading a list in the loop that appends to it", "only its last item can be read")

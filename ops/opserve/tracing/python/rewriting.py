@@ -68,6 +68,27 @@ class _Rewriter(ast.NodeTransformer):
         name = _OPERATORS.get(type(node.op))
         return hook("binary", ast.Constant(name), node.left, node.right) if name else node
 
+    def visit_AugAssign(self, node: ast.AugAssign) -> ast.stmt:
+        self.generic_visit(node)
+        if isinstance(node.target, ast.Name):
+            node.value = hook("added_to", ast.Name(node.target.id, ast.Load()), node.value)
+        return node
+
+    def visit_Compare(self, node: ast.Compare) -> ast.expr:
+        self.generic_visit(node)
+        if (
+            isinstance(node.ops[0], ast.Is | ast.IsNot)
+            and type(getattr(node.comparators[0], "value", 0)) is bool
+        ):
+            node.left = hook("told_apart", node.left)
+        return node
+
+    def visit_Match(self, node: ast.Match) -> ast.stmt:
+        self.generic_visit(node)
+        if any(isinstance(x, ast.MatchClass | ast.MatchSingleton) for x in ast.walk(node)):
+            node.subject = hook("told_apart", node.subject)
+        return node
+
     def visit_Try(self, node: ast.Try) -> ast.stmt:
         self.generic_visit(node)
         if node.handlers:

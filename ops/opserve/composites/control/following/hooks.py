@@ -1,4 +1,4 @@
-"""What a rewritten function asks at each branch and loop; `tracing/python/statements.py` has the rewriting."""
+"""What a rewritten function asks at each branch and loop; `tracing/python/statements.py` rewrites it."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field

@@ -1,4 +1,4 @@
-"""One turn of a loop, traced again and again with fresh values for what it changes, until nothing else does."""
+"""One turn of a loop, traced anew with fresh values for what it changes, until nothing else does."""
 
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
@@ -146,7 +146,7 @@ class Rolling:
     def _check_writes(
         self, region: Region, carried: list[_Carried], shared: list[bool], written: list[bool]
     ) -> None:
-        """A turn takes each variable for an array of its own, so none that is written may have a second name."""
+        """A turn takes each variable for an array of its own, so none that is written may have two names."""
         holders, firsts = region.holders(), [x.root for x in arrays_in(x.first for x in carried)]
         outer = [slot.holder for slot in self._kinds if is_stand_in(slot.holder)]
         if (

@@ -102,7 +102,7 @@ class Region:
         return Counter(id(x.root) for x in arrays_in(slot.get() for slot in self._before))
 
     def freeze_shared(self, values: Sequence[Any], own: Sequence[StandIn] = ()) -> list[bool]:
-        """Whether each is an array that something else may hold too. None of those can be written any more."""
+        """Whether each is an array that something else may hold too. Those can no longer be written."""
         holders = self.holders()
 
         def is_shared(x: StandIn) -> bool:
