@@ -47,7 +47,7 @@ CASES = {
     "full_output": lambda p: optimize.fsolve(lambda x: system(x, p), p, full_output=True, xtol=1e-12)[0],
     "root": lambda p: optimize.root(system, [1, 1], (p,), tol=1e-12).x,
     "fixed_point": lambda p: optimize.fixed_point(lambda x: np.cos(x) / (p + 1), np.ones(2), xtol=1e-13),
-    "an_object": lambda p: optimize.brentq(Cubic(p), 0, 1 + p[0]),
+    "an_object": lambda p: optimize.brentq(Cubic(p), 0, 3),
     "math": lambda p: optimize.newton(lambda x: x - p[1] * math.sin(x) - float(p[0]), p[0], tol=1e-13),
     "column": lambda p: optimize.newton(lambda x: x**3 - p[:, None], np.ones((2, 1)), tol=1e-13),
     "nested": lambda p: optimize.brentq(lambda y: optimize.brentq(cubic, 0, 9, ([y, p[1]],)) - p[0], 1, 20),

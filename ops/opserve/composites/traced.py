@@ -63,7 +63,7 @@ class TracedOperator(FunctionComposite):
     def inlines(self, env: EnvArguments) -> bool:
         return not self._gradients and super().inlines(env)
 
-    def generation(self) -> Hashable:  # type: ignore[override]
+    def generation(self) -> Hashable:
         if self._captures and (not self._captures.is_complete or self._captures.hold()):
             self._unrest = max(self._unrest - 1, 0)
         else:

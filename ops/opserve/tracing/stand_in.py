@@ -364,7 +364,7 @@ for _name in "real", "imag", "shape", "dtype", "strides":
     _refuse_assigning(_name)
 
 
-StandIn.flat = StandIn.flat.setter(lambda self, value: np.put(self, np.arange(self.size), value))  # type: ignore[method-assign]
+StandIn.flat = StandIn.flat.setter(lambda self, value: np.put(self, np.arange(self.size), value))
 
 
 def _add_operator(name: str, function: Any, has_variants: bool = True) -> None:

@@ -26,7 +26,7 @@ class Grown:
     """A list whose length depends on values. Its items are the rows of an array."""
 
     def __init__(self, items: list[Any], item: Spec) -> None:
-        self.rows: Any = as_stand_in(np.zeros((0, *item.shape), item.dtype))  # type: ignore[misc]
+        self.rows: Any = as_stand_in(np.zeros((0, *item.shape), item.dtype))
         self.last: Any = Unsure("is the last of a list that may be empty")
         self.is_growing = False  # if so, `rows` has only those of this turn of a loop
         for x in items:

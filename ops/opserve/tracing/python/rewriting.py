@@ -17,9 +17,10 @@ from typing import Any
 from opserve.tracing.python.captures import codes_in
 from opserve.tracing.python.statements import HOOKS, OURS, hook, is_hook, lower
 
-_FUTURES = annotations.compiler_flag  # type: ignore[name-defined]
+_FUTURES = annotations.compiler_flag
 _OPERATORS = {
-    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.MatMult: "matmul", ast.Pow: "pow",
+    ast.Add: "add", ast.Sub: "sub", ast.Mult: "mul", ast.Div: "truediv", ast.MatMult: "matmul",
+    ast.Pow: "pow",
 }  # fmt: skip
 
 
@@ -143,7 +144,7 @@ def _statements(source: str) -> tuple[ast.stmt, ...]:
 
 
 @lru_cache(maxsize=32)
-def _compiled(statements: tuple[ast.stmt, ...], filename: str, flags: int) -> CodeType:
+def _compiled(statements: tuple[ast.stmt, ...], filename: str, flags: int) -> Any:
     module = ast.fix_missing_locations(ast.Module([*statements], []))
     with warnings.catch_warnings(action="ignore", category=SyntaxWarning):  # the user has had them once
         return compile(module, filename, "exec", flags | ast.PyCF_ALLOW_TOP_LEVEL_AWAIT, dont_inherit=True)

@@ -18,7 +18,7 @@ _LEFT_ALONE = (ast.Try, ast.TryStar, ast.Match, ast.Yield, ast.YieldFrom, ast.Aw
 _LAZY = ("range", "enumerate", "zip", "reversed")
 
 
-def hook(name: str, *arguments: ast.expr, of: ast.expr | None = None) -> Any:
+def hook(name: str, *arguments: ast.expr, of: ast.expr | None = None) -> ast.Call:
     return ast.Call(ast.Attribute(of or ast.Constant(HOOKS), name, ast.Load()), [*arguments], [])
 
 
@@ -35,7 +35,7 @@ def _load(name: str) -> ast.expr:
 
 def _set(name: str, value: Any) -> ast.stmt:
     return ast.Assign(
-        [ast.Name(name, ast.Store())], value if isinstance(value, ast.AST) else ast.Constant(value)
+        [ast.Name(name, ast.Store())], value if isinstance(value, ast.expr) else ast.Constant(value)
     )
 
 
@@ -45,7 +45,7 @@ def _later(value: ast.expr) -> ast.expr:
 
 
 def _frame(name: str, *arguments: Any) -> Any:
-    given = (x if isinstance(x, ast.AST) else ast.Constant(x) for x in arguments)
+    given = (x if isinstance(x, ast.expr) else ast.Constant(x) for x in arguments)
     return hook(name, *given, of=_load(_FRAME))
 
 
@@ -88,7 +88,7 @@ class _Expressions(ast.NodeTransformer):
                 return hook("both", ast.Compare(left, [op], [middle]), _later(second))
             case ast.List(_, ast.Load()) if not hasattr(node, "is_hooked"):
                 node.is_hooked = True  # type: ignore[attr-defined]  # a lambda's body is visited twice
-                return hook("new_list", node, ast.Constant((node.lineno, node.col_offset)))
+                return hook("new_list", node, ast.Constant(f"{node.lineno}:{node.col_offset}"))
         return node
 
 

@@ -55,8 +55,9 @@ def inner_loop(
 ) -> Tensor:
     """`np::loop`, in the body of another."""
     named = dict(zip((*carried, *sliced, *captured), inputs[1:], strict=True))
-    groups = ({name: named[name] for name in names} for names in (carried, sliced, captured))
-    finals, stacks = Loop(body, *groups, inputs[0], counter, is_conditional, appended, may_unroll=False).run()  # type: ignore[arg-type]
+    first, rows, outer = ({name: named[name] for name in names} for names in (carried, sliced, captured))
+    loop = Loop(body, first, rows, outer, inputs[0], counter, is_conditional, appended, may_unroll=False)
+    finals, stacks = loop.run()
     return [*finals, *stacks]
 
 

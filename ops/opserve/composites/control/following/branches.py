@@ -15,9 +15,11 @@ from opserve.composites.control.following.kinds import (
     tensors_in,
 )
 from opserve.composites.control.following.regions import UNSET, Slot
+from opserve.operators.differences import is_floating
 from opserve.operators.function import as_list
 from opserve.primitives.elementwise import Elementwise
 from opserve.program.form import Step, Symbol
+from opserve.tracing.dispatch import elementwise
 from opserve.tracing.stand_in import StandIn, apply, is_stand_in
 from opserve.tracing.trace import current_trace
 
@@ -93,7 +95,10 @@ class Branch:
             for step in (*first, *second):
                 trace.adopt(step)
             pairs = zip(map(StandIn, firsts), map(StandIn, seconds), strict=True)
-            chosen = [same.get(at) or np.where(StandIn(self._test), *x).symbol for at, x in enumerate(pairs)]  # type: ignore[call-overload]
+            chosen = [
+                same.get(at) or elementwise("where", StandIn(self._test), *x).symbol
+                for at, x in enumerate(pairs)
+            ]
             return [kind.like(x) for kind, x in zip(kinds, chosen, strict=True)]
         if not kinds:
             return []
@@ -130,7 +135,5 @@ def _is_harmless(step: Step) -> bool:
     is_small = all(x.is_static and np.prod(x.shape) <= _SMALL for x in step.outputs)
     is_elementwise = isinstance(step.call.own, Elementwise) and step.op != "np::power"
     return is_small and (
-        is_elementwise
-        or step.op in _HARMLESS
-        or (step.op == "np::power" and step.outputs[0].dtype.kind == "f")
-    )  # type: ignore[union-attr]
+        is_elementwise or step.op in _HARMLESS or (step.op == "np::power" and is_floating(step.outputs[0]))
+    )

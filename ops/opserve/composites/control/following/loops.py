@@ -42,7 +42,7 @@ class Rolling:
         if not frame.control.may_loop:
             refuse("a loop that isn't unrolled", "a call runs it as it is")
         self._frame, self._count, self._dead = frame, count, frame.slots(dead)
-        self._goes_on = lambda: frame.control.both(frame.control.failure.code == 0, goes_on)
+        self._goes_on = goes_on
         self._kinds: dict[Slot, Any] = {}
         self._lists: dict[int, Grown] = {}  # those that it appends to
 
@@ -60,16 +60,18 @@ class Rolling:
                 values = (x for slot, kind in self._kinds.items() for _, x in tensors_in(kind, lasts[slot]))
                 carried = [x._replace(last=last) for x, last in zip(carried, values, strict=True)]
                 tests = None if starts is True and goes_on is True else (starts, goes_on)
-                return self._finish(region, changes, number.symbol, carried, tests)
+                self._finish(region, changes, number.symbol, carried, tests)
+                return
             self._frame.end(changes)
             earlier = {slot: self._kinds.get(slot) or kind_of(slot.get()) for slot in kinds}
             self._kinds = {slot: self._frame.kind(slot, earlier[slot], kind) for slot, kind in kinds.items()}
-        return refuse("a loop whose variables keep changing their types", "give them one")
+        refuse("a loop whose variables keep changing their types", "give them one")
 
     def _test(self) -> Any:
         for slot in self._dead:
             slot.set(UNSET)
-        return self._goes_on()
+        control = self._frame.control
+        return control.both(control.failure.code == 0, self._goes_on)
 
     def _enter(self) -> list[_Carried]:
         carried: list[_Carried] = []
@@ -110,7 +112,11 @@ class Rolling:
         ragged = [(x, x.rows) for x in self._lists.values() if not isinstance(x.rows.shape[0], int)]
         even = [(x, x.rows) for x in self._lists.values() if isinstance(x.rows.shape[0], int)]
         pieces = [Kind((None,), rows.dtype, False, False).stand_in() for _, rows in ragged]
-        entries = [*[Symbol((), np.dtype(bool))] * bool(tests), *(x.symbol for x in (*carried, *pieces))]
+        entries = [
+            *[Symbol((), np.dtype(bool))] * bool(tests),
+            *(x.symbol for x in carried),
+            *(x.symbol for x in pieces),
+        ]
         outputs = [
             *([as_stand_in(tests[1]).symbol] if tests else []),
             *(symbol_as(x.kind, x.last) for x in carried),

@@ -66,10 +66,11 @@ class Region:
                 self.reached[id(value)] = value
                 pending += self._parts(value)
         self._start, self._born, self._outer_journal = len(trace.steps), next(trace.clock), trace.journal
-        trace.journal = {}
+        self._journal: dict[int, Any] = {}
+        trace.journal = self._journal
 
     def _parts(self, value: Any) -> Iterable[Any]:
-        kind = type(value)
+        kind: Any = type(value)
         if kind is CellType or issubclass(kind, dict | list):
             keys: Any = (
                 [None] if kind is CellType else [*value] if isinstance(value, dict) else range(len(value))
@@ -119,7 +120,7 @@ class Region:
             if _members(container) != before:
                 refuse("a container whose size changes in a loop or a branch on values", "append to a list")
         found = {slot: now for slot, before in self._before.items() if (now := slot.get()) is not before}
-        written = (x for x, _ in [*self._trace.journal.values()] if self.is_older(x) and x.root is x)
+        written = (x for x, _ in [*self._journal.values()] if self.is_older(x) and x.root is x)
         return found | {Slot(x): Slot(x).get() for x in written}
 
     def end(self, changes: Iterable[Slot]) -> list[Step]:
@@ -127,7 +128,7 @@ class Region:
         for slot in changes:
             if not is_stand_in(slot.holder):
                 slot.set(self._before[slot])
-        for stand_in, state in trace.journal.values():
+        for stand_in, state in self._journal.values():
             if self.is_older(stand_in):
                 vars(stand_in).update(state)
         steps, trace.journal = trace.cut(self._start), self._outer_journal

@@ -53,7 +53,7 @@ def _as_number(value: Any) -> Any:
 
 
 def _range(*bounds: Any) -> Indexed:
-    known = [
+    known: list[Any] = [
         int(x) if isinstance(x, np.integer) or (is_stand_in(x) and x.known is not None) else x for x in bounds
     ]
     start, stop, step = (0, *known, 1) if len(known) == 1 else (*known, 1)[:3]
