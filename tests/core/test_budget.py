@@ -54,8 +54,8 @@ def test_the_constants_of_all_operators_and_sizes_share_a_quarter_of_the_memory_
 
 
 @pytest.mark.parametrize("prepare", [alone, in_a_graph])
-def test_captured_weights_are_packed_once_for_all_sizes(prepare):
-    weights = floats(512, 1024)
+def test_constant_weights_are_packed_once_for_all_sizes(prepare):
+    weights = opserve.constant(floats(512, 1024))
     model = prepare(lambda x: x @ weights)
     model(floats(2, 512))
     assert held_after((model, floats(rows, 512)) for rows in range(3, 13)) < weights.nbytes

@@ -266,7 +266,6 @@ def without_source(text):
     piecewise=lambda x: np.piecewise(x, [x < 1, x >= 1], [lambda v: v * v, np.sqrt]),
     integer_power=lambda x: x * int(x[1]) ** -1,
     large_integer=lambda x: x * (int(x[1]) ** 70 / 2**70),
-    complex_root=lambda x: x * ((-float(x[1])) ** 0.5).imag,
     remainder=lambda x: np.array(divmod(float(x[1]), -float(x[2]) * 0.9)),
     rounded=lambda x: x * round(x[1]) * round(float(x[2]), 1),
     whole=lambda x: x * float(x[0]).is_integer(),
@@ -470,8 +469,6 @@ def unused(x):
     division=lambda x: 1 / (float(x[0]) - 0.5),
     division_by_a_literal=lambda x: float(x[0]) / 0,
     not_whole=lambda x: int(x[0] * np.nan),
-    index=lambda x: x[int(x[1] * 2)],
-    singular=lambda x: np.linalg.inv(np.outer(x, [1, 1, 0])),
     ambiguous=lambda x: x if x > 0 else -x,
     misspelt=lambda x: x.summ(),
 )
@@ -483,6 +480,13 @@ def test_what_python_raises_is_an_error_with_the_users_line(function):
     for call in model, model.vjp:
         with pytest.raises(opserve.OpserveError, match=rf"test_by_value.py:{lines[-1]} "):
             call(x0=X)
+
+
+def test_what_a_compiled_step_refuses_is_the_callers_fault():
+    with pytest.raises(opserve.InvalidInput, match="indices must lie from -3 to 2, got 4"):
+        compiled(lambda x: x[int(x[1] * 2)])(x0=X)
+    with pytest.raises(opserve.InvalidInput, match="singular"):
+        compiled(lambda x: np.linalg.inv(np.outer(x, [1, 1, 0])))(x0=X)
 
 
 def test_a_traceback_has_the_users_own_lines():

@@ -79,7 +79,7 @@ def test_integrals_of_samples(count, values):
         return (
             integrate.simpson(y, x=x),
             integrate.simpson(y.T, dx=0.3, axis=0),
-            integrate.simpson(y[0], dx=0.3),
+            integrate.simpson(y[0], dx=0.3).astype(y.dtype),  # SciPy's versions differ in that dtype
             integrate.trapezoid(y, x),
             integrate.cumulative_trapezoid(y, x, initial=0),
             integrate.cumulative_trapezoid(y, dx=2, axis=0),

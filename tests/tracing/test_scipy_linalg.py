@@ -33,8 +33,8 @@ def heavy(a):
 
 
 def factored_and_solved(a, b, lower):
-    factor = linalg.cho_factor(heavy(a), lower=lower)
-    return factor[0], linalg.cho_solve(factor, b)
+    factor = linalg.cho_factor(heavy(a), lower=lower)  # its other triangle differs between SciPy's versions
+    return (np.tril if lower else np.triu)(factor[0]), linalg.cho_solve(factor, b)
 
 
 def pivoted(a, b):

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from opserve.base.arrays import Array
+from opserve.base.arrays import Array, is_text
 from opserve.base.errors import PluginFailed, note_fallback
 from opserve.base.limits import limits
 from opserve.base.progress import Progress
 from opserve.base.specs import byte_count
+from opserve.base.text import refusal_of_text
 from opserve.composites.base import Composite, FunctionComposite
 from opserve.composites.by_value import ByValue
 from opserve.composites.control.following.hooks import Control, Lessons, attempts
@@ -90,12 +91,16 @@ class TracedOperator(FunctionComposite):
         return [*map(as_stand_in, self.results_of(user.call(self.function), env, inputs))]
 
     def expand(self, env: EnvArguments, inputs: Sequence[Symbol | None]) -> Expansion:
+        call: Call = env.call  # type: ignore[attr-defined]
         try:
             return self._traced(env, inputs)
         except (Untraceable, TooLong) as refusal:
+            dtypes = [None if x is None else x.dtype for x in inputs]
+            if any(is_text(x) and at not in call.texts for at, x in enumerate(dtypes)):
+                raise refusal_of_text(call.inputs, dtypes, refusal) from refusal
             note_fallback(f"{self.name} runs by value", str(refusal))
-            call = Call(ByValue(env.call, str(refusal)), {}, is_train=env.is_train)  # type: ignore[attr-defined]
-            step = new_step(call, inputs, [Symbol(None, None)] * len(call.outputs), None)
+            whole = Call(ByValue(call, str(refusal)), {}, is_train=env.is_train)
+            step = new_step(whole, inputs, [Symbol(None, None)] * len(whole.outputs), None)
             named = {str(place): x for place, x in enumerate(inputs) if x is not None}
             return Expansion([*inputs], Program(named, [step], step.outputs), reason=str(refusal))
 

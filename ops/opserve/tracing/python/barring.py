@@ -27,6 +27,7 @@ def barred(inputs: Sequence[Symbol | None], outputs: list[Any]) -> list[Any]:
     trace = current_trace()
     if not (trace.user.escapes or trace.user.searching or len(trace.user.comparisons) >= _FEWEST_ROUNDS):
         return outputs
+    ends = [y.symbol for y in outputs]  # reading a view may take a step
     varying = [x for x in inputs if x is not None and is_floating(x)]
     sources = _sources([*spelled_out(trace.steps)], varying, trace.user.comparisons)
     reasons = {
@@ -34,7 +35,7 @@ def barred(inputs: Sequence[Symbol | None], outputs: list[Any]) -> list[Any]:
         for symbol, (line, what) in reversed(trace.user.escapes.items())
         for source in sources[symbol]
     }
-    followed = frozenset().union(*(sources[y.symbol] for y in outputs))
+    followed = frozenset().union(*(sources[y] for y in ends))
     for step in *_searches(trace.steps, trace.user.comparisons, bool(trace.on_values)), *trace.user.searching:
         for source in frozenset().union(*map(sources.__getitem__, step.reads)) - followed:
             reasons[source] = (

@@ -87,7 +87,7 @@ class Control:
         """On a path that may not be taken, the error is noted, and raised if a run comes that way."""
         if not self.regions:
             raise make()
-        self.is_failing = True
+        self.is_failing = self.may_loop  # a run goes by value instead, so that the message is whole
         error, self.is_failing = make(), False
         error = error() if isinstance(error, type) else error
         is_callers = isinstance(error, InvalidInput)
