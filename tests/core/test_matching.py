@@ -18,7 +18,7 @@ def kernels(monkeypatch):
     def noted(kernel):
         return lambda *args, **kwargs: chosen.append(kernel.__name__) or kernel(*args, **kwargs)
 
-    for name in "softmax", "layer_norm":
+    for name in "exact_softmax", "layer_norm":
         monkeypatch.setattr(rows, name, noted(getattr(rows, name)))
     return chosen
 
@@ -32,7 +32,7 @@ def softmax_parts(x, y):
 @pytest.mark.parametrize(
     ("function", "expected"),
     [
-        (lambda x: softmax_parts(x, x)[0], ["softmax"]),
+        (lambda x: softmax_parts(x, x)[0], ["exact_softmax"]),
         (lambda x: softmax_parts(x, x)[:2], []),  # an inner value is a result
         (lambda x: np.add(*softmax_parts(x, x)[::2]), []),  # or something else reads it
         (lambda x: softmax_parts(x, -x)[0], []),  # a name stands for two values

@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 
 import opserve
+from opserve.base.specs import is_fixed
 from opserve.runtime.device import open_device
 from opserve.tracing.trace import Untraceable
 from tests.tracing.compare import assert_gradients, floats, named, numpys, several, traced, widened
@@ -118,7 +119,7 @@ def assert_transforms(call, inputs):
     laws.jvp_is_the_transpose_of_vjp()
     laws.jvp_is_the_slope()
     laws.hvp_is_the_slope_of_the_gradient()
-    if all(None not in spec.shape for spec in call.expect(inputs)):
+    if all(is_fixed(spec.shape) for spec in call.expect(inputs)):
         for mapped in ["x"], ["y", "n"], ["z", "u"]:
             laws.map_is_a_loop([call.inputs[[*INPUTS].index(name)] for name in mapped])
     compiled = Laws(call, inputs, open_device("cpu", 1).engine)

@@ -11,6 +11,7 @@ USER, OWN, STANDARD = "", "opserve", "python"
 NEVER_FOLLOWED = (OWN, STANDARD, "numpy", "scipy")
 
 _MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
+_TRACING = ("trace_users_code", "_recorded")  # code that is further out has only asked for the trace
 _OWN_FOLDER, _STANDARD_FOLDER = Path(__file__).parents[1], Path(sysconfig.get_path("stdlib"))
 
 
@@ -30,7 +31,9 @@ def owner_of_class(cls: type) -> str:
     if filename := getattr(module, "__file__", None):
         return owner_of_file(filename)
     # A class of `exec`'s says that it is a builtin.
-    is_standard = cls.__module__ in sys.builtin_module_names and not hasattr(cls.__init__, "__code__")  # type: ignore[misc]
+    is_standard = (
+        cls.__module__ in sys.builtin_module_names or cls.__module__.startswith("_cython")
+    ) and not hasattr(cls.__init__, "__code__")  # type: ignore[misc]
     # One of C's, as that of scipy.fft's functions, may name a module that doesn't exist.
     return STANDARD if is_standard or not cls.__flags__ & _MADE_AT_RUN_TIME else USER
 
@@ -51,6 +54,8 @@ def users_line(error: BaseException | None = None) -> traceback.FrameSummary | N
     here = sys._getframe()  # noqa: SLF001
     frames = [*traceback.walk_tb(error.__traceback__)][::-1] if error else traceback.walk_stack(here)
     for frame, number in frames:
+        if frame.f_code.co_name in _TRACING and owner_of_file(frame.f_code.co_filename) == OWN:
+            break
         if owner_of_file(frame.f_code.co_filename) not in NEVER_FOLLOWED:
             name = frame.f_code.co_name
             return traceback.FrameSummary(frame.f_code.co_filename, number, name, lookup_line=False)
