@@ -491,7 +491,7 @@ def test_what_a_compiled_step_refuses_is_the_callers_fault():
 
 def test_a_traceback_has_the_users_own_lines():
     with pytest.raises(opserve.OpserveError) as raised:
-        compiled(lambda x: turned_down(x) * 2).vjp(x0=X)
+        compiled(lambda x: turned_down(x) * 2)(x0=X)
     shown = "".join(traceback.format_exception(raised.value))
     assert "turned_down(x) * 2" in shown and "ValueError: 0.5 is too small" in shown
 

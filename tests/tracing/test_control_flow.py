@@ -9,6 +9,7 @@ import pytest
 
 import opserve
 from opserve.composites import traced as tracing
+from opserve.operators.call import Call
 from tests.tracing.compare import assert_gradients, assert_same, through_onnx, traced
 
 X = np.array([0.3, -1.2, 0.8, 2.5, -0.4, 1.1, 0.6])
@@ -156,3 +157,16 @@ def test_a_list_that_holds_an_array_sees_later_writes():
 
     model = opserve.compile(traced(repeated))
     assert_same([model.jvp({"x0": X}, {"x0": X})[0]], [repeated(X)])
+
+
+def test_backward_has_the_draws_of_its_forward_in_a_loop():
+    @opserve.op(trace=True)
+    def jittered(x, *, rng: opserve.Random):
+        out = np.zeros(len(x))
+        for i in range(len(x)):
+            out[i] = x[i] * rng.normal()
+        return out
+
+    call = Call(jittered, {}, input_count=1)
+    (y,) = call.forward([X], seed=3).outputs
+    np.testing.assert_allclose(call.backward([np.ones(len(X))], [X], seed=3)[0], y / X)

@@ -36,6 +36,7 @@ from opserve.tracing.user_code import trace_users_code
 _SETTINGS_KEPT = 1024
 _MOST_STRAIGHT = 4000  # steps; more take longer to compile than most calls would ever save
 _MOST_AWAITED = 4000  # steps, beside loops and branches, that a call or an inference waits for
+_MOST_SLOW, _SMALL_STEP = 40, 4096  # steps, and bytes
 # What it has captured may change now and then. If it does so in most calls, tracing it each time is no use.
 _CHANGE, _RESTLESS = 16, 128
 
@@ -56,6 +57,7 @@ class TracedOperator(FunctionComposite):
         self._captures: Captures | None = None
         self._not_run: dict[Any, tuple[int, str]] = {}  # from what size on a run is by value, and why
         self._changes = self._unrest = 0
+        self._draws = Random in self._schema.resources.values()
 
     @property
     def differentiates_expansion(self) -> bool:  # type: ignore[override]
@@ -119,7 +121,7 @@ class TracedOperator(FunctionComposite):
             (settings, generation, *((len(x.shape or ()), x.dtype) for x in given)),
             byte_count(given),
         )
-        is_run = purpose.get() == "run" and all(x.is_static for x in given)
+        is_run = purpose.get() == "run" and all(x.is_static for x in given) and not self._draws
         if is_run and kind in self._not_run and size >= self._not_run[kind][0]:
             raise Untraceable(self._not_run[kind][1])
         try:
@@ -128,10 +130,12 @@ class TracedOperator(FunctionComposite):
             if is_run and len(self._not_run) < _SETTINGS_KEPT:
                 self._not_run[kind] = size, str(refusal)
             raise
+        if is_run and _is_quicker_in_numpy(expansion):
+            raise Untraceable(f"{place}: many of its steps are small, and have no kernel")
         if not captures.hold():
             raise Untraceable(f"{place}: it changes what it has captured")
         drawing = [x.call.operator.name for x in expansion.steps if x.call.is_random]
-        if drawing and Random not in self.list_resources(env):
+        if drawing and not self._draws:
             raise Untraceable(
                 f"{place}: it calls {drawing[0]}, which is random; give it `*, rng: opserve.Random`"
             )
@@ -171,6 +175,10 @@ class TracedOperator(FunctionComposite):
                 return straight
         except (Untraceable, TooLong) as refusal:
             straight = refusal
+        if self._draws:  # the tiers draw differently, so a run and its derivative must have the same one
+            if isinstance(straight, Expansion):
+                return straight
+            raise straight
         # Until loops are native, NumPy itself is quicker at them in a run.
         most = _MOST_AWAITED if purpose.get() in ("run", "infer") else limits.nodes
         try:
@@ -191,6 +199,20 @@ class TracedOperator(FunctionComposite):
     def backward(self, env: EnvArguments, *tensors: Sequence[Array]) -> Sequence[Array | None]:
         base: Any = FunctionOperator if self._gradients else Composite
         return base.backward(self, env, *tensors)  # type: ignore[no-any-return]
+
+
+def _is_quicker_in_numpy(expansion: Expansion) -> bool:
+    """A step without a kernel takes ten times as long to call as NumPy's own function does."""
+    slow = [
+        step
+        for step in expansion.steps
+        if not step.outputs[0].is_known
+        and (
+            step.op == "np::checked" or any(x.dtype is not None and x.dtype.kind == "c" for x in step.outputs)
+        )
+    ]
+    outputs = [x for step in expansion.steps for x in step.outputs]
+    return len(slow) > _MOST_SLOW and byte_count(outputs) < _SMALL_STEP * len(outputs)
 
 
 def _with_unused_checks(trace: Trace, outputs: list[Any]) -> list[Any]:
