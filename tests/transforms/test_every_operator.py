@@ -59,3 +59,9 @@ def test_interpreted(row):
 @pytest.mark.parametrize("row", ROWS, ids=lambda row: f"{row.op}-{row.maker.__name__}")
 def test_compiled(row):
     check(row, 1, open_device("cpu", 1).engine)
+
+
+def test_a_second_derivative_of_an_rnn_whose_states_are_outputs():
+    (row,) = (row for row in ROWS if (row.op, row.maker.__name__) == ("RNN", "beyond_mxnets_cpu"))
+    assert row.draw(1).kwargs["state_outputs"]
+    check(row, 1, interpreted)

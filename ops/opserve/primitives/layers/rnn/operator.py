@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from functools import partial
+from itertools import zip_longest
 from typing import Annotated, Any, NamedTuple
 
 import msgspec
@@ -175,7 +176,7 @@ def _(
     _, *last = _run(data, parameters, (state, state_cell), sequence_length, layout, cell, p, rng, tape)
     # Each state's gradient is replaced in turn: it comes in for the last step, and leaves for the first.
     grad, *state_grads = (x.astype(last[0].dtype) for x in grads)
-    state_grads = state_grads or [xp.zeros_like(x) for x in last]
+    state_grads = [xp.zeros_like(x) + given for x, given in zip_longest(last, state_grads, fillvalue=0)]
     parameters_grad = xp.zeros(parameters.shape, grad.dtype)
     weight_grads = layout.unpack(parameters_grad, data.shape[2])
     for depth, layer in reversed(list(enumerate(tape))):
