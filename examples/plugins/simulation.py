@@ -14,7 +14,7 @@ def damped_wave(parameters, times):
 
 @opserve.op(shape="(2)->(2)", timeout=3600, gradient="finite_differences")
 def pendulum(state, *, seconds: int, progress: opserve.Progress):
-    """A pendulum's angle and speed after some seconds. SciPy's solver can't be traced."""
+    """A pendulum's angle and speed after some seconds. A gradient can't pass through SciPy's solver."""
     from scipy.integrate import solve_ivp  # here, so that the other examples start without it
 
     for second in range(seconds):

@@ -619,3 +619,14 @@ def test_an_endless_loop_ends_at_the_time_out_and_harms_no_other_call(served):
         with pytest.raises(opserve.OpserveError, match="seconds"):
             call(X * np.inf)
         np.testing.assert_array_equal(halved(X), X / 4)
+
+
+def test_a_call_that_the_function_fails_on_leaves_larger_ones_compiled():
+    def spread(x):
+        low, middle, high = x
+        return (high - low) / middle
+
+    call = traced(spread).outputs[0].node.bind()
+    with pytest.raises(opserve.OpserveError, match="not enough values"):
+        call.forward([np.ones(2)])
+    assert call.expect([np.ones(3)])[0].shape == ()

@@ -31,7 +31,7 @@ from opserve.tracing.python.captures import Captures
 from opserve.tracing.python.following import Following
 from opserve.tracing.stand_in import StandIn, apply, as_stand_in, is_traced
 from opserve.tracing.trace import TooLong, Trace, Untraceable, current_trace, following
-from opserve.tracing.user_code import trace_users_code
+from opserve.tracing.user_code import is_lasting, trace_users_code
 
 _SETTINGS_KEPT = 1024
 _MOST_STRAIGHT = 4000  # steps; more take longer to compile than most calls would ever save
@@ -127,7 +127,7 @@ class TracedOperator(FunctionComposite):
         try:
             expansion = self._whole(env, inputs, captures, settings not in self._found_pure)
         except (Untraceable, TooLong) as refusal:
-            if is_run and len(self._not_run) < _SETTINGS_KEPT:
+            if is_run and is_lasting(refusal) and len(self._not_run) < _SETTINGS_KEPT:
                 self._not_run[kind] = size, str(refusal)
             raise
         if is_run and _is_quicker_in_numpy(expansion):

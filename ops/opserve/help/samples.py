@@ -39,12 +39,15 @@ def example_inputs(operator: Operator) -> list[Any]:
 
 def sample_inputs(call: Call, shapes: Sequence[Any] = ()) -> list[Array | None]:
     """`shapes` fixes those of some inputs. Only built-ins are tried out, since a plugin may do anything."""
+    unproven: list[Array] | None = None
     for inputs in _candidates(call, shapes):
         with suppress(OpserveError):
-            call.expect(inputs)
-            if not call.trusted or _is_large(call, inputs) or _is_finite(call, inputs):
+            # A traced function that fails on some sizes runs by value there, and so has no shapes.
+            if any(x.shape is None for x in call.expect(inputs)) and not call.trusted:
+                unproven = unproven or inputs
+            elif not call.trusted or _is_large(call, inputs) or _is_finite(call, inputs):
                 return list(inputs)
-    return [None] * len(call.inputs)
+    return list(unproven or [None] * len(call.inputs))
 
 
 def _is_large(call: Call, inputs: list[Array]) -> bool:

@@ -9,7 +9,7 @@ from opserve.operators.shapes import broadcast
 from opserve.tracing.functions.views import as_sizes
 from opserve.tracing.python.numbers import weak
 from opserve.tracing.stand_in import FUNCTIONS, apply, as_stand_in
-from opserve.tracing.trace import refuse
+from opserve.tracing.trace import current_trace, refuse
 
 
 def _draw(kind: str, size: Any, *parameters: Any, dtype: Any = float) -> Any:
@@ -57,6 +57,8 @@ def _scaled(draw: Callable[..., Any], loc: Any, scale: Any, size: Any) -> Any:
     loc, scale = as_stand_in(loc).astype(float), as_stand_in(scale).astype(float)
     shape = np.broadcast_shapes(loc.shape, scale.shape)
     wanted = shape if size is None else tuple(map(int, as_sizes(size)))
+    if scale.known is None and not current_trace().on_values:
+        refuse("a generator's draw with a traced scale", "draw from a parameter `*, rng: opserve.Random`")
     if np.any(scale < 0) or np.broadcast_shapes(shape, wanted) != wanted:
         raise ValueError("these parameters are wrong")  # nothing is drawn yet, and the generator will say why
     result = loc + scale * draw(size=wanted)

@@ -68,8 +68,16 @@ def _is_callers_fault(error: Exception) -> bool:
     """Whether NumPy itself would fail as well: shapes don't fit, or the function turns its inputs down."""
     line = users_line(error)
     is_raised = line is not None and (line.line or "").startswith(("raise ", "assert "))
-    is_ours = any(isinstance(cause, Untraceable | Undecidable | TooLong) for cause in _causes(error))
-    return not is_ours and (is_raised or isinstance(error, ShapeMismatch | TooLarge))
+    return not _is_ours(error) and (is_raised or isinstance(error, ShapeMismatch | TooLarge))
+
+
+def is_lasting(refusal: Exception) -> bool:
+    """Whether larger inputs would be refused too. An error in the function itself may be for these alone."""
+    return _is_ours(refusal.__cause__ or refusal)
+
+
+def _is_ours(error: BaseException) -> bool:
+    return any(isinstance(cause, Untraceable | Undecidable | TooLong) for cause in _causes(error))
 
 
 def _causes(error: BaseException | None) -> list[BaseException]:

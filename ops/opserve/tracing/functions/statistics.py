@@ -32,8 +32,9 @@ def average(
         weights = as_stand_in(weights)
         axes = axes_of(a, axis)
         wanted = a.shape if weights.ndim == a.ndim or axis is None else tuple(a.shape[x] for x in axes)
-        if merge(weights.shape, wanted) is None:
-            raise ValueError("the weights must have the shape of a, or of its axes to average")
+        require(
+            merge(weights.shape, wanted) is not None, "the weights must have the shape of a, or of its axes"
+        )
         if weights.ndim != a.ndim:
             others = [place for place in range(a.ndim) if place not in axes]
             weights = np.expand_dims(weights.transpose(np.argsort(axes)), others)
