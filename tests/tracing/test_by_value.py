@@ -26,7 +26,7 @@ from scipy import spatial, special
 import opserve
 from opserve.base.limits import limits
 from tests.servers import Server
-from tests.tracing.compare import assert_gradients, assert_same, numpys, traced
+from tests.tracing.compare import assert_gradients, assert_same, check_by_value, numpys, traced
 
 X = np.array([0.5, 2.25, 1.125])
 
@@ -630,3 +630,30 @@ def test_a_call_that_the_function_fails_on_leaves_larger_ones_compiled():
     with pytest.raises(opserve.OpserveError, match="not enough values"):
         call.forward([np.ones(2)])
     assert call.expect([np.ones(3)])[0].shape == ()
+
+
+def taylor_series(x):
+    total, term, factorial, k = 0.0, 1.0, 1, 0
+    while term > 1e-14:
+        total, k = total + term, k + 1
+        factorial *= k
+        term = x[0] ** k / factorial
+    return total
+
+
+@pytest.mark.parametrize("function", [taylor_series, lambda x: x * float(1 << int(x[0] * 20))])
+def test_pythons_integers_may_pass_64_bits(function):
+    check_by_value(function, np.array([5.01, 0.5]), reason="64 bits", gradient=function is taylor_series)
+
+
+def test_a_compiled_integer_never_wraps():
+    def squared(x):
+        count = int(x[0] * 1e12)
+        return x * float(count * count + count)
+
+    x, model = np.array([5.0, 0.5]), compiled(squared)
+    np.testing.assert_array_equal(model(x0=x), squared(x))
+    with pytest.raises(opserve.OpserveError, match=r"count \* count.*passed 64 bits"):
+        model.grad(x0=x, out_grads=[x])
+    with pytest.raises(opserve.OpserveError, match="64 bits"):
+        compiled(lambda x: x * int(x[0] * 1e30))(x0=x)

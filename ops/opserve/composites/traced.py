@@ -29,6 +29,7 @@ from opserve.tracing.owners import definition_of
 from opserve.tracing.python.barring import barred
 from opserve.tracing.python.captures import Captures
 from opserve.tracing.python.following import Following
+from opserve.tracing.python.numbers import may_overflow
 from opserve.tracing.stand_in import StandIn, apply, as_stand_in, is_traced
 from opserve.tracing.trace import TooLong, Trace, Untraceable, current_trace, following
 from opserve.tracing.user_code import is_lasting, trace_users_code
@@ -132,6 +133,8 @@ class TracedOperator(FunctionComposite):
             raise
         if is_run and _is_quicker_in_numpy(expansion):
             raise Untraceable(f"{place}: many of its steps are small, and have no kernel")
+        if is_run and may_overflow(expansion.steps):
+            raise Untraceable(f"{place}: its Python integers may pass 64 bits")
         if not captures.hold():
             raise Untraceable(f"{place}: it changes what it has captured")
         drawing = [x.call.operator.name for x in expansion.steps if x.call.is_random]

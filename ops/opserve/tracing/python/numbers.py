@@ -10,13 +10,14 @@ import importlib
 import itertools
 import math
 import operator
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
 
 from opserve.expr.nodes import PrimExpr
 from opserve.operators.shapes import maximum, minimum
+from opserve.program.form import Step
 from opserve.tracing.dispatch import elementwise
 from opserve.tracing.owners import shown, users_line
 from opserve.tracing.stand_in import FUNCTIONS, METHODS, StandIn, apply, as_stand_in, detached, is_stand_in
@@ -24,6 +25,14 @@ from opserve.tracing.trace import current_trace, following, refuse
 
 _KINDS = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 _DIVIDING = (np.divide, np.floor_divide, np.remainder, np.divmod)
+_GROWING = {
+    np.add: operator.add,
+    np.subtract: operator.sub,
+    np.multiply: operator.mul,
+    np.left_shift: operator.lshift,
+}
+_LARGEST = 9.2e18  # of integers; it leaves room below 2**63 for rounding, and for adding small constants
+_TOO_LARGE = "of Python's integers has passed 64 bits; make one of them a float"
 
 
 def weak(value: Any, kind: type | None = None) -> Any:
@@ -53,7 +62,9 @@ def _on_numbers(ufunc: np.ufunc, function: Callable[..., Any], *operands: Any) -
     if ufunc not in (np.bitwise_and, np.bitwise_or, np.bitwise_xor):
         operands = tuple(weak(x, int) if is_stand_in(x) and x.dtype == bool else x for x in operands)
     if ufunc is np.power:
-        return weak(_power(function, *operands))
+        return _power(function, *operands)
+    if ufunc in _GROWING and all(type(example(x)) is int for x in operands):
+        return _without_wrapping(ufunc, function, *operands)
     result = function(*operands)
     if ufunc in _DIVIDING[:-1] and is_stand_in(operands[1]):
         result = checked(result, np.not_equal(operands[1], 0), "ZeroDivisionError: division by zero")
@@ -62,16 +73,45 @@ def _on_numbers(ufunc: np.ufunc, function: Callable[..., Any], *operands: Any) -
     return weak(result).plain() if current_trace().on_values and result.dtype == bool else weak(result)
 
 
+def _without_wrapping(ufunc: np.ufunc, function: Callable[..., Any], lhs: Any, rhs: Any) -> Any:
+    """Python's integers have any length, and ours have 64 bits."""
+    if current_trace().on_values:
+        return _GROWING[ufunc](*_values(lhs, rhs))
+    if ufunc is np.left_shift:
+        if type(rhs) is not int:
+            refuse("a shift of Python's integers by a traced count", "it may not fit 64 bits")
+        return lhs * (1 << rhs)
+    result, is_product = function(lhs, rhs), ufunc is np.multiply
+    if (
+        is_product
+        or all(map(is_stand_in, (lhs, rhs)))
+        or any(type(x) is int and abs(x) >> 32 for x in (lhs, rhs))
+    ):
+        rough = ufunc(*(as_stand_in(x).astype(float) for x in (lhs, rhs)))
+        result = checked(
+            result, abs(rough) < _LARGEST, f"a {'product' if is_product else 'sum'} {_TOO_LARGE}"
+        )
+    return weak(result)
+
+
+def may_overflow(steps: Iterable[Step], what: str = "") -> bool:
+    """Whether any of the steps checks a "sum" or a "product" of Python's integers."""
+    problems = (step.call.kwargs["problem"] for step in steps if step.op == "np::checked")
+    return any(problem.endswith(f"{what} {_TOO_LARGE}") for problem in problems)
+
+
 def _power(function: Callable[..., Any], base: Any, exponent: Any) -> Any:
     """Python's raises where NumPy's is infinite, has complex roots, and has integers of any length."""
     if current_trace().on_values:
-        is_complex = type(operator.pow(*_values(base, exponent))) is complex
-        return function(weak(as_stand_in(base), complex) if is_complex else base, exponent)
+        kind = type(result := operator.pow(*_values(base, exponent)))
+        if kind is int:
+            return result
+        return weak(function(weak(as_stand_in(base), complex) if kind is complex else base, exponent))
     if type(exponent) is int and 0 <= exponent <= 2:
-        return function(base, exponent)
+        return base * base if exponent == 2 and type(example(base)) is int else weak(function(base, exponent))
     if type(example(base)) is type(example(exponent)) is int and not (type(base) is int and abs(base) <= 1):
         refuse("a power of Python's integers", "it may not fit 64 bits, so make its base a float")
-    return _finite(function(base, exponent), (base, exponent), "a power isn't a finite real number")
+    return weak(_finite(function(base, exponent), (base, exponent), "a power isn't a finite real number"))
 
 
 def _finite(result: Any, operands: Any, problem: str) -> Any:
@@ -101,7 +141,11 @@ def _conversion(kind: type) -> Callable[..., Any]:
         if x.ndim:
             raise TypeError("only 0-dimensional arrays can be converted to Python scalars")
         if kind is int and x.dtype.kind == "f":
-            x = checked(x, np.isfinite(x), "ValueError: cannot convert NaN or infinity to an integer")
+            x = checked(
+                x,
+                abs(x.astype(float)) < _LARGEST,
+                "ValueError: cannot convert NaN or infinity to an integer, nor over 64 bits",
+            )
         return weak(x, kind)
 
     return convert
