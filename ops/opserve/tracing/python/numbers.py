@@ -25,7 +25,7 @@ from opserve.tracing.trace import current_trace, following, refuse
 
 _KINDS = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 _DIVIDING = (np.divide, np.floor_divide, np.remainder, np.divmod)
-_GROWING = {
+_GROWING: dict[np.ufunc, Callable[..., Any]] = {
     np.add: operator.add,
     np.subtract: operator.sub,
     np.multiply: operator.mul,

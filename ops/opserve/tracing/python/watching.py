@@ -22,7 +22,7 @@ from opserve.tracing.python import (
     effects,
     slicing,  # noqa: F401 (it registers itself)
 )
-from opserve.tracing.python.captures import Captures, is_live
+from opserve.tracing.python.captures import Captures, is_live, promised
 from opserve.tracing.python.libraries import (
     converted,
     undrafted,
@@ -85,6 +85,9 @@ class Watching:
         if self._reads_live and is_live(array):
             self._captures.read_live(array)
             return StandIn(self._trace.add(live := Live(array), [], live.specs)[0], array.flags.c_contiguous)
+        if id(array) in promised:  # a copy for each trace would stay until the collector next runs
+            (view := array.view()).flags.writeable = False
+            return StandIn.of_array(view)
         return StandIn.of_array(array.copy("K"))
 
     def is_captured(self, value: Any) -> bool:
