@@ -89,7 +89,8 @@ class ByValue(Holder):
         return recording.outputs
 
     def _kept(self, inputs: Sequence[Array]) -> _Recording | None:
-        return next((x for x in reversed(recordings.get() or ()) if x.is_of(self._call.key, inputs)), None)
+        kept: list[_Recording] = recordings.get() or []
+        return next((x for x in reversed(kept) if x.is_of(self._call.key, inputs)), None)
 
     def _results(self, env: EnvArguments, function: Any, tensors: list[Any]) -> list[Any]:
         own = self._call.make_env()
