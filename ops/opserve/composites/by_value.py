@@ -89,7 +89,7 @@ class ByValue(Holder):
         return recording.outputs
 
     def _kept(self, inputs: Sequence[Array]) -> _Recording | None:
-        kept: list[_Recording] = recordings.get() or []
+        kept: Sequence[_Recording] = recordings.get() or ()
         return next((x for x in reversed(kept) if x.is_of(self._call.key, inputs)), None)
 
     def _results(self, env: EnvArguments, function: Any, tensors: list[Any]) -> list[Any]:
