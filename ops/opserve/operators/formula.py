@@ -16,7 +16,7 @@ from opserve.operators.base import DTypes, EnvArguments, Shapes
 from opserve.operators.batch import Batch, broadcasting
 from opserve.operators.call import Call
 from opserve.operators.own import OwnOperator
-from opserve.operators.shapes import broadcast
+from opserve.operators.shapes import broadcast_if_known
 
 MAX_NAMES = 32
 
@@ -62,8 +62,7 @@ class FormulaOperator(OwnOperator):
         return self.formula(env).arguments
 
     def infer_shape(self, env: EnvArguments, shapes: Shapes) -> tuple[Shapes, Shapes]:
-        known = [shape for shape in shapes if shape is not None]
-        return shapes, [broadcast(*known) if len(known) == len(shapes) else None]
+        return shapes, [broadcast_if_known(shapes)]
 
     def infer_type(self, env: EnvArguments, dtypes: DTypes) -> DTypes:
         known = [dtype for dtype in dtypes if dtype is not None]

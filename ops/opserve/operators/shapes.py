@@ -62,6 +62,11 @@ def broadcast(*shapes: Shape) -> Shape:
     return tuple(result)
 
 
+def broadcast_if_known(shapes: Sequence[Shape | None]) -> Shape | None:
+    known = [shape for shape in shapes if shape is not None]
+    return broadcast(*known) if len(known) == len(shapes) else None
+
+
 def _broadcast_dims(left: Dim, right: Dim) -> Dim | None:
     if left == right or right == 1:
         return left

@@ -17,7 +17,7 @@ from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Kwarg, read_number
 from opserve.operators.own import OwnOperator, Traits
 from opserve.operators.registry import registry
-from opserve.operators.shapes import broadcast
+from opserve.operators.shapes import broadcast_if_known
 from opserve.primitives.slopes import where
 from opserve.primitives.ufuncs import SPECIAL, UFUNCS, Ufunc
 
@@ -59,8 +59,7 @@ class Elementwise(OwnOperator):
         )
 
     def infer_shape(self, env: EnvArguments, shapes: Shapes) -> tuple[Shapes, Shapes]:
-        known = [shape for shape in shapes if shape is not None]
-        return shapes, [broadcast(*known) if len(known) == len(shapes) else None]
+        return shapes, [broadcast_if_known(shapes)]
 
     def infer_type(self, env: EnvArguments, dtypes: DTypes) -> DTypes:
         if any(dtype is None for dtype in dtypes):
