@@ -62,12 +62,15 @@ def test_the_openapi_description_suits_generators(server):
             assert schema["format"] in ("int64", "double")
         if sum(option != {"type": "null"} for option in schema.get("anyOf", ())) > 1:
             assert "title" in schema, schema
+            assert not {"integer", "number"} <= {option.get("type") for option in schema["anyOf"]}, schema
         return schema
 
     document = server.http.get("/openapi.json").json(object_hook=check)
     reply = document["components"]["schemas"]["OpOutputs"]
     assert reply["properties"]["outputs"]["items"] == {"$ref": "#/components/schemas/Tensor"}
     assert reply["additionalProperties"] is True
+    backward = document["components"]["schemas"]["OpBackward"]
+    assert [x for x in backward["properties"] if x in backward["required"]] == ["out_grads", "inputs"]
 
 
 @pytest.mark.sweep

@@ -143,7 +143,8 @@ class OpOutputs(Reply, Generic[T]):
     version: str | None = None
 
 
-class OpBackward(OpForward[T], Generic[T], kw_only=True):
+class OpBackward(OpForward[T], Generic[T]):
+    # Not `kw_only`, so that it precedes `inputs`: generated clients take the required fields by position.
     out_grads: list[T | None]
     outputs: list[T | None] | None = None
     wrt: list[str] | None = None

@@ -47,6 +47,9 @@ def _completed(schema: dict[str, Any]) -> dict[str, Any]:
     if "properties" in schema:  # unless told, generated clients refuse the fields that a later release adds
         schema.setdefault("additionalProperties", True)
     kinds = {option.get("type", "reference") for option in schema.get("anyOf", ())}
+    if kinds >= {"integer", "number"}:
+        # A number may be whole anyway, and generators take a union of all of JSON's types for no type at all.
+        schema["anyOf"] = [option for option in schema["anyOf"] if option.get("type") != "integer"]
     if kinds >= {"reference", "array"}:
         schema["title"] = "OptionalTensorValue" if "null" in kinds else "TensorValue"
     elif title := _TITLES.get(" ".join(sorted(kinds - {"null"}))):
