@@ -16,7 +16,7 @@ onnxruntime.disable_telemetry_events()
 
 def written(folder, text, opset=18, name="model.onnx", **initializers):
     """A file from ONNX's own text syntax."""
-    domains = '"example": 1, "local": 1'
+    domains = '"example": 1, "local": 1' + ', "com.microsoft": 1' * ("com.microsoft" in text)
     model = onnx.parser.parse_model(f'<ir_version: 10, opset_import: ["": {opset}, {domains}]> {text}')
     model.graph.initializer.extend(
         onnx.numpy_helper.from_array(np.asarray(x), n) for n, x in initializers.items()

@@ -5,8 +5,12 @@ import onnx
 import pytest
 
 import opserve
+from opserve.api.models import read_model
+from opserve.base.arrays import Array
+from opserve.dialects.mxnet.files.symbol import write_symbol
+from opserve.dialects.onnx.operators.operator import OnnxOperator
 from opserve.operators.registry import registry
-from tests.onnx.models import saved, written
+from tests.onnx.models import check, needing, runtimes, saved, written
 from tests.tracing.compare import assert_same
 
 X = np.float32([1, 2])
@@ -120,3 +124,76 @@ def test_through_a_server_that_gets_the_plugins_later(tmp_path_factory, start):
             "data"
         ] == [2, 4]
         assert "example::Scale" in [entry.name for entry in client.list_ops()]
+
+
+MICROSOFT = "g (float[N] x) => (float[N] y) { y = com.microsoft.FastGelu%s(x) }"
+GELU = np.float32([0.841192, 1.954598])
+
+
+def test_a_built_in_of_another_domain_is_run_and_saved_as_it_came(tmp_path):
+    graph = check(written(tmp_path, MICROSOFT % ""), x=X)
+    assert graph.outputs[0].node.op == "com.microsoft::FastGelu"
+    model = onnx.load(saved(needing(graph, 21), tmp_path))
+    assert (model.graph.node[0].domain, model.graph.node[0].op_type) == ("com.microsoft", "FastGelu")
+    assert {x.domain: x.version for x in model.opset_import}["com.microsoft"] == 1
+
+
+def test_only_a_plugin_of_its_full_name_takes_a_built_ins_nodes(tmp_path, define):
+    path = written(tmp_path, MICROSOFT % "")
+    stored = write_symbol(opserve.load(path))
+    define("FastGelu", lambda x: -x)
+    assert_same(run(path, x=X), [GELU])
+    with pytest.warns(UserWarning, match="shadows"):
+        define("com.microsoft::FastGelu", scale)
+    assert_same(run(saved(opserve.load(path), tmp_path), x=X), [2 * X])
+    assert_same([opserve.compile(read_model(stored))(x=X)], [GELU])
+
+
+def test_an_attribute_that_we_lack_is_refused_by_name(tmp_path, define):
+    path = written(tmp_path, MICROSOFT % "<by = 3.0>")
+    graph = read_model(write_symbol(opserve.load(path)))
+    assert graph.missing_ops == ["com.microsoft::FastGelu with the attribute by"]
+    assert onnx.load(saved(graph, tmp_path)).graph.node == onnx.load(path).graph.node
+    define("FastGelu", scale)
+    assert_same(run(path, x=X), [3 * X])
+
+
+@pytest.mark.parametrize("op_type", ["FastGelu", "com.microsoft::FastGelu"])
+def test_a_graph_that_was_stored_before_we_had_its_operator_runs(tmp_path, monkeypatch, op_type):
+    with monkeypatch.context() as earlier:
+        earlier.delitem(registry.builtins, "com.microsoft::FastGelu")
+        stored = write_symbol(opserve.load(written(tmp_path, MICROSOFT % "")))
+    stored["nodes"][1]["attrs"]["op_type"] = op_type
+    graph = read_model(stored)
+    assert_same([opserve.compile(graph)(x=X)], [GELU])
+    assert_same(runtimes(saved(graph, tmp_path), {"x": X}), [GELU])
+
+
+def test_lists_and_tensors_of_any_size_are_stored_and_saved_as_they_came(tmp_path, monkeypatch):
+    def lookup(
+        x,
+        *,
+        many: Array,
+        table: Array,
+        words: Array,
+        none: Array | None = None,
+        few: tuple[str, ...],
+        no: tuple[float, ...],
+    ):
+        return x * many[-1] + table.sum() + len(words[1]) + none.size + len(few)
+
+    monkeypatch.setitem(registry.builtins, "example::Look", OnnxOperator(lookup, "example::Look", {}))
+    model = onnx.load(written(tmp_path, "g (float[2] x) => (float[2] y) { y = example.Look(x) }"))
+    attributes = [
+        onnx.helper.make_attribute("many", [np.inf, *np.arange(300_001.0)]),
+        onnx.helper.make_attribute("table", onnx.numpy_helper.from_array(np.eye(3))),
+        onnx.helper.make_attribute("words", ["a, b", "é'"]),
+        onnx.helper.make_attribute("none", [], attr_type=onnx.AttributeProto.FLOATS),
+        onnx.helper.make_attribute("few", ["a, b"]),
+        onnx.helper.make_attribute("no", [], attr_type=onnx.AttributeProto.FLOATS),
+    ]
+    model.graph.node[0].attribute.extend(attributes)
+    onnx.save(model, tmp_path / "model.onnx")
+    graph = read_model(write_symbol(opserve.load(tmp_path / "model.onnx")))
+    assert_same([opserve.compile(graph)(x=X)], [300_000 * X + 6])
+    assert list(onnx.load(saved(graph, tmp_path)).graph.node[0].attribute) == attributes

@@ -3,6 +3,7 @@
 import json
 import os
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -110,6 +111,11 @@ def read_model(
     states = [name.removeprefix("aux:") for name in named if name.startswith("aux:")]
     found = {name[4:] if name[:4] in ("arg:", "aux:") else name: array for name, array in named.items()}
     attach_parameters(graph, {**found, **(args or {}), **(aux or {})}, [*states, *(aux or ())])
+    if "model" in graph.metadata and graph.missing_ops:
+        with suppress(ImportError):  # the light install has no ONNX
+            from opserve.dialects.onnx.files.reviving import revive
+
+            revive(graph)
     return graph
 
 

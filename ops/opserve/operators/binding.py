@@ -164,7 +164,7 @@ class Binding:
         if self.texts:
             dtypes = [STRING if at in self.texts and x is not None else x for at, x in enumerate(dtypes)]
         has_text = any(map(is_text, dtypes))
-        if has_text and self.trusted:
+        if has_text and self.trusted and not self.own.takes_text:
             raise refusal_of_text(self.inputs, dtypes).at(self.operator.name)
         inputs, outputs = self.infer_shapes(shapes)
         derived = self.guard(self.own.infer_together, self.env, inputs, dtypes)

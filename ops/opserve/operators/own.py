@@ -43,6 +43,7 @@ class OwnOperator(Operator):
 
     trusted = False  # our own code: its exceptions blame the input, and it leaves its inputs alone
     backward_follows_forward = False  # whether backward must see the states as forward left them
+    takes_text = False  # unless it says so, our own code is for numbers
     traits = NO_TRAITS
     # If what it does hangs on more than its kwargs and inputs: gives a value that changes whenever that does.
     generation: Callable[[], Hashable] | None = None

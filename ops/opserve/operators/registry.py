@@ -67,7 +67,8 @@ class Registry:
 
     def add_plugin(self, operator: Operator, source: Any) -> None:
         _check_options(operator)
-        if "::" in str(operator.name) and operator.name.replace("ai.onnx::", "onnx::") in self.builtins:
+        standard = str(operator.name).replace("ai.onnx::", "onnx::")
+        if standard.startswith("onnx::") and standard in self.builtins:
             raise TypeError(f"{operator.name!r} can't name a plugin: opserve implements that operator itself")
         self._origins.claim(operator.name, source)
         if operator.name in self.builtins:
@@ -78,10 +79,10 @@ class Registry:
         self.plugins[operator.name] = operator
 
     def custom(self, name: str) -> Operator | None:
-        """What `Custom(op_type=name)` stands for. DOMAIN::TYPE falls back on TYPE."""
+        """What `Custom(op_type=name)` stands for. DOMAIN::TYPE falls back on TYPE, unless it is built in."""
         if "::" not in name:
             return self.plugins.get(name) or self.formulas.get(name)
-        return None if name in self.builtins else self.for_node(*name.rsplit("::", 1))
+        return self.plugins.get(name) if name in self.builtins else self.for_node(*name.rsplit("::", 1))
 
     def for_node(self, domain: str, op_type: str) -> Operator | None:
         """The plugin or formula for an ONNX node that isn't built in."""

@@ -106,7 +106,7 @@ class _Reader:
         else:
             inputs = [self.value(source, f"node {excerpt(entry.name)}") for source in entry.inputs]
             op = entry.op
-            if registry.is_taken_over(op):
+            if registry.is_taken_over(op) and "::" not in op:  # an ONNX node keeps what it was read as
                 op, kwargs = "Custom", {"op_type": op, **kwargs}
             elif self.is_numpy:
                 op, kwargs = numpy_shapes.respelled(op, kwargs)

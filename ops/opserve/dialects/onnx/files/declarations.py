@@ -93,6 +93,12 @@ def as_declared(variable: Node, default: Any) -> Spec:
     return Spec(shape if holds else default.shape, default.dtype)
 
 
+def container_type(value: Value) -> Any:
+    """What its file declared of a value that isn't a tensor there, as ZipMap's isn't. Else None."""
+    infos = output_types(value.node, [x.name for x in value.node.outputs])
+    return next((x for x in infos if x.name == value.name and not x.type.HasField("tensor_type")), None)
+
+
 def output_types(node: Node, names: Sequence[str]) -> list[Any]:
     """What its file declared of its outputs, less their sizes, since it may have other inputs now."""
     declared = from_text(onnx.GraphProto, node.attrs.get(OUTPUT_TYPES, "")).output

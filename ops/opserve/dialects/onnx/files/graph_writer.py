@@ -14,6 +14,7 @@ from opserve.dialects.onnx.files import rules  # noqa: F401
 from opserve.dialects.onnx.files.declarations import (
     Aliases,
     as_declared,
+    container_type,
     infer_for_file,
     output_types,
     rank_only,
@@ -55,7 +56,7 @@ class File:
     """What a model's graph and its subgraphs share."""
 
     def __init__(self, imports: Mapping[str, int], versions: Mapping[str, int], is_small: bool) -> None:
-        self.imports, self.versions = imports, versions  # of each domain: as read, and as written
+        self.imports, self.versions = imports, dict(versions)  # of each domain: as read, and as written
         self.opset = versions[""]
         self.is_small = is_small  # if not, Constant nodes become initializers, which can be external data
         self.initializers: dict[str, Any] = {}  # arrays, or tensors of a type that we lack
@@ -143,7 +144,7 @@ class GraphWriter:
             if name in seen or self._is_passed_on(value):  # ONNX asks for a node of its own
                 name = self._add("Identity", [name], [self.file.unique(name)]).output[0]
             seen.add(name)
-            declared = self.declared["outputs"].get(value.name)
+            declared = self.declared["outputs"].get(value.name) or container_type(value)
             result.output.append(
                 value_info(name, self.file.aliases.as_named(specs.get(value, _UNKNOWN)), declared)
             )
@@ -201,6 +202,9 @@ class GraphWriter:
             return None
         draft = draft_of(call, stated, inputs)
         draft.known = known
+        if draft.domain:
+            old, new = call.kwargs["opset"], self.file.versions.setdefault(draft.domain, call.kwargs["opset"])
+            return draft if is_same_between(draft.op_type, old, new, draft.domain) else None
         if self.file.opset < LOWEST_OPSET:  # which is chosen only where every node stands as it is
             return draft
         try:
@@ -226,6 +230,7 @@ class GraphWriter:
                 symbols = [*map(self.inferred.symbol, node.inputs)] if node.subgraphs and self.known else []
                 self._write_subgraphs(draft, node.call, inputs, symbols)
                 self._write_draft(node.name, draft, outputs)
+                self.types += [x for x in output_types(node, outputs) if x.name and draft.domain]
             elif is_plugin(node.call):
                 self._write_plugin(node.name, node.call, node.stated, inputs, outputs)
             else:
@@ -365,9 +370,13 @@ class GraphWriter:
             else:
                 inputs.append(source if isinstance(source, str) else self._name_of(Trace().constant(source)))
         # Some runtimes have an operator in earlier sets than the standard does.
-        schema = schema_of(draft.op_type, self.file.opset) or schema_of(draft.op_type, NEWEST_OPSET)
-        kinds = {key: x.type for key, x in schema.attributes.items()}
-        self._add(draft.op_type, inputs, outputs, name).attribute.extend(
+        schemas = (
+            schema_of(draft.op_type, x, draft.domain)
+            for x in (self.file.versions[draft.domain], NEWEST_OPSET)
+        )
+        schema = next(filter(None, schemas), None)
+        kinds = {key: x.type for key, x in schema.attributes.items()} if schema else {}
+        self._add(draft.op_type, inputs, outputs, name, draft.domain).attribute.extend(
             attribute_message(key, value, kinds.get(key)) for key, value in draft.attributes.items()
         )
 

@@ -6,15 +6,16 @@ from typing import Any
 import numpy as np
 import onnx
 
-from opserve.base.arrays import BYTES, is_text
-from opserve.base.errors import InvalidGraph
+from opserve.base.arrays import BYTES, STRING, is_text
 from opserve.base.specs import Spec
 from opserve.dialects.onnx.files.tensors import BYTES_DENOTATION, from_text
 from opserve.dialects.onnx.files.versions import Draft
 from opserve.dialects.onnx.operators.operator import ELEMENT_NUMBERS, STRUCTURE, OnnxOperator
+from opserve.dialects.onnx.operators.tables import Table
 from opserve.operators.call import Call
 from opserve.operators.kwargs import to_native, to_text
 
+_LIST_KINDS = {"f": onnx.AttributeProto.FLOATS, "T": onnx.AttributeProto.STRINGS}
 _NOT_ATTRIBUTES = {kwarg.name for kwarg in STRUCTURE}
 
 
@@ -31,6 +32,10 @@ def attributes_of(call: Call, stated: Sequence[str] = ()) -> dict[str, Any]:
         return kwargs
     if call.own.op_type == "ConstantOfShape":
         return {"value": onnx.numpy_helper.from_array(np.array([call.kwargs["value"]], call.kwargs["dtype"]))}
+    for kwarg in call.own.list_kwargs() if call.own.domain else ():  # no schema may give a list its type
+        if kwargs.get(kwarg.name) == ():
+            dtype = STRING if "[str" in kwarg.type else "float32" if "[float" in kwarg.type else "int64"
+            kwargs[kwarg.name] = Table(np.zeros(0, dtype), is_list=True)
     return {name: value for name, value in kwargs.items() if name not in _NOT_ATTRIBUTES}
 
 
@@ -40,11 +45,19 @@ def draft_of(call: Call, stated: Sequence[str], inputs: Sequence[str]) -> Draft:
     own = list(inputs[: len(inputs) - len(call.kwargs["captures"])])
     for place in sorted(call.kwargs["absent"]):
         own.insert(place, "")
-    return Draft(call.own.op_type, own, attributes_of(call, stated), call.kwargs["output_count"])
+    attributes = attributes_of(call, stated)
+    return Draft(call.own.op_type, own, attributes, call.kwargs["output_count"], domain=call.own.domain)
 
 
 def attribute_message(name: str, value: Any, kind: Any = None) -> Any:
     """`kind` is the type that ONNX's schema gives it. A plugin's kwarg has that of its value."""
+    if isinstance(value, Table) and value.is_list:
+        kind = (
+            _LIST_KINDS.get(value.array.dtype.kind, onnx.AttributeProto.INTS) if kind is None else int(kind)
+        )
+        return onnx.helper.make_attribute(name, value.array.tolist(), attr_type=kind)
+    if isinstance(value, Table):
+        value = tensor_message("", value.array)
     if kind is not None and int(kind) == onnx.AttributeProto.TYPE_PROTO:
         value = from_text(onnx.TypeProto, value)
     value = value if hasattr(value, "SerializeToString") else to_native(value)
@@ -62,7 +75,10 @@ def tensor_message(name: str, content: Any) -> Any:
         content.name = name
         return content
     if is_text(content.dtype):
-        raise InvalidGraph(f"the parameter {name!r} is text, which can't be written as ONNX")
+        items = [x.encode() if content.dtype == STRING else x for x in content.ravel().tolist()]
+        return onnx.TensorProto(
+            name=name, data_type=onnx.TensorProto.STRING, dims=content.shape, string_data=items
+        )
     return onnx.numpy_helper.from_array(np.asarray(content), name)
 
 

@@ -8,9 +8,10 @@ import onnx
 
 from opserve.base.arrays import Array
 from opserve.base.errors import InvalidGraph, excerpt
+from opserve.dialects.onnx.files.attributes import attribute_value
 from opserve.dialects.onnx.files.functions import domain_of
 from opserve.dialects.onnx.files.messages import attribute_message, attributes_of
-from opserve.dialects.onnx.files.reading import OPSETS, ORIGINAL, attribute_value
+from opserve.dialects.onnx.files.reading import OPSETS, ORIGINAL
 from opserve.dialects.onnx.files.scopes import all_nodes, reads, renamed
 from opserve.dialects.onnx.files.tensors import from_text, is_external, tensors_in, uploaded
 from opserve.graph.nodes import Node
@@ -73,12 +74,16 @@ def rewired(original: Any, inputs: Sequence[str], outputs: Sequence[str], fresh:
     return node
 
 
-def operators_in(node: Node, imports: Mapping[str, int]) -> Iterator[tuple[str, str, int]]:
-    """The domain, type and version of its own and its subgraphs' nodes. `imports` are the model's."""
+def versions_of(node: Node, imports: Mapping[str, int]) -> dict[str, int]:
     try:
-        versions = {**imports, **msgspec.json.decode(node.attrs.get(OPSETS, "{}"), type=dict[str, int])}
+        return {**imports, **msgspec.json.decode(node.attrs.get(OPSETS, "{}"), type=dict[str, int])}
     except msgspec.MsgspecError:
         raise InvalidGraph(f"{node.place}: its {OPSETS} is damaged: {excerpt(node.attrs[OPSETS])}") from None
+
+
+def operators_in(node: Node, imports: Mapping[str, int]) -> Iterator[tuple[str, str, int]]:
+    """The domain, type and version of its own and its subgraphs' nodes. `imports` are the model's."""
+    versions = versions_of(node, imports)
     for part in all_nodes([from_text(onnx.NodeProto, node.attrs[ORIGINAL])]):
         if part.op_type and domain_of(part) in versions:
             yield domain_of(part), part.op_type, versions[domain_of(part)]

@@ -4,14 +4,22 @@ import copy
 import functools
 import graphlib
 import json
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 import onnx
 
 from opserve.base.arrays import BYTES, STRING, Array, shown
-from opserve.base.errors import InvalidGraph, InvalidInput, excerpt
+from opserve.base.errors import InvalidGraph, InvalidInput, MissingOp, excerpt
+from opserve.dialects.onnx.files.attributes import (
+    attribute_value,
+    built_in,
+    kwargs_for,
+    plain_value,
+    structure_of,
+    trimmed,
+)
 from opserve.dialects.onnx.files.functions import domain_of, imports_of, inline_functions, take_version
 from opserve.dialects.onnx.files.parsing import parsed, require_utf8
 from opserve.dialects.onnx.files.scopes import all_nodes, reads
@@ -21,6 +29,7 @@ from opserve.dialects.onnx.files.tensors import (
     as_text,
     dims_of,
     embed,
+    holds_strings,
     read_sparse,
     read_tensor,
     take_bytes,
@@ -28,12 +37,18 @@ from opserve.dialects.onnx.files.tensors import (
     type_name,
 )
 from opserve.dialects.onnx.files.versions import is_same_between
-from opserve.dialects.onnx.operators.operator import ELEMENT_TYPES, NEWEST_OPSET, OLDEST_OPSET, PREFIX
+from opserve.dialects.onnx.operators.operator import (
+    ELEMENT_TYPES,
+    NEWEST_OPSET,
+    OLDEST_OPSET,
+    PREFIX,
+    OnnxOperator,
+)
 from opserve.graph.containers import CONTAINER
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import DIMS, DTYPE, ONNX_INPUT, VARIABLE, WAS_CONSTANT, Node, Value, name_key
 from opserve.graph.parameters import attach_parameters
-from opserve.operators.kwargs import to_native, to_text
+from opserve.operators.kwargs import to_text
 from opserve.operators.registry import registry
 
 PLUGIN_DOMAIN = "opserve"  # of a plugin whose name has none
@@ -110,9 +125,11 @@ class _Scope:
         self.captured: dict[Value, Value] = {}  # the outer scope's values, and our variables for them
         self.spellings: dict[str, str] = {}
         self.types: dict[str, Any] = {}
+        self.numbers: set[str] = set()  # the values that an operator reads which takes no text
 
     def read(self, proto: Any) -> Graph:
         self.types = {info.name: info for info in (*proto.value_info, *proto.output)}
+        self.numbers = {name for node in proto.node if _refuses_text(node) for name in reads(node)}
         tensors = [(x, None) for x in proto.initializer] + [(x.values, x) for x in proto.sparse_initializer]
         named = *proto.input, *(tensor for tensor, _ in tensors)
         for name in *(x.name for x in named), *(x for node in proto.node for x in node.output):
@@ -123,10 +140,8 @@ class _Scope:
         for info in proto.input if self.outer is None else ():
             if info.name in self.values:
                 self.make_default(self.values[info.name].node, info)
-        numeric = (x for x in proto.node if _is_built_in(x) and x.op_type not in ("Shape", "Size"))
-        numbers = {name for node in numeric for name in reads(node)}
         for info in inputs:
-            self.add_input(info, may_be_text=info.name not in numbers)
+            self.add_input(info)
         for node in _in_order(proto.node):
             self.add_node(node)
         self.graph.outputs = [self.value(info.name) for info in proto.output]
@@ -179,7 +194,8 @@ class _Scope:
         return node.outputs[0]
 
     def add_tensor(self, name: str, tensor: Any, sparse: Any = None, **attrs: str) -> None:
-        if tensor.data_type not in ELEMENT_TYPES:
+        is_text = name not in self.numbers and sparse is None and holds_strings(tensor)
+        if tensor.data_type not in ELEMENT_TYPES and not is_text:
             self.define(name, value := self.foreign_tensor(name, tensor, sparse))
             value.node.attrs |= attrs if self.outer is None else {}
             return
@@ -197,13 +213,12 @@ class _Scope:
         if (dims := dims_of(tensor_type, self.spellings)) is not None:
             variable.attrs[DIMS] = to_text(dims)
 
-    def add_input(self, info: Any, may_be_text: bool) -> None:
-        """Declare a graph input. `may_be_text` is false if a standard operator reads its values."""
+    def add_input(self, info: Any) -> None:
         kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
         if kind == "optional_type":  # callers always supply it
             tensor = info.type.optional_type.elem_type.tensor_type
         dtype = ELEMENT_TYPES.get(tensor.elem_type)
-        if may_be_text and tensor.elem_type == onnx.TensorProto.STRING:
+        if info.name not in self.numbers and tensor.elem_type == onnx.TensorProto.STRING:
             dtype = BYTES if info.type.denotation == BYTES_DENOTATION else STRING
         if self.outer is None and dtype is None:
             described = (
@@ -222,17 +237,19 @@ class _Scope:
         opset, op = take_version(proto, self.imports), PREFIX + proto.op_type
         if any(x.ref_attr_name for x in proto.attribute):
             raise InvalidGraph(f"node {excerpt(proto.name)} refers to a function's attribute, and is in none")
-        if domain_of(proto):
+        if domain_of(proto) and (operator := built_in(proto)):
+            self.add_of_domain(proto, operator, opset)
+        elif domain_of(proto):
             self.add_custom(proto, opset)
         elif opset is None:
             raise InvalidGraph(
                 f"the model uses {excerpt(proto.op_type)}, and imports no standard operator set"
             )
-        elif not _is_readable(proto.op_type, opset):
+        elif not is_readable(proto.op_type, opset):
             self.add_foreign(proto, f"{op} of operator set {opset}", opset)
         elif proto.op_type == "Constant":
             self.add_constant(proto, opset)
-        elif _is_built_in(proto):
+        elif built_in(proto):
             self.add_standard(proto, op, opset)
         else:
             self.add_custom(proto, opset)
@@ -245,7 +262,7 @@ class _Scope:
             self.add_tensor(name, attribute.t, **attrs)
         elif attribute.HasField("sparse_tensor"):
             self.add_tensor(name, attribute.sparse_tensor.values, attribute.sparse_tensor, **attrs)
-        elif attribute.name in _CONSTANT_DTYPES and _is_numeric(value := _plain_value(attribute)):
+        elif attribute.name in _CONSTANT_DTYPES and _is_numeric(value := plain_value(attribute)):
             self.define(name, self.parameter(name, np.array(value, _CONSTANT_DTYPES[attribute.name]), attrs))
         else:
             self.add_foreign(proto, f"{PREFIX}Constant of string", opset)
@@ -259,7 +276,7 @@ class _Scope:
                 scopes.append(scope := _Scope(self.imports, self.external, self))
                 kwargs[attribute.name] = scope.read(attribute.g)
             elif not attribute.HasField("t"):
-                kwargs[attribute.name] = _plain_value(attribute)
+                kwargs[attribute.name] = plain_value(attribute)
             elif attribute.t.data_type not in ELEMENT_TYPES:
                 self.add_foreign(proto, f"{op} of {type_name(attribute.t.data_type)}", opset)
                 return
@@ -274,17 +291,27 @@ class _Scope:
                 if outer not in captured:
                     captured[outer] = _free_in_all(outer.name, scopes, captured.values())
                 variable.node.name = captured[outer]
-        names, outputs = _trimmed(proto.input), _trimmed(proto.output)
-        kwargs |= {"opset": opset, "output_count": len(outputs), "captures": tuple(captured.values())}
-        kwargs["absent"] = tuple(place for place, name in enumerate(names) if not name)
-        self.place(proto, op, kwargs, [*map(self.value, filter(None, names)), *captured])
+        kwargs |= structure_of(proto, opset) | {"captures": tuple(captured.values())}
+        self.place(proto, op, kwargs, [*map(self.value, filter(None, proto.input)), *captured])
+
+    def add_of_domain(self, proto: Any, operator: OnnxOperator, opset: int | None) -> None:
+        """Other domains gain attributes within a version, so one that we lack is no fault of the file's."""
+        try:
+            kwargs = kwargs_for(operator, proto, opset or 1, self.external)
+        except MissingOp as form:
+            if registry.for_node(operator.domain, operator.op_type):
+                self.add_custom(proto, opset)
+            else:
+                self.add_foreign(proto, str(form), opset)
+        else:
+            self.keep_types(self.place(proto, operator.name, kwargs, [*map(self.value, reads(proto))]))
 
     def add_custom(self, proto: Any, opset: int | None) -> None:
         """A node that a plugin may run, now or wherever the graph is stored."""
         domain = domain_of(proto) or PREFIX.removesuffix("::")
         plugin = registry.for_node(domain, proto.op_type)
         name = proto.op_type if domain == PLUGIN_DOMAIN else f"{domain}::{proto.op_type}"
-        if "" not in _trimmed(proto.input):
+        if "" not in trimmed(proto.input):
             kwargs = {x.name: attribute_value(x, self.external) for x in proto.attribute}
             self.add_foreign(proto, "Custom", opset, kwargs | {"op_type": plugin.name if plugin else name})
         elif plugin:
@@ -298,7 +325,7 @@ class _Scope:
         self, proto: Any, op: str, opset: int | None, kwargs: dict[str, Any] | None = None
     ) -> Node:
         if kwargs is None:
-            kwargs = {x.name: value for x in proto.attribute if (value := _plain_value(x)) is not None}
+            kwargs = {x.name: value for x in proto.attribute if (value := plain_value(x)) is not None}
         node = self.place(proto, op, kwargs, [*map(self.value, reads(proto))])
         self.keep(node, proto, opset)
         return node
@@ -320,7 +347,7 @@ class _Scope:
     def place(self, proto: Any, op: str, kwargs: dict[str, Any], inputs: list[Value]) -> Node:
         name, outputs = (
             proto.name or self.graph.unique_name(proto.op_type or "input", True),
-            _trimmed(proto.output),
+            trimmed(proto.output),
         )
         try:
             node = self.graph.append_node(name, op, kwargs, inputs)
@@ -346,45 +373,16 @@ def _free_in_all(name: str, scopes: Sequence[_Scope], taken: Iterable[str]) -> s
     return name
 
 
-def _is_built_in(proto: Any) -> bool:
-    return not domain_of(proto) and PREFIX + proto.op_type in registry.builtins
+def _refuses_text(proto: Any) -> bool:
+    operator = built_in(proto)
+    return operator is not None and not operator.takes_text and operator.op_type not in ("Shape", "Size")
 
 
-def _is_readable(op_type: str, opset: int) -> bool:
+def is_readable(op_type: str, opset: int) -> bool:
     """Whether the operator is, in that operator set, one of the versions that we read."""
     nearest = min(max(opset, OLDEST_OPSET), NEWEST_OPSET)
     return is_same_between(op_type, max(opset, nearest), min(opset, nearest))
 
 
-def _trimmed(names: Sequence[str]) -> list[str]:
-    kept = list(names)
-    while kept and not kept[-1]:
-        kept.pop()
-    return kept
-
-
 def _is_numeric(value: Any) -> bool:
     return all(isinstance(x, int | float) for x in (value if isinstance(value, tuple) else [value]))
-
-
-def attribute_value(attribute: Any, external: ExternalData) -> Any:
-    """What a plugin gets. Of a graph or the like, it learns only that the node has one."""
-    if attribute.HasField("t") and attribute.t.data_type in ELEMENT_TYPES:
-        return to_native(read_tensor(attribute.t, external).tolist())
-    value = _plain_value(attribute)
-    return onnx.AttributeProto.AttributeType.Name(attribute.type) if value is None else value
-
-
-def _plain_value(attribute: Any) -> Any:
-    """Numbers and text. None for anything else."""
-    kinds = onnx.AttributeProto
-    values: dict[int, Callable[[], Any]] = {
-        kinds.FLOAT: lambda: attribute.f,
-        kinds.INT: lambda: attribute.i,
-        kinds.STRING: lambda: attribute.s.decode(errors="replace"),
-        kinds.FLOATS: lambda: tuple(attribute.floats),
-        kinds.INTS: lambda: tuple(max(x, 1 - 2**63) for x in attribute.ints),
-        kinds.STRINGS: lambda: tuple(x.decode(errors="replace") for x in attribute.strings),
-        kinds.TYPE_PROTO: lambda: as_text(attribute.tp),
-    }
-    return values[attribute.type]() if attribute.type in values else None

@@ -13,14 +13,16 @@ import numpy as np
 import onnx
 from google.protobuf.message import DecodeError
 
-from opserve.base.arrays import Array, read_only
+from opserve.base.arrays import STRING, Array, read_only
 from opserve.base.bare import checked_shape
-from opserve.base.errors import InvalidGraph, excerpt
+from opserve.base.errors import InvalidGraph, InvalidInput, excerpt
 from opserve.base.limits import limits
+from opserve.base.text import from_items
 from opserve.dialects.onnx.files.scopes import all_nodes, subgraphs_of
 from opserve.dialects.onnx.operators.operator import ELEMENT_TYPES
 
 ExternalData: TypeAlias = Callable[[str], Any]  # from a location to that file's bytes
+READABLE_TYPES = ELEMENT_TYPES | {onnx.TensorProto.STRING: STRING}
 LFS_POINTER = b"version https://git-lfs"
 BYTES_DENOTATION = "BYTES"  # ONNX has one type for all text, and this marks an input that isn't UTF-8
 
@@ -67,17 +69,25 @@ def uploaded(files: Mapping[str, bytes]) -> ExternalData:
 
 def read_tensor(tensor: Any, external: ExternalData) -> Array:
     """Its element type must be one of ours."""
-    what, dtype = f"the tensor {excerpt(tensor.name)}", ELEMENT_TYPES[tensor.data_type]
+    what, dtype = f"the tensor {excerpt(tensor.name)}", READABLE_TYPES[tensor.data_type]
     if min(tensor.dims, default=0) < 0:
         raise InvalidGraph(f"{what} has a negative size")
     shape = checked_shape(list(tensor.dims))
     try:
+        if dtype == STRING:
+            return read_only(from_items([x.decode() for x in tensor.string_data], STRING, shape))
         if not is_external(tensor):
             return read_only(np.require(onnx.numpy_helper.to_array(tensor), dtype, "A"))
         data = external_bytes(tensor, external, math.prod(shape) * dtype.itemsize)
         return read_only(np.require(data.view(dtype), None, "A").reshape(shape))
-    except (ValueError, TypeError, OverflowError) as error:
+    except (ValueError, TypeError, OverflowError, InvalidInput) as error:
         raise InvalidGraph(f"{what} is damaged: {error}") from None
+
+
+def holds_strings(tensor: Any) -> bool:
+    """ONNX's strings may be any bytes, and ours are UTF-8."""
+    is_utf8 = all(x.decode(errors="replace").encode() == x for x in tensor.string_data)
+    return bool(tensor.data_type == onnx.TensorProto.STRING and is_utf8)
 
 
 def is_external(tensor: Any) -> bool:

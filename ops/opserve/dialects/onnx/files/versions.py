@@ -25,6 +25,7 @@ class Draft:
     attributes: dict[str, Any] = field(default_factory=dict)
     output_count: int = 1
     known: Callable[[int], Any] = lambda place: Spec(None, None)  # an input's array if constant, or its spec
+    domain: str = ""
 
     def put(self, place: int, value: Any) -> None:
         """Unless it has that input, which wins over an attribute."""
@@ -187,7 +188,7 @@ def is_same_between(op_type: str, old: int, new: int, domain: str = "") -> bool:
 
 def is_spelled_for(node: Draft, opset: int) -> bool:
     """False if the standard has retired the operator, or lacks one of these attributes."""
-    schema = schema_of(node.op_type, opset)
+    schema = schema_of(node.op_type, opset, node.domain)
     return schema is None or (not schema.deprecated and node.attributes.keys() <= schema.attributes.keys())
 
 

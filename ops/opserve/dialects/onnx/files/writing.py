@@ -119,12 +119,12 @@ def _versions(graph: Graph, imports: Mapping[str, int]) -> dict[str, int]:
         for x in ours
         if isinstance(x.bind().own, OnnxOperator)
     ]
-    used += [("", draft.op_type, opset) for draft, opset in drafts]
+    used += [(draft.domain, draft.op_type, opset) for draft, opset in drafts]
     latest = {domain: version for domain, _, version in sorted(used, key=lambda operator: operator[2])}
     usual = imports.get("", latest.get("", LOWEST_OPSET))
     stays = (
         len(drafts) == len(ours)
-        and all(is_spelled_for(draft, usual) for draft, _ in drafts)
+        and all(is_spelled_for(draft, usual) for draft, _ in drafts if not draft.domain)
         and all(is_same_between(op_type, version, usual) for domain, op_type, version in used if not domain)
     )
     return {**imports, **latest, "": usual if stays else max(usual, LOWEST_OPSET, latest.get("", 0))}

@@ -7,15 +7,16 @@ from typing import Any, NoReturn, TypedDict, TypeVar, Unpack
 
 import numpy as np
 
-from opserve.base.arrays import DType
+from opserve.base.arrays import Array, DType
 from opserve.base.errors import InvalidGraph, InvalidInput, MissingOp, OpserveError
 from opserve.base.limits import limits
 from opserve.composites.base import Composite
 from opserve.composites.subgraphs import draws, numbered_outputs
+from opserve.dialects.onnx.operators.tables import Table
 from opserve.graph.graph import Graph
 from opserve.operators.base import EnvArguments
 from opserve.operators.function import as_list
-from opserve.operators.kwargs import Count, Kwarg, Positive
+from opserve.operators.kwargs import REQUIRED, Count, Kwarg, Positive
 from opserve.operators.own import NO_TRAITS, Traits
 from opserve.operators.registry import registry
 from opserve.operators.resources import Random
@@ -46,6 +47,7 @@ STRUCTURE = [
     Kwarg.of("absent", tuple[Count, ...], ()),  # the positions of optional inputs that are left out
     Kwarg.of("captures", tuple[str, ...], ()),  # what its subgraphs call its last inputs, of the outer scope
 ]
+TABLE = "array"  # the type of an attribute that is annotated `Array`
 _OFFERED = ("opset", "output_count", "scope", "rng")
 
 
@@ -55,14 +57,25 @@ class Options(TypedDict, total=False):
     own_dtype: bool  # otherwise the first output is cast to the first input's dtype
     random_when: Callable[[Mapping[str, Any]], bool]  # of the kwargs; by default, if it takes `rng`
     traits: Traits
+    takes_text: bool  # whether an input may be strings
     # From the kwargs and the inputs' kinds, where an output may be a sequence or an optional.
     containers: Callable[[Mapping[str, Any], Sequence[str]], Sequence[str]]
+
+
+def _attribute(name: str, annotation: Any, default: Any) -> Kwarg:
+    if annotation not in (Array, Array | None):
+        return Kwarg.of(name, annotation, default)
+
+    def read(value: Any) -> Table | None:
+        return None if value is None and default is None else Table.read(value)
+
+    return Kwarg(name, TABLE, default if default is REQUIRED else read(default), read)
 
 
 def _attributes_of(function_or_group: Any) -> list[Kwarg]:
     hints = annotations(function_or_group)
     return [
-        Kwarg.of(name, hints[name], x.default)
+        _attribute(name, hints[name], x.default)
         for name, x in inspect.signature(function_or_group).parameters.items()
         if x.kind == x.KEYWORD_ONLY and name not in _OFFERED and not is_dataclass(hints[name])
     ]
@@ -74,12 +87,16 @@ class OnnxOperator(Composite):
     Attributes that several operators share come as one parameter, whose annotation is a dataclass of them.
     It may also ask for `opset`, if its meaning has changed between versions; `output_count`; `scope`, the
     values that its subgraphs capture, by name; and `rng`. It may return more outputs than the node has.
+    An attribute that is annotated `Array` is a tensor or a list of any size, and comes as a NumPy array.
     """
 
     trusted = True
 
-    def __init__(self, function: Callable[..., Any], op_type: str, options: Options) -> None:
-        self.name, self.op_type, self.__doc__ = PREFIX + op_type, op_type, f"ONNX's {op_type}."
+    def __init__(self, function: Callable[..., Any], name: str, options: Options) -> None:
+        self.domain, _, self.op_type = name.rpartition("::")
+        self.name = name if self.domain else PREFIX + name
+        self.__doc__ = f"{self.domain or 'ONNX'}'s {self.op_type}."
+        self.takes_text = options.get("takes_text", False)
         self._function, self._options, self.traits = function, options, options.get("traits", NO_TRAITS)
         parameters = inspect.signature(function).parameters.values()
         self._inputs = [x.name for x in parameters if x.kind == x.POSITIONAL_OR_KEYWORD]
@@ -96,7 +113,7 @@ class OnnxOperator(Composite):
         return [*self._attributes, *self._former, *STRUCTURE]
 
     def count_inputs(self, kwargs: Mapping[str, Any], count: int) -> Mapping[str, Any]:
-        return {**kwargs, "input_count": count}
+        return ({"opset": 1} if self.domain else {}) | {**kwargs, "input_count": count}
 
     def _places(self, env: EnvArguments) -> list[int]:
         """Where each input that the node has stands among ONNX's."""
@@ -136,10 +153,11 @@ class OnnxOperator(Composite):
         former = {self._inputs.index(x.name): kwargs[x.name] for x in self._former}
         tensors = [given[place] if place in given else former.get(place) for place in range(count)]
         scope = dict(zip(kwargs["captures"], inputs[len(places) :], strict=True))
-        offered = {**kwargs, "scope": scope, "rng": Draws()}
+        offered = {name: x.array if isinstance(x, Table) else x for name, x in kwargs.items()}
+        offered |= {"scope": scope, "rng": Draws()}
         keywords = {name: offered[name] for name in self._singles}
         for name, group in self._groups.items():
-            keywords[name] = group(**{x.name: kwargs[x.name] for x in fields(group)})
+            keywords[name] = group(**{x.name: offered[x.name] for x in fields(group)})
         try:
             results = as_list(self._function(*tensors, **keywords))[: kwargs["output_count"]]
         except Untraceable as error:
@@ -158,7 +176,10 @@ class OnnxOperator(Composite):
 
 
 def onnx_op(*op_types: str, **options: Unpack[Options]) -> Callable[[F], F]:
-    """Register a function as one or more of ONNX's operators. It stays a function, for others to call."""
+    """Register a function as one or more of ONNX's operators. It stays a function, for others to call.
+
+    Outside the standard domain, a type is spelled DOMAIN::TYPE, and `opset` is that domain's version.
+    """
 
     def decorate(function: F) -> F:
         for op_type in op_types:
