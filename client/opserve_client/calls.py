@@ -222,7 +222,9 @@ class OperatorCall(Call):
                     outputs[place].astype(spec.dtype, copy=False) if place in receipt.reads else None
                     for place, spec in enumerate(receipt.outputs)
                 ]
-            found = self._send("backward", at, **fields).in_grads
+            found = (reply := self._send("backward", at, **fields)).in_grads
+            if reply.has_loss_layer:
+                raise self._loss_layer("an operator that it calls")
         grads = dict(zip(described.arguments, found, strict=False))
         # A flat function ignores its outputs' gradients too, but it reads nothing, and gives zeros.
         is_loss = reads and not reads.out_grads and (reads.inputs or reads.outputs or _any_nonzero(grads))

@@ -149,10 +149,24 @@ def test_mxnets_quantized_layers_pass_the_gradient_through_too():
     np.testing.assert_allclose(backward(np.ones_like(y))["x"][0], weight.sum(0) / 127, rtol=0.01)
 
 
-def test_codes_that_enter_a_branch_refuse_a_gradient(tmp_path):
-    branch = "b () => (float[2] z) { z = DequantizeLinear(q, s) }"
-    body = f"q = QuantizeLinear(x, s)  y = If<then_branch = {branch}, else_branch = {branch}>(c)"
-    path = written(tmp_path, f"g (float[2] x, bool c) => (y) {{ {body} }}", s=np.float32(0.5))
-    y, backward = opserve.compile(opserve.load(path)).vjp(x=[1, 2], c=True, wrt=["x"])
-    with pytest.raises(opserve.InvalidInput, match="dequantize them first"):
-        backward(y)
+_BRANCHES = "If<then_branch = {0}, else_branch = {0}>(c)".format
+_THROUGH_BODIES = {
+    "in": "q = QuantizeLinear(x, s)  y = " + _BRANCHES("b () => (float[2] z) { z = DequantizeLinear(q, s) }"),
+    "out": f"q = {_BRANCHES('b () => (uint8[2] z) { z = QuantizeLinear(x, s) }')}  y = DequantizeLinear(q, s)",
+    "carried": """first = QuantizeLinear(x, s)
+        q = Loop<body = b (int64 i, bool go, uint8[2] p) => (bool on, uint8[2] r) {
+            on = Identity(go)  z = DequantizeLinear(p, s)  r = QuantizeLinear(z, s) }>(n, c, first)
+        y = DequantizeLinear(q, s)""",
+    "stacked": """q = Loop<body = b (int64 i, bool go) => (bool on, uint8[2] r) {
+            on = Identity(go)  r = QuantizeLinear(x, s) }>(n, c)
+        z = DequantizeLinear(q, s)  y = ReduceMean<keepdims = 0>(z, axes)""",
+}
+
+
+@pytest.mark.parametrize("way", _THROUGH_BODIES)
+def test_a_gradient_follows_codes_through_a_body(tmp_path, way):
+    weights = {"s": np.float32(0.5), "n": np.array(40), "axes": np.array([0])}
+    path = written(tmp_path, f"g (float[2] x, bool c) => (y) {{ {_THROUGH_BODIES[way]} }}", **weights)
+    y, backward = opserve.compile(opserve.load(path)).vjp(x=[1.1, 2], c=True, wrt=["x"])
+    assert y.tolist() == [1, 2]
+    np.testing.assert_allclose(backward(np.float32([3, 4]))["x"], [3, 4], rtol=1e-5)

@@ -26,3 +26,8 @@ def opaque_cube(data):
 @opaque_cube.register_backward
 def _(grad, data):
     return grad * 3 * np.frombuffer(data.tobytes(), data.dtype).reshape(data.shape) ** 2
+
+
+@opserve.op(trace=True)
+def doubled_head(data):
+    return 2 * opserve.get_op("MakeLoss")(data)

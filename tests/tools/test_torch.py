@@ -355,6 +355,11 @@ def test_a_loss_layer_has_a_true_forward_mode_and_no_reverse_mode(remote, op):
     assert not func.jacrev(remote("BlockGrad"))(torch.ones(2)).any()
 
 
+def test_a_loss_layer_inside_a_traced_operator_is_refused(remote):
+    with pytest.raises(opserve.InvalidInput, match="is a loss layer"):
+        remote("doubled_head")(torch.ones(2, requires_grad=True)).sum().backward()
+
+
 @pytest.mark.parametrize(
     ("op", "kwargs"),
     [("SoftmaxOutput", {"out_grad": True}), ("LinearRegressionOutput", {}), ("softmax_loss", {})],

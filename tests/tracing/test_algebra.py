@@ -198,7 +198,7 @@ def test_einsum_avoids_the_outer_product():
 
 
 @pytest.mark.parametrize("build", [opserve.compile, on_stand_in_gpu])
-@pytest.mark.parametrize(("name", "problem"), [("inv", "singular"), ("cholesky", "positive definite")])
+@pytest.mark.parametrize(("name", "problem"), [("inv", "Singular"), ("cholesky", "positive definite")])
 def test_singular_matrices_are_invalid_input(build, name, problem):
     with pytest.raises(InvalidInput, match=problem):
         build(traced(lambda a: getattr(linalg, name)(a)))(x0=np.ones((2, 2)))

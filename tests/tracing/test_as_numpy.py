@@ -32,7 +32,7 @@ def assigned(x):
         (lambda x: np.histogram(x)[0], [1, INF, 2], "not finite"),
         (lambda x: np.histogram(x)[0], [1, NAN, 2], "not finite"),
         (lambda x: np.histogram(x, 4, (x[0], x[1]))[0], [2.0, 1, 1], "larger than min"),
-        (np.histogram_bin_edges, [1, 1, 1 + 3e-16], "too many bins"),
+        (np.histogram_bin_edges, [1, 1, 1 + 3e-16], "Too many bins"),
         (lambda x: np.digitize(x, x), [2.0, 1, 3], "monotonically"),
         (lambda x: np.digitize(x, -x), [1.0, 3, 2], "monotonically"),
         (lambda x: np.average(x, weights=x), [1.0, 1, -2], "sum to zero"),

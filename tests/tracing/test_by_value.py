@@ -21,10 +21,11 @@ from fractions import Fraction
 
 import numpy as np
 import pytest
-from scipy import spatial, special
+from scipy import optimize, spatial, special
 
 import opserve
 from opserve.base.limits import limits
+from opserve.composites.traced import why_by_value
 from tests.servers import Server
 from tests.tracing.compare import assert_gradients, assert_same, check_by_value, numpys, traced
 
@@ -483,9 +484,9 @@ def test_what_python_raises_is_an_error_with_the_users_line(function):
 
 
 def test_what_a_compiled_step_refuses_is_the_callers_fault():
-    with pytest.raises(opserve.InvalidInput, match="indices must lie from -3 to 2, got 4"):
+    with pytest.raises(opserve.InvalidInput, match=r"test_by_value.py.*index 4 is out of bounds"):
         compiled(lambda x: x[int(x[1] * 2)])(x0=X)
-    with pytest.raises(opserve.InvalidInput, match="singular"):
+    with pytest.raises(opserve.InvalidInput, match="Singular"):
         compiled(lambda x: np.linalg.inv(np.outer(x, [1, 1, 0])))(x0=X)
 
 
@@ -641,19 +642,70 @@ def taylor_series(x):
     return total
 
 
-@pytest.mark.parametrize("function", [taylor_series, lambda x: x * float(1 << int(x[0] * 20))])
-def test_pythons_integers_may_pass_64_bits(function):
-    check_by_value(function, np.array([5.01, 0.5]), reason="64 bits", gradient=function is taylor_series)
+def test_a_shift_by_a_traced_count_may_pass_64_bits():
+    check_by_value(
+        lambda x: x * float(1 << int(x[0] * 20)), np.array([5.01]), reason="64 bits", gradient=False
+    )
 
 
-def test_a_compiled_integer_never_wraps():
-    def squared(x):
-        count = int(x[0] * 1e12)
-        return x * float(count * count + count)
+def squared_count(x):
+    count = int(x[0] * 1e12)
+    return x * float(count * count + count)
 
-    x, model = np.array([5.0, 0.5]), compiled(squared)
-    np.testing.assert_array_equal(model(x0=x), squared(x))
-    with pytest.raises(opserve.OpserveError, match=r"count \* count.*passed 64 bits"):
-        model.grad(x0=x, out_grads=[x])
-    with pytest.raises(opserve.OpserveError, match="64 bits"):
-        compiled(lambda x: x * int(x[0] * 1e30))(x0=x)
+
+@each(
+    taylor_series,
+    squared_count,
+    huge=lambda x: x * int(x[0] * 1e30),
+    complex_root=lambda x: x * abs(float(-x[0]) ** 0.5),
+)
+def test_where_a_compiled_step_fails_and_python_has_a_result_it_is_given(function):
+    x, graph = np.array([5.01, 0.5]), traced(function)
+    model, alone = opserve.compile(graph), opserve.compile(graph.outputs[0].node.call.operator)
+    want, step = function(x), np.array([0, 1e-6])
+    slope = np.sum(function(x + step) - function(x - step)) / 2e-6
+    weights = [np.ones_like(want)]
+    np.testing.assert_allclose(model(x0=x), want, rtol=1e-12)
+    np.testing.assert_allclose(alone.map(np.stack([x, x])), [want, want], rtol=1e-12)
+    for grad in alone.grad(x, out_grads=weights)[1], model.vjp(x0=x)[1](*weights)["x0"]:
+        np.testing.assert_allclose(grad[1], slope, rtol=1e-4)
+
+
+def talkative(x):
+    print(f"the sum is {x.sum():.2f}")
+    return x[1:]
+
+
+def strict(x):
+    with np.errstate(all="raise"):
+        return np.log(x[1:])
+
+
+@each(
+    talkative,
+    strict,
+    drawing=lambda x: x[1:] + np.random.rand(2) * np.random.default_rng().normal(),  # noqa: NPY002
+    root=lambda x: x[1:] * optimize.brentq(lambda y: y**2 - x[0], 0, 9),
+    roots=lambda x: optimize.fsolve(lambda y: y**2 - x[1:], x[1:]),
+)
+def test_shapes_that_depend_on_no_value_are_inferred(function, capsys):
+    graph, draws = traced(function), pickle.dumps(np.random.get_state())  # noqa: NPY002
+    call = graph.outputs[0].node.bind()
+    assert why_by_value(call, [X]) and call.infer([(3,)], [X.dtype]).outputs == [(2,)]
+    assert not capsys.readouterr().out and draws == pickle.dumps(np.random.get_state())  # noqa: NPY002
+    assert opserve.compile(graph)(x0=X).shape == (2,)
+
+
+def test_a_shape_that_depends_on_a_draw_is_not_inferred():
+    call = traced(lambda x: x[1:] if np.random.rand() < 0.5 else x).outputs[0].node.bind()  # noqa: NPY002
+    assert call.infer([(3,)]).outputs == [(None,)]
+
+
+def test_windows_count_as_their_source_against_the_memory_limit(monkeypatch):
+    monkeypatch.setattr(limits, "memory", 20_000_000)
+    x = np.random.default_rng(0).random(100_000)
+    model = compiled(lambda x: np.lib.stride_tricks.sliding_window_view(x, 1000).mean(1))
+    np.testing.assert_allclose(model(x0=x), np.convolve(x, np.full(1000, 1e-3), "valid"))
+    assert model.vjp(x0=x)[1](np.ones(99_001))["x0"].sum() == pytest.approx(99_001)
+    with pytest.raises(opserve.TooLarge):
+        compiled(lambda x: np.sort(np.lib.stride_tricks.sliding_window_view(x, 1000)))(x0=x)

@@ -280,10 +280,10 @@ def test_gathers(dtype):
     check(lambda x, rows: (x[rows], x[:, rows, rows[0]]), x, rows, references=["check indices"] * 2)
 
 
-@pytest.mark.parametrize("index", [np.int64([0, 5]), np.int8([-6]), np.uint64([2**64 - 1])])
+@pytest.mark.parametrize("index", [np.int64([0, 5]), np.int8([-6]), np.uint64([2**63])])
 def test_an_index_out_of_range_is_refused(index):
     table = noise(5, 4)
-    with pytest.raises(opserve.InvalidInput, match="indices must lie from -5 to 4"):
+    with pytest.raises(opserve.InvalidInput, match="out of bounds"):
         opserve.compile(traced(lambda x, rows: x[rows], 2))(x0=table, x1=index)
 
 

@@ -18,7 +18,7 @@ X = floats(5, 4)
 def test_inputs_that_do_not_fit_are_the_callers_fault():
     with pytest.raises(opserve.ShapeMismatch, match="inner sizes"):
         opserve.compile(traced(lambda x: x @ x))(x0=X)
-    with pytest.raises(opserve.InvalidInput, match="must lie from -5 to 4, got 5"):
+    with pytest.raises(opserve.InvalidInput, match="index 5 is out of bounds"):
         opserve.compile(traced(lambda x, rows: x[rows], 2))(x0=X, x1=np.array([5]))
 
 

@@ -63,7 +63,9 @@ def test_splines_and_grids_of_traced_values():
     check_scipy(function, doubles(5, 5), AT)
 
 
-@pytest.mark.parametrize(("x", "problem"), [([0.0, 2, 1], "increasing"), ([0, 1, 1.2], "outside")])
+@pytest.mark.parametrize(
+    ("x", "problem"), [([0.0, 2, 1], "increasing"), ([0, 1, 1.2], "interpolation range")]
+)
 def test_wrong_points_are_errors(x, problem):
     def function(x):
         return interpolate.CubicSpline(x, x * x)(0.5) + interpolate.interp1d(x, x)(1.5)

@@ -28,7 +28,7 @@ def test_filters_of_other_dtypes():
 
 def test_a_denominator_that_starts_with_zero_is_an_error():
     model, _ = compiled(lambda a: signal.lfilter([1], a, np.ones(3)), [np.ones(2)])
-    with pytest.raises(opserve.OpserveError, match="must not be 0"):
+    with pytest.raises(opserve.OpserveError, match=r"a\[0\]"):
         model(x0=np.array([0.0, 1]))
 
 

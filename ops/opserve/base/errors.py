@@ -12,6 +12,7 @@ class OpserveError(Exception):
 
     code: ClassVar[str] = "internal"
     status: ClassVar[int] = 500
+    is_a_primitives = False  # whether one of our own steps has raised it, for the values that it was given
 
     def at(self, place: str) -> Self:
         """The same error, its message led by where it happened."""

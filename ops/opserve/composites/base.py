@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, cast
 
 from opserve.base.arrays import Array
+from opserve.base.errors import OpserveError
 from opserve.execution.engine import Engine
 from opserve.execution.interpreter import interpreted
 from opserve.execution.runner import Request, Runner
@@ -34,7 +35,10 @@ def run_transformed(
 ) -> list[Array]:
     wrt = tuple(name for name in varied_by(chain) if name not in added)
     request = Request(None, is_train, wrt, any(isinstance(link, Vjp) for link in chain))
-    return runner.derive(runner.reach(inputs, request, seed), chain, added, seed).outputs
+    try:
+        return runner.derive(runner.reach(inputs, request, seed), chain, added, seed).outputs
+    except OpserveError as error:
+        return runner.by_value(error, run_transformed, runner, inputs, chain, added, is_train, seed)
 
 
 def backward_chain(wrt: Sequence[str], out_grads: Sequence[Array | None]) -> tuple[Chain, dict[str, Array]]:

@@ -134,6 +134,7 @@ class ByValue(Holder):
                     results = [*map(as_stand_in, self._results(env, user.call(function), tensors))]
             finally:
                 user.finish()
+            self._operator.has_loss_layer |= user.has_loss_layer
             if trace.refusal:
                 raise trace.refusal
             outputs = [x.symbol for x in barred(symbols, results)]

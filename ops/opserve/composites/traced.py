@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from opserve.base.arrays import Array, is_text
-from opserve.base.errors import PluginFailed, note_fallback
+from opserve.base.errors import OpserveError, PluginFailed, note_fallback
 from opserve.base.limits import limits
 from opserve.base.progress import Progress
 from opserve.base.specs import byte_count
@@ -19,7 +19,7 @@ from opserve.expr.nodes import Undecidable
 from opserve.operators.base import EnvArguments
 from opserve.operators.call import Call
 from opserve.operators.function import FunctionOperator, as_list
-from opserve.operators.purposes import purpose
+from opserve.operators.purposes import is_second_try, purpose
 from opserve.operators.resources import Random, TempSpace
 from opserve.operators.solver import Solver
 from opserve.program.form import Program, Symbol, needed, new_step
@@ -29,7 +29,6 @@ from opserve.tracing.owners import definition_of
 from opserve.tracing.python.barring import barred
 from opserve.tracing.python.captures import Captures
 from opserve.tracing.python.following import Following
-from opserve.tracing.python.numbers import may_overflow
 from opserve.tracing.stand_in import StandIn, apply, as_stand_in, is_traced
 from opserve.tracing.trace import TooLong, Trace, Untraceable, current_trace, following
 from opserve.tracing.user_code import is_lasting, trace_users_code
@@ -58,6 +57,7 @@ class TracedOperator(FunctionComposite):
         self._captures: Captures | None = None
         self._not_run: dict[Any, tuple[int, str]] = {}  # from what size on a run is by value, and why
         self._changes = self._unrest = 0
+        self.has_loss_layer = False  # in any trace so far
         self._draws = Random in self._schema.resources.values()
 
     @property
@@ -68,6 +68,8 @@ class TracedOperator(FunctionComposite):
         return not self._gradients and super().inlines(env)
 
     def generation(self) -> Hashable:
+        if is_second_try.get() and not self._draws:  # the tiers draw differently
+            return None
         if self._captures and (not self._captures.is_complete or self._captures.hold()):
             self._unrest = max(self._unrest - 1, 0)
         else:
@@ -103,12 +105,24 @@ class TracedOperator(FunctionComposite):
                 raise refusal_of_text(call.inputs, dtypes, refusal) from refusal
             note_fallback(f"{self.name} runs by value", str(refusal))
             whole = Call(ByValue(call, str(refusal)), {}, is_train=env.is_train)
-            step = new_step(whole, inputs, [Symbol(None, None)] * len(whole.outputs), None)
+            likes = self._likely(env, inputs) or [Symbol(None, None)] * len(whole.outputs)
+            step = new_step(whole, inputs, likes, None)
             named = {str(place): x for place, x in enumerate(inputs) if x is not None}
             return Expansion([*inputs], Program(named, [step], step.outputs), reason=str(refusal))
 
+    def _likely(self, env: EnvArguments, inputs: Sequence[Symbol | None]) -> list[Symbol] | None:
+        """The outputs of a function that runs by value, if its printing, its draws or its roots are why."""
+        if purpose.get() != "infer" or self.generation() is None or not self._captures.is_complete:  # type: ignore[union-attr]
+            return None
+        try:
+            return self._whole(env, inputs, self._captures, False, only_shapes=True).outputs  # type: ignore[arg-type]
+        except OpserveError:  # a run will tell them, or what is wrong
+            return None
+
     def _traced(self, env: EnvArguments, inputs: Sequence[Symbol | None]) -> Expansion:
         place, generation, captures = definition_of(self.function), self.generation(), self._captures
+        if generation is None and is_second_try.get():
+            raise Untraceable(f"{place}: a compiled step has failed for these values")
         assert captures is not None
         if generation is None or not captures.is_complete:
             problem = (
@@ -133,8 +147,6 @@ class TracedOperator(FunctionComposite):
             raise
         if is_run and _is_quicker_in_numpy(expansion):
             raise Untraceable(f"{place}: many of its steps are small, and have no kernel")
-        if is_run and may_overflow(expansion.steps):
-            raise Untraceable(f"{place}: its Python integers may pass 64 bits")
         if not captures.hold():
             raise Untraceable(f"{place}: it changes what it has captured")
         drawing = [x.call.operator.name for x in expansion.steps if x.call.is_random]
@@ -147,13 +159,19 @@ class TracedOperator(FunctionComposite):
         return expansion
 
     def _whole(
-        self, env: EnvArguments, inputs: Sequence[Symbol | None], captures: Captures, is_first: bool
+        self,
+        env: EnvArguments,
+        inputs: Sequence[Symbol | None],
+        captures: Captures,
+        is_first: bool,
+        only_shapes: bool = False,
     ) -> Expansion:
         """Straight steps fuse best, so loops are unrolled if they are short and no value steers them."""
 
         def attempt(most: int, control: Control | None = None) -> Expansion:
             with Trace(env.is_train, most_steps=min(most, limits.nodes)) as trace:
                 user = Following(trace, captures, reads_live=purpose.get() != "export")
+                user.only_shapes = only_shapes
                 user.control, tensors = control, [symbol and StandIn.of_input(symbol) for symbol in inputs]
                 try:
                     results = _with_unused_checks(trace, barred(inputs, self.run_body(env, tensors)))
@@ -162,6 +180,7 @@ class TracedOperator(FunctionComposite):
                         raise
                     return expansion
                 user.finish()
+                self.has_loss_layer |= user.has_loss_layer
                 results = [
                     *(control.checked(results) if control else results),
                     *tensors[len(self.list_arguments(env)) :],

@@ -3,11 +3,11 @@
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from dataclasses import replace
-from functools import wraps
+from functools import partial, wraps
 from typing import Any
 
 from opserve.base.arrays import Array
-from opserve.base.errors import InvalidInput, unknown_name
+from opserve.base.errors import InvalidInput, OpserveError, unknown_name
 from opserve.execution import matrices
 from opserve.execution.question import Question
 from opserve.execution.recordings import Recordings
@@ -18,13 +18,25 @@ from opserve.operators.function import F
 from opserve.wire.calling import Named, Names, Outcome
 
 
+def _or_by_value(method: F) -> F:
+    @wraps(method)
+    def call(point: Any, *arguments: Any, **options: Any) -> Any:
+        action = partial(method, point, *arguments, **options)
+        try:
+            return action()
+        except OpserveError as error:
+            return point._runner.by_value(error, action)  # noqa: SLF001
+
+    return call  # type: ignore[return-value]
+
+
 def _recorded(method: F) -> F:
     @wraps(method)
     def call(point: Any, *arguments: Any, **options: Any) -> Any:
         with point._recordings:  # noqa: SLF001
             return method(point, *arguments, **options)
 
-    return call  # type: ignore[return-value]
+    return _or_by_value(call)  # type: ignore[return-value]
 
 
 class Point:
@@ -53,10 +65,15 @@ class Point:
 
     def forward(self) -> Outcome:
         if self._has_rows:
-            return self._answer((), False, lambda question: question)
+            return self._forward_on_rows()
         mode = self._outputs, self._is_train, self._seed, self._profile is not None
         return self._runner.execute(self._inputs, *mode, self._vet)
 
+    @_or_by_value
+    def _forward_on_rows(self) -> Outcome:
+        return self._answer((), False, lambda question: question)
+
+    @_or_by_value
     def grad(self, wrt: Names, out_grads: Sequence[Any] | None, with_outputs: bool = True) -> Outcome:
         """`grads` has those of `wrt`."""
         names = self._known(wrt)
@@ -73,6 +90,7 @@ class Point:
         del outcome.outputs[count:]
         return outcome
 
+    @_or_by_value
     def vjp(self, wrt: Sequence[str]) -> tuple[Outcome, Callable[[Sequence[Any]], Outcome]]:
         """Forward, and a function for backward. Where it can, that goes on from what forward has left."""
         names = self._known(wrt)

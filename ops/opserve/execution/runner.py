@@ -3,17 +3,17 @@
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from typing import Any, NamedTuple, Protocol, TypeAlias, runtime_checkable
+from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
 
 from opserve.base.arrays import Array, DType, shown
 from opserve.base.bare import Bare, settle_named
 from opserve.base.budget import Cache, Cost
-from opserve.base.errors import InvalidInput, note_fallback
+from opserve.base.errors import InvalidInput, OpserveError, PluginFailed, note_fallback
 from opserve.base.specs import Spec, differ
 from opserve.execution.plan_cache import MAX_PLANS, PlanCache, Planned
 from opserve.execution.stages import CallStage, Stage
 from opserve.operators.call import Call
-from opserve.operators.purposes import meant_to
+from opserve.operators.purposes import is_second_try, meant_to
 from opserve.operators.resources import choose_seed
 from opserve.program.form import Program
 from opserve.program.routines import paused, with_live_inputs
@@ -22,6 +22,7 @@ from opserve.transforms.chain import Chain, Pick, Vjp, transformed
 from opserve.transforms.quantizing import straight_through
 from opserve.wire.calling import Outcome
 
+T = TypeVar("T")
 Vet: TypeAlias = Callable[[Sequence[Any]], None]  # may refuse results by their specs, before any is computed
 Resume: TypeAlias = Callable[[Sequence[Array]], list[Array]]  # from the outputs' gradients to the results
 Profile: TypeAlias = list[dict[str, Any]] | None
@@ -117,8 +118,23 @@ class Runner:
     ) -> Outcome:
         timings: Profile = [] if profile else None
         request = Request(None if outputs is None else tuple(outputs), is_train)
-        reached = self.reach(self.settled(inputs), request, seed, timings, vet)
-        return self._finish(reached, timings)
+        try:
+            return self._finish(self.reach(self.settled(inputs), request, seed, timings, vet), timings)
+        except OpserveError as error:
+            return self.by_value(error, self.execute, inputs, outputs, is_train, seed, profile, vet)
+
+    def by_value(self, error: OpserveError, action: Callable[..., T], *arguments: Any) -> T:
+        """Where a compiled step fails, Python may have a result, such as a long integer. If not, its error
+        has the user's line, and the values in its message."""
+        if not (error.is_a_primitives and self._watched) or is_second_try.get():
+            raise error
+        token = is_second_try.set(True)
+        try:
+            return action(*arguments)
+        except PluginFailed as second:
+            raise type(error)(str(second)) from second.__cause__
+        finally:
+            is_second_try.reset(token)
 
     def begin(self, inputs: Mapping[str, Array], request: Request, vet: Vet = accept) -> Planned:
         """The first stage. Nothing runs."""

@@ -63,6 +63,7 @@ class Binding:
         self.operator, kwargs = registry.unwrap(operator, kwargs)
         self.is_train, self.own = is_train, own_side(self.operator)
         self.trusted, self.traits = self.own.trusted, self.own.traits
+        self.is_all_ours = self.trusted  # whether running it runs none of a user's code
         self.is_approximate = self.operator.finite_differences
         self._signatures: dict[Any, list[Spec]] = {}
         self.largest_result = 0  # bytes, of all that `expect` has foreseen
@@ -215,14 +216,19 @@ class Binding:
             with Solver() as solver, meant_to("run"):
                 _, outputs, dtypes = self.infer_all(shapes, [None if x is None else x.dtype for x in inputs])
             specs = list(map(Spec, map(solver.give, outputs), dtypes))
-            self.guard(
-                lambda: limits.check_memory(byte_count([*inputs, *specs]) + self.scratch(inputs, specs))
-            )
+            self.guard(lambda: limits.check_memory(self._bytes_needed(inputs, specs)))
             if len(self._signatures) >= _REMEMBERED_SIGNATURES:
                 self._signatures.clear()
             self._signatures[key] = specs
             self.largest_result = max(self.largest_result, byte_count(specs))
         return specs
+
+    def _bytes_needed(self, inputs: Sequence[Any], outputs: Sequence[Spec]) -> int:
+        """A primitive's inputs may be windows, which take less than their size. Programs count those."""
+        made = [] if self.traits.moves == "view" else outputs
+        return byte_count([*(() if self.op.startswith("np::") else inputs), *made]) + self.scratch(
+            inputs, outputs
+        )
 
     def scratch(self, inputs: Sequence[Any], outputs: Sequence[Spec]) -> int:
         """Bytes of temporary storage that the operator says it needs."""

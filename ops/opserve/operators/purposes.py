@@ -8,6 +8,8 @@ from typing import Literal, TypeAlias
 Purpose: TypeAlias = Literal["infer", "run", "derive", "export"]
 
 purpose: ContextVar[Purpose] = ContextVar("purpose", default="infer")
+# While a request is run again, because a compiled step has failed. Its traced functions then run by value.
+is_second_try: ContextVar[bool] = ContextVar("is_second_try", default=False)
 
 
 @contextmanager

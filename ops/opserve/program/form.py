@@ -13,7 +13,7 @@ from functools import cached_property
 from typing import Any, Protocol
 
 from opserve.base.arrays import Array, DType
-from opserve.base.errors import OpserveError
+from opserve.base.errors import InvalidInput, OpserveError, PluginFailed
 from opserve.base.limits import limits
 from opserve.base.specs import Spec, byte_count, is_fixed
 from opserve.expr.nodes import PrimExpr
@@ -115,14 +115,17 @@ class Step:
         return all(symbol.is_static for symbol in self.reads) and not self.expressions
 
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
-        call = self.call
+        call, count = self.call, len(self.call.arguments)
         if call.is_random:
             context = context._replace(stream=self.stream)
-        if not self.changes_state:
-            return call.run(inputs, self.specs, context)
-        count = len(call.arguments)
-        states = [state.copy() for state in inputs[count:]]
-        return call.run([*inputs[:count], *states], self.specs, context) + states
+        try:
+            if not self.changes_state:
+                return call.run(inputs, self.specs, context)
+            states = [state.copy() for state in inputs[count:]]
+            return call.run([*inputs[:count], *states], self.specs, context) + states
+        except (InvalidInput, PluginFailed) as error:
+            error.is_a_primitives = call.is_all_ours
+            raise
 
 
 @dataclass(eq=False)

@@ -40,6 +40,7 @@ class Routine(Call):
         operator.device_arrays = all(call.operator.device_arrays for call in around)
         super().__init__(operator, {}, is_train=any(call.is_train for call in around))
         self.op, self.specs, self.outputs = name, list(specs), self.outputs[: len(specs)]
+        self.is_all_ours = all(call.is_all_ours for call in around)
         self.is_random = any(call.is_random for call in around)
 
     def expect(self, inputs: Sequence[Any]) -> list[Spec]:

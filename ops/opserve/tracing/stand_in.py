@@ -332,7 +332,7 @@ class StandIn:
 
     def _shown(self) -> Any:
         if (user := self._trace.user) and user is following():
-            if user.control and user.control.is_failing and self.known is None:
+            if (user.only_shapes or (user.control and user.control.is_failing)) and self.known is None:
                 return "..."
             self._trace.user.texts.append(StandIn(self.symbol))
             return self.value("a traced value as text", True)

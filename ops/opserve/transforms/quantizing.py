@@ -4,11 +4,11 @@ Integers have no gradient. So each tensor of codes gets a twin with the same num
 converts the codes back reads that twin.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
 from opserve.base.arrays import FLOAT32, FLOAT64, DType
-from opserve.base.errors import InvalidInput
 from opserve.base.specs import Spec
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
@@ -18,12 +18,15 @@ from opserve.program.verifier import transform
 # These make codes of codes, as does whatever only moves elements.
 _CHOOSING = {"np::maximum", "np::minimum", "np::where", "np::max", "np::min", "relu", "clip", "Pooling"}
 _SUMMING = {"np::add", "np::subtract", "np::sum", "np::matmul", "Convolution"}  # unless the sums wrap around
+_WITH_BODIES = ("np::branch", "np::loop")
 
 
 @transform
 def straight_through(program: Program) -> Program:
     """A forward program with the same results, in which they can be differentiated through codes."""
-    if not any(map(_quantizes, program.steps)):
+    if not any(
+        _quantizes(x) or (x.op in _WITH_BODIES and _places_of_codes(x.results)) for x in program.steps
+    ):
         return program
     twins = _Twins()
     for step in program.steps:
@@ -44,12 +47,8 @@ class _Twins:
         self.steps.append(step)
         if _quantizes(step):
             self._twins[step.outputs[0]] = step.outputs[0]
-        elif step.op in ("np::branch", "np::loop") and any(
-            self._twins.get(x, x) is not x for x in step.reads
-        ):
-            raise InvalidInput(
-                "a gradient can't follow quantized integers into a branch or a loop; dequantize them first"
-            )
+        elif step.op in _WITH_BODIES:
+            self._add_control(step)
         elif step.op != "Custom" and any(step.inputs[at] in self._twins for at in _data_places(step)):
             (self._add_cast if step.op == "np::cast" else self._add_other)(step)
 
@@ -62,6 +61,36 @@ class _Twins:
             self._twins[result] = self._apply(step, "np::trunc", twin, old, straight_through=True)
         elif new.kind in "iu" and new >= old:
             self._twins[result] = twin
+
+    def _add_control(self, step: Step) -> None:
+        """The same step, with floats for any integers that may be codes. Its bodies have twins in turn."""
+        given = {at for at, x in enumerate(step.inputs) if at and self._twins.get(x, x) is not x}
+        count = len(step.call.kwargs.get("carried", ()))
+        made = {*_places_of_codes(step.results), *(at - 1 for at in given if at <= count)}
+        if not (given or made):
+            return
+        operator: Any = step.call.own
+        carried = {at + 1 for at in made if at < count}
+        inputs = [
+            self._apply(step, "np::cast", self._twins.get(x, x), FLOAT64, dtype=FLOAT64)
+            if at in given | carried
+            else x
+            for at, x in enumerate(step.reads)
+        ]
+        call = operator.on_floats(step.call, {at: step.reads[at].dtype for at in given | carried}, made)
+        likes = [Spec(x.shape, FLOAT64 if at in made else x.dtype) for at, x in enumerate(step.results)]
+        self.steps.append(twin := new_step(call, inputs, likes, step.origin, step.stream))
+        self._twins.update((step.results[at], twin.results[at]) for at in made)
+        if given:  # its own results must pass their gradients on to the twins
+            self.steps.remove(step)
+            kept = [
+                x if at in made else y
+                for at, (x, y) in enumerate(zip(twin.results, step.results, strict=True))
+            ]
+            self.steps[-1] = replace(twin, outputs=kept)
+            for at in made:
+                call = Call(registry.builtins["np::cast"], {"dtype": step.results[at].dtype})
+                self.steps.append(Step(call, [kept[at]], [step.results[at]], step.origin))
 
     def _add_other(self, step: Step) -> None:
         dtype = step.specs[0].dtype
@@ -85,6 +114,11 @@ class _Twins:
         call = Call(registry.builtins[op], kwargs)
         self.steps.append(new_step(call, [source], [Spec(source.shape, gives)], beside.origin))
         return self.steps[-1].outputs[0]
+
+
+def _places_of_codes(symbols: Sequence[Symbol]) -> list[int]:
+    dtypes = (x.dtype for x in symbols)
+    return [at for at, x in enumerate(dtypes) if x is not None and x.kind in "iu" and x.itemsize <= 4]
 
 
 def _data_places(step: Step) -> list[int]:

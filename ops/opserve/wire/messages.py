@@ -154,6 +154,9 @@ class OpGrads(Reply, Generic[T]):
     in_grads: list[T | None]
     aux: list[T] | None = None
     version: str | None = None
+    has_loss_layer: bool | None = (
+        None  # true if a traced operator calls one, and its gradients are that loss's
+    )
 
 
 class OpGrad(OpForward[T], Generic[T], kw_only=True):

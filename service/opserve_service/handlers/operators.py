@@ -8,6 +8,7 @@ from typing import Any
 from opserve.base.arrays import TENSOR_DTYPES, Array
 from opserve.base.bare import settle_beside, settle_like
 from opserve.base.errors import Conflict, InvalidInput, NotFound, StoreFailed, unknown_name
+from opserve.composites.traced import TracedOperator
 from opserve.execution.operators import CallPoint
 from opserve.operators.builtin import refuse_withheld
 from opserve.operators.call import Call, Forward
@@ -183,7 +184,7 @@ def backward_op(context: Context, job: Job, body: m.OpBackward[Any]) -> m.OpGrad
             context.arrays(body.out_grads, "out_grads"),
         )
         forward, grads = point.grad(body.wrt, out_grads, with_outputs=False)
-        return m.OpGrads(in_grads=grads, aux=forward.aux, version=forward.version)
+        return _gradients(call, grads, forward.aux)
     expected = call.expect(inputs)
     out_grads = settle_like(context.arrays(body.out_grads, "out_grads", needs_data=False), expected)
     outputs = None
@@ -196,4 +197,10 @@ def backward_op(context: Context, job: Job, body: m.OpBackward[Any]) -> m.OpGrad
         grads, aux = call.backward_with_states(out_grads, inputs, outputs, body.wrt, body.seed)
     else:
         grads, aux = context.device.backward(call, out_grads, inputs, outputs, body.wrt, body.seed), None
-    return m.OpGrads(in_grads=grads, aux=aux, version=str(call.operator.version))
+    return _gradients(call, grads, aux)
+
+
+def _gradients(call: Call, grads: list[Any], aux: list[Any] | None) -> m.OpGrads[Any]:
+    own = call.own
+    has_loss = isinstance(own, TracedOperator) and own.differentiates_expansion and own.has_loss_layer
+    return m.OpGrads(grads, aux, str(call.operator.version), has_loss or None)

@@ -1,13 +1,13 @@
 """`np::branch` and `np::loop`, which run a subgraph's own plans where it can't be inlined."""
 
 import itertools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
 
-from opserve.base.arrays import Array
+from opserve.base.arrays import Array, DType
 from opserve.base.errors import InvalidInput, ShapeMismatch
 from opserve.base.limits import limits
 from opserve.base.specs import byte_count
@@ -98,6 +98,24 @@ class _Control(Holder):
         """Whoever records it knows more, such as the contents of its inputs."""
         nothing = [None] * len(self.list_outputs(env))
         return nothing, nothing
+
+    def on_floats(self, call: Call, inputs: Mapping[int, DType], outputs: Collection[int]) -> Call:
+        """The call with float64 in place of the quantized integers at these places, for their gradients."""
+        dtypes = {self.names(call.env)[at - 1]: dtype for at, dtype in inputs.items()}
+
+        def converted(graph: Graph) -> Graph:
+            graph = graph.copy()
+            for node in [x for x in graph.nodes if x.is_variable and x.name in dtypes]:
+                codes = graph.add("np::rint", node.outputs[0], straight_through=True)
+                graph.replace(node.outputs[0], graph.add("np::cast", codes, dtype=dtypes[node.name]))
+            graph.outputs = [
+                graph.add("np::cast", x, dtype="float64") if at in outputs else x
+                for at, x in enumerate(graph.outputs)
+            ]
+            return graph
+
+        kwargs = {key: converted(x) if isinstance(x, Graph) else x for key, x in call.kwargs.items()}
+        return Call(self, kwargs, is_train=call.is_train)
 
 
 class BranchOperator(_Control):

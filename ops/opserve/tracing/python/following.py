@@ -1,5 +1,6 @@
 """What rewritten code does at each name, call and operator, while a trace follows it."""
 
+import copy
 import functools
 import itertools
 import operator
@@ -36,7 +37,7 @@ from opserve.tracing.python.libraries import (
 from opserve.tracing.python.numbers import BUILTINS
 from opserve.tracing.python.rewriting import is_rewritten, rewritten
 from opserve.tracing.python.sourceless import Proxy, with_substitutes
-from opserve.tracing.python.watching import GLOBAL_GENERATOR, Watching
+from opserve.tracing.python.watching import GLOBAL_GENERATOR, Watching, unknown_like
 from opserve.tracing.stand_in import METHODS, StandIn, is_stand_in
 from opserve.tracing.trace import following, refuse
 
@@ -45,6 +46,7 @@ _ORDINARY = frozenset(
 )
 _CALLING = (map, filter, sorted, partial, functools.reduce, itertools.accumulate, itertools.starmap)
 _TELLING = ("logging", "warnings")  # like `print`, they only show what they get
+_SHOWING = (".debug", ".info", ".warn", ".warning", ".error")
 
 
 class Following(Watching):
@@ -136,6 +138,8 @@ class Following(Watching):
         if isinstance(function, np.ufunc) and module == "numpy":  # as SciPy's say too
             name = function.__name__
         is_standard = package in sys.stdlib_module_names and package != "random"
+        if self.only_shapes and (function is print or (package in _TELLING and name.endswith(_SHOWING))):
+            return lambda *x, **y: None
         if effects.is_impure(function, package) or (is_standard and package not in effects.PURE_MODULES):
             self._effect(name.removeprefix("builtins."))
         elif id(holder) in self._captured and holder is not None and effects.changes_its_owner(function):
@@ -163,8 +167,16 @@ class Following(Watching):
         holder, given = getattr(function, "__self__", None), [*leaves((arguments, options))]
         if any(isinstance(x, effects.GENERATORS) for x in (holder, *given)):
             self._refuse_repeating("a seeded generator")
+        if self.only_shapes and is_plain(given):
+            if effects.makes_a_generator(function):
+                return function(*arguments, **options)
+            if isinstance(holder, effects.GENERATORS):
+                draw, given = getattr(copy.deepcopy(holder), function.__name__), self.undrafted(arguments)
+                if (drawn := draw(*copy.deepcopy(given), **self.undrafted(options))) is None:
+                    refuse("a change by a generator", "")
+                return unknown_like(drawn)
         self._note_draws(function, holder, given)
-        if function is np.errstate and {"raise", "call"} & {*options.values()}:
+        if function is np.errstate and {"raise", "call"} & {*options.values()} and not self.only_shapes:
             self._effect("np.errstate that raises")
             self.is_strict = True
         traced = implementation(function, module)

@@ -10,14 +10,13 @@ import importlib
 import itertools
 import math
 import operator
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from opserve.expr.nodes import PrimExpr
 from opserve.operators.shapes import maximum, minimum
-from opserve.program.form import Step
 from opserve.tracing.dispatch import elementwise
 from opserve.tracing.owners import shown, users_line
 from opserve.tracing.stand_in import FUNCTIONS, METHODS, StandIn, apply, as_stand_in, detached, is_stand_in
@@ -92,12 +91,6 @@ def _without_wrapping(ufunc: np.ufunc, function: Callable[..., Any], lhs: Any, r
             result, abs(rough) < _LARGEST, f"a {'product' if is_product else 'sum'} {_TOO_LARGE}"
         )
     return weak(result)
-
-
-def may_overflow(steps: Iterable[Step], what: str = "") -> bool:
-    """Whether any of the steps checks a "sum" or a "product" of Python's integers."""
-    problems = (step.call.kwargs["problem"] for step in steps if step.op == "np::checked")
-    return any(problem.endswith(f"{what} {_TOO_LARGE}") for problem in problems)
 
 
 def _power(function: Callable[..., Any], base: Any, exponent: Any) -> Any:

@@ -44,6 +44,9 @@ class Watching:
         self._arrays: dict[int, tuple[Array, StandIn]] = {}  # those that were there before the code met them
         self._seeded: dict[int, Any] = {}  # generators that give the same draws in every run
         self.draws: FrameSummary | None = None  # where it has used another
+        # If so, no one will run the trace. It shows nothing, and what it draws or searches for is unknown.
+        self.only_shapes = False
+        self.has_loss_layer = False
         self.is_strict = False  # whether np.errstate may raise
         self.escapes: dict[Symbol, tuple[FrameSummary | None, str]] = {}  # where each left, and for what
         self.comparisons: dict[Step, FrameSummary | None] = {}
@@ -133,6 +136,8 @@ class Watching:
 
     def note(self, step: Step) -> None:
         """A step is about to be recorded, whose results aren't known."""
+        if step.call.is_loss_head:  # a flat plugin ignores its outputs' gradients too, but it reads nothing
+            self.has_loss_layer |= step.call.trusted or any(step.call.dependency() or ())
         if step.op in _COMPARING and any(map(is_floating, step.reads)):
             self.comparisons[step] = users_line()
         if self.is_strict and isinstance(step.call.own, Elementwise):  # our own steps never raise for a NaN
@@ -190,6 +195,12 @@ class Watching:
                 before = before or trace.unknown_count
                 trace.check_length((trace.unknown_count - before) * (count - number) // 8)
             yield item
+
+
+def unknown_like(value: Any) -> StandIn:
+    result = StandIn.of_input(Symbol(np.shape(value), np.result_type(value)))
+    result.is_scalar, result.is_weak = not isinstance(value, np.ndarray), type(value) in (int, float)
+    return result
 
 
 def _has_changed(array: Array, stand_in: StandIn) -> bool:

@@ -7,6 +7,7 @@ as a constant. Each makes one more order of its derivatives exact.
 import inspect
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -18,6 +19,7 @@ from opserve.program.form import Step, Symbol, needed
 from opserve.tracing.dispatch import Tensor, implements
 from opserve.tracing.owners import shown, users_line
 from opserve.tracing.python.libraries import converted
+from opserve.tracing.python.watching import unknown_like
 from opserve.tracing.stand_in import StandIn, apply, as_stand_in, is_stand_in
 from opserve.tracing.trace import current_trace, refuse
 
@@ -115,10 +117,11 @@ def _finder(real: Any) -> None:
 
     @implements(real, view=True)
     def find(*arguments: Any, **options: Any) -> Any:
-        trace = current_trace()
+        trace, given = current_trace(), signature.bind(*arguments, **options).arguments
+        if trace.user and trace.user.only_shapes and (root := _unknown_root(real, given)) is not None:
+            return root
         if not trace.on_values:
             refuse(f"scipy.optimize.{real.__name__}", "its iterations are SciPy's own")
-        given = signature.bind(*arguments, **options).arguments
         function, args = next(iter(given.values())), given.get("args", ())
         is_unpacked = isinstance(args, tuple) or real in (optimize.newton, optimize.fixed_point)
 
@@ -140,6 +143,20 @@ def _finder(real: Any) -> None:
         is_elementwise = real not in (optimize.fsolve, optimize.root, optimize.fixed_point)
         with np.errstate(divide="ignore", invalid="ignore"):
             return _with_root(found, lambda root: _followed(residual, root, is_elementwise))
+
+
+def _unknown_root(real: Any, given: dict[str, Any]) -> Tensor | None:
+    """None where it gives a report too."""
+    if given.get("full_output") or real is optimize.root_scalar:
+        return None
+    if "x0" not in given:
+        return unknown_like(np.float64(0) if real is optimize.toms748 else 0.0)
+    start = as_stand_in(given["x0"])
+    if start.dtype != "float64":
+        return None
+    is_flat = real in (optimize.fsolve, optimize.root)
+    root = StandIn.of_input(Symbol((start.size,) if is_flat else start.shape, start.dtype))
+    return SimpleNamespace(x=root, success=unknown_like(True)) if real is optimize.root else root
 
 
 def _with_root(found: Any, follow: Callable[[Any], Any]) -> Any:

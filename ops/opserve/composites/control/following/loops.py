@@ -18,8 +18,7 @@ from opserve.composites.control.following.kinds import (
 )
 from opserve.composites.control.following.regions import UNSET, Region, Slot
 from opserve.operators.function import as_list
-from opserve.program.form import Step, Symbol, needed
-from opserve.tracing.python.numbers import may_overflow
+from opserve.program.form import Step, Symbol
 from opserve.tracing.python.placeholders import Grown
 from opserve.tracing.stand_in import StandIn, apply, as_stand_in, is_stand_in
 from opserve.tracing.trace import refuse
@@ -36,19 +35,6 @@ class _Carried(NamedTuple):
     entry: StandIn
     symbol: Symbol  # the entry's, before any write
     last: Any = None
-
-
-def _check_growth(steps: list[Step], carried: list[_Carried], lasts: list[Symbol]) -> None:
-    """A factorial or a hash soon passes 64 bits."""
-    whole = [step for step in steps if step.outputs[0].dtype == _NUMBER.dtype]
-    for x, last in zip(carried, lasts, strict=False):
-        if x.kind == _NUMBER:
-            update, read = needed(whole, [last])
-            if x.symbol in read and may_overflow(update, "product"):
-                refuse(
-                    "a Python integer that is multiplied in each turn",
-                    "it may not fit 64 bits, so make it a float",
-                )
 
 
 class Rolling:
@@ -139,7 +125,6 @@ class Rolling:
         ]
         steps = pruned(self._frame.end(changes), outputs)
         self._check_writes(region, carried, shared, written)
-        _check_growth(steps, carried, outputs[bool(tests) :])
         firsts = [
             *([as_stand_in(tests[0]).symbol] if tests else []),
             *(symbol_as(x.kind, x.first) for x in carried),
