@@ -197,3 +197,20 @@ def test_lists_and_tensors_of_any_size_are_stored_and_saved_as_they_came(tmp_pat
     graph = read_model(write_symbol(opserve.load(tmp_path / "model.onnx")))
     assert_same([opserve.compile(graph)(x=X)], [300_000 * X + 6])
     assert list(onnx.load(saved(graph, tmp_path)).graph.node[0].attribute) == attributes
+
+
+def test_a_stored_input_of_text_is_taken_once_its_readers_take_text(tmp_path, monkeypatch):
+    def count(x):
+        return np.ones_like(x, "float32")
+
+    def define(**options):
+        operator = OnnxOperator(count, "example::Count", {"own_dtype": True, **options})
+        monkeypatch.setitem(registry.builtins, "example::Count", operator)
+
+    define()
+    graph = opserve.load(written(tmp_path, "g (string[N] x) => (float[N] y) { y = example.Count(x) }"))
+    assert read_model(write_symbol(graph)).missing_ops == ["an input of string"]
+    define(takes_text=True)
+    graph = read_model(write_symbol(graph))
+    assert opserve.compile(graph)(x=["a", "b"]).tolist() == [1, 1]
+    assert [x.name for x in onnx.load(saved(graph, tmp_path)).graph.input] == ["x"]

@@ -20,6 +20,8 @@ from opserve.program.folding import contents_of, is_plain
 from opserve.program.form import Symbol, blame
 from opserve.tracing.trace import Trace
 
+_WIDENING = ("onnx::DequantizeLinear", "com.microsoft::DequantizeLinear", "onnx::PackedConstant")
+
 
 def is_pure(node: Node) -> bool:
     """Whether a node is a known function of its inputs alone, in training too."""
@@ -74,7 +76,7 @@ class _Folder:
         growth = byte_count(outputs) - byte_count(arrays)
         if growth > self._max_growth:
             self._graph.skipped.append((node.name, f"it would add {growth:,} bytes of parameters"))
-        elif node.op == "onnx::DequantizeLinear":
+        elif node.op in _WIDENING:
             self._graph.skipped.append((node.name, "it would undo the quantization of a weight"))
         else:
             limits.check_memory(self._total + byte_count(outputs), "for its constants")

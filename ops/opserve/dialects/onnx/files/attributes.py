@@ -10,7 +10,7 @@ from opserve.base.arrays import STRING, read_only
 from opserve.base.errors import InvalidInput, MissingOp
 from opserve.dialects.onnx.files.functions import domain_of
 from opserve.dialects.onnx.files.tensors import READABLE_TYPES, ExternalData, as_text, read_tensor
-from opserve.dialects.onnx.operators.operator import ELEMENT_TYPES, PREFIX, STRUCTURE, TABLE, OnnxOperator
+from opserve.dialects.onnx.operators.operator import ELEMENT_TYPES, PREFIX, RESERVED, TABLE, OnnxOperator
 from opserve.dialects.onnx.operators.tables import Table
 from opserve.operators.call import Call
 from opserve.operators.kwargs import to_native
@@ -43,10 +43,10 @@ def structure_of(proto: Any, opset: int) -> dict[str, Any]:
 
 def kwargs_for(operator: OnnxOperator, proto: Any, opset: int, external: ExternalData) -> dict[str, Any]:
     """Of a node without subgraphs. MissingOp names the form of the operator that we lack."""
-    schema = {x.name: x for x in operator.list_kwargs() if x not in STRUCTURE}
+    schema = {x.name: x for x in operator.list_kwargs()}
     kwargs = structure_of(proto, opset)
     for attribute in proto.attribute:
-        if (kwarg := schema.get(attribute.name)) is None:
+        if (kwarg := schema.get(attribute.name + "_" * (attribute.name in RESERVED))) is None:
             raise MissingOp(f"{operator.name} with the attribute {attribute.name}")
         value = _table(attribute, external) if kwarg.type == TABLE else plain_value(attribute)
         try:

@@ -25,6 +25,7 @@ from opserve.dialects.onnx.files.messages import (
     attributes_of,
     draft_of,
     is_declared,
+    packed_message,
     tensor_message,
     value_info,
 )
@@ -41,6 +42,7 @@ from opserve.dialects.onnx.files.scopes import all_nodes, reads
 from opserve.dialects.onnx.files.tensors import from_text
 from opserve.dialects.onnx.files.versions import Draft, NoLaterForm, is_same_between, raised, schema_of
 from opserve.dialects.onnx.operators.operator import NEWEST_OPSET, OnnxOperator
+from opserve.dialects.onnx.operators.packing import PACKED_CONSTANT
 from opserve.graph.graph import Graph
 from opserve.graph.inference import Inference, declared_spec
 from opserve.graph.interface import listed
@@ -130,7 +132,9 @@ class GraphWriter:
         }
         self._name_values({**self.outer, **inputs})
         drafts = {node: self._node_draft(node) for node in self.nodes}
-        needs_rules = any(x.call and not is_plugin(x.call) and not drafts[x] for x in self.nodes)
+        needs_rules = any(
+            x.call and not is_plugin(x.call) and not drafts[x] and x.op != PACKED_CONSTANT for x in self.nodes
+        )
         for node in self.nodes:
             self._write_node(node, drafts[node], needs_rules)
         specs = self.inferred.specs if needs_rules else {} if self.parent else self.known
@@ -224,6 +228,10 @@ class GraphWriter:
                 self._write_parameter(node, outputs[0], self.graph.constant(node.outputs[0]))
             elif node.call is None or is_original(node):
                 self._write_original(node, inputs, outputs)
+            elif node.op == PACKED_CONSTANT:
+                self._write_parameter(
+                    node, outputs[0], packed_message(node.call, self.graph.constant(node.inputs[0]))
+                )
             elif draft:
                 if len(outputs) > 1:
                     outputs = ["" if self._was_left_out(x) else self.names[x] for x in node.outputs]

@@ -7,16 +7,16 @@ import numpy as np
 import onnx
 
 from opserve.base.arrays import BYTES, STRING, is_text
+from opserve.base.errors import InvalidGraph
 from opserve.base.specs import Spec
 from opserve.dialects.onnx.files.tensors import BYTES_DENOTATION, from_text
 from opserve.dialects.onnx.files.versions import Draft
-from opserve.dialects.onnx.operators.operator import ELEMENT_NUMBERS, STRUCTURE, OnnxOperator
+from opserve.dialects.onnx.operators.operator import ELEMENT_NUMBERS, RESERVED, OnnxOperator
 from opserve.dialects.onnx.operators.tables import Table
 from opserve.operators.call import Call
 from opserve.operators.kwargs import to_native, to_text
 
 _LIST_KINDS = {"f": onnx.AttributeProto.FLOATS, "T": onnx.AttributeProto.STRINGS}
-_NOT_ATTRIBUTES = {kwarg.name for kwarg in STRUCTURE}
 
 
 def attributes_of(call: Call, stated: Sequence[str] = ()) -> dict[str, Any]:
@@ -36,7 +36,7 @@ def attributes_of(call: Call, stated: Sequence[str] = ()) -> dict[str, Any]:
         if kwargs.get(kwarg.name) == ():
             dtype = STRING if "[str" in kwarg.type else "float32" if "[float" in kwarg.type else "int64"
             kwargs[kwarg.name] = Table(np.zeros(0, dtype), is_list=True)
-    return {name: value for name, value in kwargs.items() if name not in _NOT_ATTRIBUTES}
+    return {name.removesuffix("_"): value for name, value in kwargs.items() if name not in RESERVED}
 
 
 def draft_of(call: Call, stated: Sequence[str], inputs: Sequence[str]) -> Draft:
@@ -80,6 +80,15 @@ def tensor_message(name: str, content: Any) -> Any:
             name=name, data_type=onnx.TensorProto.STRING, dims=content.shape, string_data=items
         )
     return onnx.numpy_helper.from_array(np.asarray(content), name)
+
+
+def packed_message(call: Call, data: Any) -> Any:
+    """The tensor that a PackedConstant stands for."""
+    if data is None:
+        raise InvalidGraph("its data must be a parameter")
+    return onnx.TensorProto(
+        data_type=call.kwargs["data_type"], dims=call.kwargs["dims"], raw_data=data.tobytes()
+    )
 
 
 def is_declared(info: Any) -> bool:

@@ -22,7 +22,7 @@ from opserve.dialects.onnx.files.attributes import (
 )
 from opserve.dialects.onnx.files.functions import domain_of, imports_of, inline_functions, take_version
 from opserve.dialects.onnx.files.parsing import parsed, require_utf8
-from opserve.dialects.onnx.files.scopes import all_nodes, reads
+from opserve.dialects.onnx.files.scopes import all_nodes, reads, subgraphs_of
 from opserve.dialects.onnx.files.tensors import (
     BYTES_DENOTATION,
     ExternalData,
@@ -30,6 +30,7 @@ from opserve.dialects.onnx.files.tensors import (
     dims_of,
     embed,
     holds_strings,
+    packed_bytes,
     read_sparse,
     read_tensor,
     take_bytes,
@@ -44,6 +45,7 @@ from opserve.dialects.onnx.operators.operator import (
     PREFIX,
     OnnxOperator,
 )
+from opserve.dialects.onnx.operators.packing import PACKED_CONSTANT, PACKED_TYPES
 from opserve.graph.containers import CONTAINER
 from opserve.graph.graph import Graph
 from opserve.graph.nodes import DIMS, DTYPE, ONNX_INPUT, VARIABLE, WAS_CONSTANT, Node, Value, name_key
@@ -56,6 +58,7 @@ FOREIGN_INPUT = "an input of "  # how the missing operator starts that stands fo
 ORIGINAL = "__onnx_node__"  # a hidden attribute: the node as its file had it, if we can't make it again
 OPSETS = "__onnx_opsets__"  # beside it, the version of each domain that it uses, as JSON
 OUTPUT_TYPES = "__onnx_types__"  # what the file declares of a node's outputs, as those of a graph
+WIDENING = ("Cast", "DequantizeLinear", "GatherBlockQuantized")  # to which 4 bits and 8 are the same
 
 _CONSTANT_DTYPES = {
     "value_float": "float32",
@@ -126,9 +129,11 @@ class _Scope:
         self.spellings: dict[str, str] = {}
         self.types: dict[str, Any] = {}
         self.numbers: set[str] = set()  # the values that an operator reads which takes no text
+        self.narrow: set[str] = set()  # those that can't become int8, if they have fewer bits
 
     def read(self, proto: Any) -> Graph:
         self.types = {info.name: info for info in (*proto.value_info, *proto.output)}
+        self.narrow = {x.name for x in (*proto.input, *proto.output)} | _read_by_type(proto.node)
         self.numbers = {name for node in proto.node if _refuses_text(node) for name in reads(node)}
         tensors = [(x, None) for x in proto.initializer] + [(x.values, x) for x in proto.sparse_initializer]
         named = *proto.input, *(tensor for tensor, _ in tensors)
@@ -193,10 +198,25 @@ class _Scope:
         self.keep(node, original, self.imports.get(""))
         return node.outputs[0]
 
+    def packed_tensor(self, name: str, tensor: Any, is_own: bool = True) -> Value:
+        """One of 4 or 2 bits. Its input is a parameter with the raw data."""
+        if self.outer is not None:
+            return self.capture(self.outer.packed_tensor(name, tensor, is_own=False))
+        name = name if is_own else self.graph.unique_name(name)
+        self.graph.reserve(name)
+        data = packed_bytes(tensor, self.external)
+        inputs = [self.parameter(f"{name}_bytes", data, {}, is_own=False)]
+        proto = onnx.NodeProto(op_type="Constant", output=[name])
+        return self.place(proto, PACKED_CONSTANT, packed_kwargs(tensor, self.imports), inputs).outputs[0]
+
     def add_tensor(self, name: str, tensor: Any, sparse: Any = None, **attrs: str) -> None:
         is_text = name not in self.numbers and sparse is None and holds_strings(tensor)
         if tensor.data_type not in ELEMENT_TYPES and not is_text:
-            self.define(name, value := self.foreign_tensor(name, tensor, sparse))
+            is_packed = tensor.data_type in PACKED_TYPES and name not in self.narrow and sparse is None
+            value = (
+                self.packed_tensor(name, tensor) if is_packed else self.foreign_tensor(name, tensor, sparse)
+            )
+            self.define(name, value)
             value.node.attrs |= attrs if self.outer is None else {}
             return
         array = read_tensor(tensor, self.external) if sparse is None else read_sparse(sparse, self.external)
@@ -206,12 +226,7 @@ class _Scope:
         """A parameter that the file also lists as an input."""
         node.attrs[ONNX_INPUT] = as_text(info)
         if node.is_variable:
-            self.declare(node, self.graph.args[node.name].dtype, info.type.tensor_type)
-
-    def declare(self, variable: Node, dtype: Any, tensor_type: Any) -> None:
-        variable.attrs[DTYPE] = shown(dtype)
-        if (dims := dims_of(tensor_type, self.spellings)) is not None:
-            variable.attrs[DIMS] = to_text(dims)
+            declare(node, self.graph.args[node.name].dtype, info.type.tensor_type, self.spellings)
 
     def add_input(self, info: Any) -> None:
         kind, tensor = info.type.WhichOneof("value"), info.type.tensor_type
@@ -229,7 +244,7 @@ class _Scope:
             return
         self.define(info.name, value := self.variable(info.name))
         if self.outer is None:  # a subgraph's types are its node's business
-            self.declare(value.node, dtype, tensor)
+            declare(value.node, dtype, tensor, self.spellings)
             if kind == "optional_type":
                 value.node.attrs[CONTAINER] = "optional"
 
@@ -365,12 +380,28 @@ class _Scope:
         return node
 
 
+def declare(variable: Node, dtype: Any, tensor_type: Any, spellings: dict[str, str]) -> None:
+    variable.attrs[DTYPE] = shown(dtype)
+    if (dims := dims_of(tensor_type, spellings)) is not None:
+        variable.attrs[DIMS] = to_text(dims)
+
+
 def _free_in_all(name: str, scopes: Sequence[_Scope], taken: Iterable[str]) -> str:
     formal = (name for scope in scopes for name in scope.graph.declared_inputs)
     own = {*taken, *formal}
     while name in own:
         name += "_"
     return name
+
+
+def _read_by_type(nodes: Iterable[Any]) -> set[str]:
+    """The values whose element type shows in a result. A zero point's decides where quantizing saturates."""
+    others = (x for x in all_nodes(nodes) if x.op_type not in WIDENING or not built_in(x))
+    return {name for x in others for name in (*x.input, *(y.name for g in subgraphs_of(x) for y in g.output))}
+
+
+def packed_kwargs(tensor: Any, imports: Mapping[str, int]) -> dict[str, Any]:
+    return {"data_type": tensor.data_type, "dims": tuple(tensor.dims), "opset": imports.get("", OLDEST_OPSET)}
 
 
 def _refuses_text(proto: Any) -> bool:

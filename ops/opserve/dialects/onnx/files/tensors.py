@@ -124,6 +124,11 @@ def take_bytes(tensor: Any, external: ExternalData) -> Array:
     return read_only(data)
 
 
+def packed_bytes(tensor: Any, external: ExternalData) -> Array:
+    """Of a tensor of under 8 bits. Outside its raw data, each integer holds a byte."""
+    return np.array(tensor.int32_data).astype("uint8") if tensor.int32_data else take_bytes(tensor, external)
+
+
 def embed(tensor: Any, external: ExternalData) -> None:
     """So that a message which is kept needs no other file."""
     if is_external(tensor):

@@ -124,6 +124,6 @@ def _along_axis(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tens
     return along_axis
 
 
-onnx_op("Softmax")(_along_axis(lambda x, axis: apply("softmax", x, axis=axis)))
+softmax = onnx_op("Softmax")(_along_axis(lambda x, axis: apply("softmax", x, axis=axis)))
 onnx_op("LogSoftmax")(_along_axis(lambda x, axis: apply("log_softmax", x, axis=axis)))
 onnx_op("Hardmax")(_along_axis(_hardmax))

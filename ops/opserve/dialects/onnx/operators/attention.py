@@ -16,7 +16,7 @@ from opserve.tracing.stand_in import apply
 from opserve.tracing.symbolic import numpy as np
 
 
-def _split_heads(x: Tensor, heads: int | None) -> Tensor:
+def split_heads(x: Tensor, heads: int | None) -> Tensor:
     """As (batch, heads, time, size), from that or from (batch, time, heads × size)."""
     require_rank(x.shape, "a tensor of heads", 3, 4)
     if x.ndim == 4:
@@ -26,7 +26,7 @@ def _split_heads(x: Tensor, heads: int | None) -> Tensor:
     return x.reshape(*x.shape[:2], heads, exact_quotient(x.shape[2], heads, "the width")).swapaxes(1, 2)
 
 
-def _joined_heads(x: Tensor) -> Tensor:
+def joined_heads(x: Tensor) -> Tensor:
     batch, heads, time, size = x.shape
     return x.swapaxes(1, 2).reshape(batch, time, heads * size)
 
@@ -80,7 +80,7 @@ def attention(
     softcap: float = 0.0,
     softmax_precision: int | None = None,
 ) -> list[Tensor]:
-    queries, keys, values = map(_split_heads, (Q, K, V), (q_num_heads, kv_num_heads, kv_num_heads))
+    queries, keys, values = map(split_heads, (Q, K, V), (q_num_heads, kv_num_heads, kv_num_heads))
     if (past_key is None) != (past_value is None) or not (past_key is None or nonpad_kv_seqlen is None):
         raise InvalidGraph("past_key and past_value go together, and without nonpad_kv_seqlen")
     if past_key is not None:
@@ -104,7 +104,7 @@ def attention(
 
     y = _grouped_product(weights, values.astype(scores.dtype, copy=False))
     shown = [scores, capped, biased, weights][qk_matmul_output_mode]
-    return [_joined_heads(y) if Q.ndim == 3 else y, keys, values, shown.astype(Q.dtype, copy=False)]
+    return [joined_heads(y) if Q.ndim == 3 else y, keys, values, shown.astype(Q.dtype, copy=False)]
 
 
 @onnx_op("RotaryEmbedding")
@@ -118,7 +118,7 @@ def rotary_embedding(
     num_heads: Count = 0,
     rotary_embedding_dim: Count = 0,
 ) -> Tensor:
-    x = _split_heads(widened(X), num_heads)
+    x = split_heads(widened(X), num_heads)
     width = rotary_embedding_dim or x.shape[3]
     half = same(
         exact_quotient(width, 2, "the rotated width"), cos_cache.shape[-1], "the pairs and the angles"
@@ -131,7 +131,7 @@ def rotary_embedding(
     parts = [cos * a - sin * b, sin * a + cos * b]
     parts = [np.stack(parts, -1).reshape(*x.shape[:3], width)] if interleaved else parts
     y = np.concatenate(parts if width == x.shape[3] else [*parts, x[..., width:]], -1)
-    return _joined_heads(y) if X.ndim == 3 else y
+    return joined_heads(y) if X.ndim == 3 else y
 
 
 @onnx_op("LinearAttention")
@@ -158,13 +158,13 @@ def linear_attention(
     if v_num_heads and q_num_heads != kv_num_heads:
         raise InvalidGraph("with v_num_heads, q_num_heads and kv_num_heads must be equal")
     heads = v_num_heads or kv_num_heads
-    q, k, v = map(_split_heads, map(widened, (query, key, value)), (q_num_heads, kv_num_heads, heads))
+    q, k, v = map(split_heads, map(widened, (query, key, value)), (q_num_heads, kv_num_heads, heads))
     q = q * (scale or 1 / math.sqrt(int(q.shape[3])))
     if heads != kv_num_heads:
         q, k = (np.repeat(x, exact_quotient(heads, kv_num_heads, "v_num_heads"), 1) for x in (q, k))
     gates = {}
     if decay is not None:
-        gates["kept"] = np.exp(_split_heads(widened(decay), heads)).mT
+        gates["kept"] = np.exp(split_heads(widened(decay), heads)).mT
     if beta is not None:
         gates["rate"] = widened(beta).mT[:, :, None]
 
@@ -181,7 +181,7 @@ def linear_attention(
     (last,), (y, *states) = scan(step, [first], rows)
     dtype = (query if past_state is None else past_state).dtype
     kept = [last, *(x.swapaxes(0, 1) for x in states)]
-    return [_joined_heads(np.moveaxis(y, 0, 2)), *(x.astype(dtype, copy=False) for x in kept)]
+    return [joined_heads(np.moveaxis(y, 0, 2)), *(x.astype(dtype, copy=False) for x in kept)]
 
 
 @onnx_op("CausalConvWithState")

@@ -48,6 +48,7 @@ STRUCTURE = [
     Kwarg.of("captures", tuple[str, ...], ()),  # what its subgraphs call its last inputs, of the outer scope
 ]
 TABLE = "array"  # the type of an attribute that is annotated `Array`
+RESERVED = frozenset(kwarg.name for kwarg in STRUCTURE)  # an attribute of such a name is the kwarg NAME_
 _OFFERED = ("opset", "output_count", "scope", "rng")
 
 

@@ -1,10 +1,18 @@
 """Small codes packed into words along an axis, least significant digit and bit first."""
 
+import math
+from typing import Literal
+
 from opserve.dialects.onnx.operators.operator import element_type, onnx_op
 from opserve.dialects.onnx.operators.shapes import size_of
+from opserve.operators.kwargs import Count
 from opserve.operators.shapes import require, same
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.symbolic import numpy as np
+
+PACKED_CONSTANT = "onnx::PackedConstant"
+# ONNX's numbers for uint4, int4, uint2 and int2, with their bits and whether they have a sign.
+PACKED_TYPES = {21: (4, False), 22: (4, True), 25: (2, False), 26: (2, True)}
 
 
 def _grouping(bits: int | None, radix: int | None, group_size: int | None) -> tuple[int, int, int]:
@@ -66,3 +74,22 @@ def unpack(
     same(words.shape[-1], -(-used // word_bits), "the number of words and what the codes need")
     codes = _digits(_joined(_digits(words, 2, word_bits)[..., :used], 2, width), radix, size)
     return np.moveaxis(codes[..., :length].astype("uint8"), -1, axis)
+
+
+def bit_fields(packed: Tensor, bits: int) -> Tensor:
+    """Each byte along the last axis as its codes of 2, 4 or 8 bits, which are bytes too."""
+    if bits == 8:
+        return packed
+    fields = np.stack([packed >> shift & 2**bits - 1 for shift in range(0, 8, bits)], -1)
+    return fields.reshape(*packed.shape[:-1], packed.shape[-1] * (8 // bits))
+
+
+@onnx_op("PackedConstant", own_dtype=True)
+def packed_constant(data: Tensor, *, data_type: Literal[21, 22, 25, 26], dims: tuple[Count, ...]) -> Tensor:
+    """Not ONNX's operator, but a file's tensor of 4 or 2 bits, as int8. Its bytes stay a parameter."""
+    bits, is_signed = PACKED_TYPES[data_type]
+    count, sign = math.prod(dims), 2 ** (bits - 1)
+    require(data.dtype == "uint8", f"the data must be uint8, got {data.dtype}")
+    same(data.size, -(-count * bits // 8), "the number of bytes and what the codes need")
+    codes = bit_fields(data.ravel(), bits)[:count].reshape(dims).astype("int8")
+    return (codes ^ sign) - sign if is_signed else codes

@@ -72,7 +72,7 @@ def _shaped(name: str, tensor: Tensor, shape: Shape, like: Tensor) -> Tensor:
 
 
 @dataclass(kw_only=True)
-class _Layer:
+class Recurring:
     """The attributes that the three share, and what they do with them."""
 
     activations: TEXTS = ()
@@ -198,7 +198,7 @@ def rnn(
     sequence_lens: Tensor = None,
     initial_h: Tensor = None,
     *,
-    layer: _Layer,
+    layer: Recurring,
 ) -> list[Tensor]:
     def cell(
         own: Any, clipped: Activation, x: Tensor, states: Any, R: Tensor, bias: Tensor, _: Tensor
@@ -217,7 +217,7 @@ def gru(
     sequence_lens: Tensor = None,
     initial_h: Tensor = None,
     *,
-    layer: _Layer,
+    layer: Recurring,
     linear_before_reset: int = 0,
 ) -> list[Tensor]:
     def cell(
@@ -232,6 +232,22 @@ def gru(
     return layer.run(_Cell(cell, ["gru"], bool(linear_before_reset)), X, W, R, B, sequence_lens, [initial_h])
 
 
+def lstm_cell(input_forget: int, recalled: Activation, is_usual: bool) -> _Cell:
+    """`recalled` gives the hidden state as the next step reads it."""
+
+    def cell(
+        own: Any, clipped: Activation, x: Tensor, states: Any, R: Tensor, bias: Tensor, P: Tensor
+    ) -> Any:
+        (f, g, h), (hidden, memory), peepholes = own, states, np.split(P, 3)
+        write, read, forget, candidate = np.split(x + recalled(hidden) @ R + bias, 4, 1)
+        write = f(clipped(write + peepholes[0] * memory))
+        forget = 1 - write if input_forget else f(clipped(forget + peepholes[2] * memory))
+        memory = forget * memory + write * g(clipped(candidate))
+        return [f(clipped(read + peepholes[1] * memory)) * h(memory), memory]
+
+    return _Cell(cell, ["lstm"], is_usual)
+
+
 @onnx_op("LSTM")
 def lstm(
     X: Tensor,
@@ -243,18 +259,8 @@ def lstm(
     initial_c: Tensor = None,
     P: Tensor = None,
     *,
-    layer: _Layer,
+    layer: Recurring,
     input_forget: int = 0,
 ) -> list[Tensor]:
-    def cell(
-        own: Any, clipped: Activation, x: Tensor, states: Any, R: Tensor, bias: Tensor, P: Tensor
-    ) -> Any:
-        (f, g, h), (hidden, memory), peepholes = own, states, np.split(P, 3)
-        write, read, forget, candidate = np.split(x + hidden @ R + bias, 4, 1)
-        write = f(clipped(write + peepholes[0] * memory))
-        forget = 1 - write if input_forget else f(clipped(forget + peepholes[2] * memory))
-        memory = forget * memory + write * g(clipped(candidate))
-        return [f(clipped(read + peepholes[1] * memory)) * h(memory), memory]
-
-    is_usual = P is None and not input_forget
-    return layer.run(_Cell(cell, ["lstm"], is_usual), X, W, R, B, sequence_lens, [initial_h, initial_c], P)
+    cell = lstm_cell(input_forget, lambda hidden: hidden, is_usual=P is None and not input_forget)
+    return layer.run(cell, X, W, R, B, sequence_lens, [initial_h, initial_c], P)
