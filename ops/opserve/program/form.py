@@ -21,6 +21,7 @@ from opserve.operators.call import Call, Context
 from opserve.operators.solver import has_holes
 
 PAUSE = "pause"  # the one step that has an effect: the caller waits there between forward and backward
+_SLIDING = ("np::windows", "np::overlap_add")
 
 
 class Origin(Protocol):
@@ -160,9 +161,15 @@ class Program:
         inputs = {symbol: name for name, symbol in {**known, **self.inputs}.items() if symbol in read}
         return replace(self, inputs={name: symbol for symbol, name in inputs.items()}, steps=steps)
 
-    def check_memory(self, purpose: str = "") -> None:
+    def check_memory(self, purpose: str = "", fuses: bool = False) -> None:
         """Refuse a program whose live values would, at any step, pass the limit."""
         sizes = {x: byte_count([x]) for step in self.steps for x in step.outputs}
+        if fuses:  # sliding windows aren't stored, nor is what is computed for each of their elements
+            ends = (
+                x.reads if x.op == "np::overlap_add" else x.outputs for x in self.steps if x.op in _SLIDING
+            )
+            windows = {xs[0].shape for xs in ends}
+            sizes |= {x: 0 for x in sizes if x.shape in windows}
         live, peak, scratches = 0, 0, dict[Any, int]()
         for step, dead in zip(self.steps, last_uses(self.steps, self.results), strict=True):
             live += sum([sizes[x] for x in step.outputs])

@@ -10,6 +10,7 @@ import numpy as np
 
 from opserve.base.arrays import Array
 from opserve.base.limits import limits
+from opserve.base.specs import byte_count
 from opserve.kernels.cpu.launch import Batch, Launch
 from opserve.kernels.cpu.threads import side_by_side
 from opserve.kernels.cpu.views import aligned_empty
@@ -34,7 +35,7 @@ class Plan:
     def __init__(
         self, program: Program, constants: Constants, threads: int, outer: Views | None = None
     ) -> None:
-        program.check_memory()
+        program.check_memory(fuses=True)
         lowering = Lowering(program, constants, threads, outer)
         self._result_views = lowering.run(lower)
         self.program, self._threads, self._instructions = program, threads, lowering.instructions
@@ -49,6 +50,10 @@ class Plan:
         self._held = constants.held
         self.arrays = [array for held in self._held for array in held.charged]
         limits.check_memory(self.arena_size + constants.folded_bytes)
+        for _, instruction in self._instructions:
+            if isinstance(instruction, Reference):
+                limits.check_memory(byte_count(instruction.step.outputs))
+        limits.check_memory(byte_count(self._results))
         self._dead = last_uses(
             [_arrays_of(instruction) for _, instruction in self._instructions], self._results
         )
