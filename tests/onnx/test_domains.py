@@ -74,17 +74,18 @@ def test_an_edited_kwarg_is_exported(tmp_path, define):
     assert_same(run(saved(graph, tmp_path), x=X), [7 * X, 7 * X])
 
 
-@pytest.mark.parametrize("name", ["RegexFullMatch", "ai.onnx::RegexFullMatch"])
+@pytest.mark.parametrize("name", ["ImageDecoder", "ai.onnx::ImageDecoder"])
 def test_a_plugin_runs_a_standard_operator_that_we_lack_and_no_other(tmp_path, define, name):
-    def matches(x, *, pattern: str):
-        return x == pattern
+    def matches(x, *, pixel_format: str):
+        return x == pixel_format
 
-    text = 'g (string[2] x) => (bool[2] y) { m = RegexFullMatch<pattern = "a">(x)  y = Not(m) }'
+    text = 'g (string[2] x) => (bool[2] y) { m = ImageDecoder<pixel_format = "a">(x)  y = Not(m) }'
     path = written(tmp_path, text, 20)
-    assert opserve.load(path).missing_ops == ["onnx::RegexFullMatch"]
+    assert opserve.load(path).missing_ops == ["onnx::ImageDecoder"]
     define(name, matches, dtypes="bool")
     define("Not", lambda x: x)
-    assert run(saved(opserve.load(path), tmp_path), x=["a", "b"])[0].tolist() == [False, True]
+    opserve.save(opserve.load(path), tmp_path / "saved.onnx")
+    assert run(tmp_path / "saved.onnx", x=["a", "b"])[0].tolist() == [False, True]
 
 
 def test_a_tensor_attribute_reaches_the_plugin(tmp_path, define):

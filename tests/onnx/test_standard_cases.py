@@ -113,6 +113,20 @@ def test_onnxs_own_cases(tmp_path, way):
     assert failed.keys() == REFUSED & {case.name for case in cases}
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("way", [compiled, exported])
+def test_the_cases_with_strings_or_of_the_ml_domain(tmp_path, way):
+    def is_string(x):
+        return isinstance(x, np.ndarray) and x.dtype.kind in "OU"
+
+    def check(case):
+        inputs, outputs = ([x.astype("T") if is_string(x) else x for x in side] for side in case.data_sets[0])
+        assert_close(case, way(loaded(case.model, tmp_path), tmp_path)(named(case, inputs)), outputs)
+
+    cases = [x for x in all_cases() if "ai_onnx_ml" in x.name or any(map(is_string, x.data_sets[0][0]))]
+    assert len(cases) >= 30 and not failures(check, cases)
+
+
 @pytest.mark.sweep
 def test_the_cases_compiled_with_constant_weights(tmp_path):
     """As in real models, only the first input is given. Kernels and folding then take over more."""

@@ -8,6 +8,7 @@ from typing import Any
 
 from opserve.base.arrays import shown as shown_dtype
 from opserve.base.specs import is_fixed
+from opserve.base.tables import Table
 from opserve.graph.graph import Graph
 from opserve.graph.inference import infer
 from opserve.graph.interface import known_specs, required_inputs
@@ -121,5 +122,5 @@ def summarize(graph: Graph, shapes: Mapping[str, Any]) -> Summary:
 def _shown_kwarg(value: Any) -> str:
     if isinstance(value, Graph):
         return f"a graph of {sum(not node.is_variable for node in value.nodes):,} nodes"
-    text = to_text(value)
+    text = repr(value) if isinstance(value, Table) else to_text(value)
     return text if len(text) <= _LONGEST_KWARG else f"{text[:_LONGEST_KWARG]}…"

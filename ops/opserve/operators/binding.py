@@ -18,6 +18,7 @@ from opserve.base.errors import (
 )
 from opserve.base.limits import limits
 from opserve.base.specs import Spec, byte_count
+from opserve.base.tables import Table
 from opserve.base.text import refusal_of_text
 from opserve.expr.nodes import Undecidable
 from opserve.operators import resources
@@ -108,7 +109,8 @@ class Binding:
     @property
     def own_bytes(self) -> int:
         """About what it holds. A kwarg may be a long list."""
-        return 2048 + 16 * len(self.key[1])
+        tables = (x.array.nbytes for x in self.kwargs.values() if isinstance(x, Table))
+        return 2048 + 16 * len(self.key[1]) + sum(tables)
 
     @cached_property
     def is_loss_head(self) -> bool:

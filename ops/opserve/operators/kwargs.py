@@ -18,10 +18,12 @@ import numpy as np
 
 from opserve.base.arrays import DTYPES, DType
 from opserve.base.errors import InvalidInput, excerpt, unknown_name
+from opserve.base.tables import Table
 from opserve.expr.nodes import FloatImm, IntImm, PrimExpr
 
 REQUIRED: Any = inspect.Parameter.empty
 MAX_TEXT = 1 << 20
+TABLE = "array"  # how the type `Table` is described
 
 Count: TypeAlias = Annotated[int, msgspec.Meta(ge=0)]
 Positive: TypeAlias = Annotated[int, msgspec.Meta(ge=1)]
@@ -94,6 +96,8 @@ def to_native(value: Any) -> Any:
         return np.dtype(value).name
     if isinstance(value, tuple | list):
         return tuple(map(to_native, value))
+    if isinstance(value, Table):
+        return str(value)
     return value.tolist() if isinstance(value, np.generic | np.ndarray) else value
 
 
@@ -111,6 +115,8 @@ def _reader(annotation: Any) -> tuple[str, _Reader]:
         return _sequence_reader(list if origin is list else tuple, parts, fixed=origin is tuple)
     if origin is np.dtype:
         return "dtype", _read_dtype
+    if origin is Table:
+        return TABLE, Table.read
     if origin is Number:
         return "number", read_number
     if origin is PrimExpr:

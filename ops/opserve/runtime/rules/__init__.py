@@ -17,6 +17,7 @@ from opserve.runtime.rules import (
     sequences,
     statistics,
     training,
+    trees,
 )
 
 _IN_FLOAT32: dict[str, Callable[[Lowering, Step], bool]] = {
@@ -48,6 +49,7 @@ _FOR_ANY_DTYPE: dict[str, Callable[[Lowering, Step], bool]] = {
     "np::scatter": indexing.scatter,
     "np::cumsum": reductions.running_sum,
     "np::overlap_add": reductions.overlap_add,
+    "np::trees": trees.trees,
     "np::matmul": lambda plan, step: attention.attention(plan, step) or products.matmul(plan, step),
     **dict.fromkeys(REDUCTIONS, reductions.reduction),
 }

@@ -6,14 +6,14 @@ from typing import Any
 import numpy as np
 import onnx
 
-from opserve.base.arrays import STRING, read_only
-from opserve.base.errors import InvalidInput, MissingOp
+from opserve.base.arrays import STRING
+from opserve.base.errors import InvalidGraph, InvalidInput, MissingOp, excerpt
+from opserve.base.tables import Table
 from opserve.dialects.onnx.files.functions import domain_of
 from opserve.dialects.onnx.files.tensors import READABLE_TYPES, ExternalData, as_text, read_tensor
-from opserve.dialects.onnx.operators.operator import ELEMENT_TYPES, PREFIX, RESERVED, TABLE, OnnxOperator
-from opserve.dialects.onnx.operators.tables import Table
+from opserve.dialects.onnx.operators.operator import ELEMENT_TYPES, PREFIX, RESERVED, OnnxOperator
 from opserve.operators.call import Call
-from opserve.operators.kwargs import to_native
+from opserve.operators.kwargs import TABLE, to_native
 from opserve.operators.registry import registry
 
 _KINDS = onnx.AttributeProto
@@ -48,7 +48,7 @@ def kwargs_for(operator: OnnxOperator, proto: Any, opset: int, external: Externa
     for attribute in proto.attribute:
         if (kwarg := schema.get(attribute.name + "_" * (attribute.name in RESERVED))) is None:
             raise MissingOp(f"{operator.name} with the attribute {attribute.name}")
-        value = _table(attribute, external) if kwarg.type == TABLE else plain_value(attribute)
+        value = _table(attribute, external) if kwarg.type.startswith(TABLE) else plain_value(attribute)
         try:
             kwargs[kwarg.name] = kwarg.parse(value)
         except InvalidInput:
@@ -57,6 +57,8 @@ def kwargs_for(operator: OnnxOperator, proto: Any, opset: int, external: Externa
             raise MissingOp(f"{operator.name} with this value of {attribute.name}")
     try:
         Call(operator, kwargs, input_count=len([*filter(None, proto.input)]))
+    except InvalidGraph as error:  # no implementation could run it
+        raise error.at(f"node {excerpt(proto.name)}") from None
     except InvalidInput as error:
         raise MissingOp(str(error)) from None
     return kwargs
@@ -64,7 +66,8 @@ def kwargs_for(operator: OnnxOperator, proto: Any, opset: int, external: Externa
 
 def _table(attribute: Any, external: ExternalData) -> Table | None:
     if attribute.type in _LISTS:
-        return Table(read_only(np.array(plain_value(attribute), _LISTS[attribute.type])), is_list=True)
+        items = plain_value(attribute) if attribute.strings else attribute.floats or attribute.ints
+        return Table(np.array(items[:], _LISTS[attribute.type]), is_list=True)
     if attribute.HasField("t") and attribute.t.data_type in READABLE_TYPES:
         return Table(read_tensor(attribute.t, external), is_list=False)
     return None

@@ -52,6 +52,7 @@ from opserve.program.form import Step, Symbol
 from opserve.tracing.trace import Trace
 
 _UNKNOWN = Spec(None, None)
+_ZIP_MAP = "ai.onnx.ml::ZipMap"
 
 
 class File:
@@ -239,6 +240,8 @@ class GraphWriter:
                 self._write_subgraphs(draft, node.call, inputs, symbols)
                 self._write_draft(node.name, draft, outputs)
                 self.types += [x for x in output_types(node, outputs) if x.name and draft.domain]
+                if node.op == _ZIP_MAP and all(x.op != "onnx::Identity" for x in node.outputs[0].consumers):
+                    self.originals[outputs[0]] = inputs[0]  # to other nodes, it is the matrix
             elif is_plugin(node.call):
                 self._write_plugin(node.name, node.call, node.stated, inputs, outputs)
             else:

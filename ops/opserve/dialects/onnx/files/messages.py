@@ -9,10 +9,10 @@ import onnx
 from opserve.base.arrays import BYTES, STRING, is_text
 from opserve.base.errors import InvalidGraph
 from opserve.base.specs import Spec
+from opserve.base.tables import Table
 from opserve.dialects.onnx.files.tensors import BYTES_DENOTATION, from_text
 from opserve.dialects.onnx.files.versions import Draft
 from opserve.dialects.onnx.operators.operator import ELEMENT_NUMBERS, RESERVED, OnnxOperator
-from opserve.dialects.onnx.operators.tables import Table
 from opserve.operators.call import Call
 from opserve.operators.kwargs import to_native, to_text
 

@@ -279,6 +279,8 @@ class _Scope:
             self.add_tensor(name, attribute.sparse_tensor.values, attribute.sparse_tensor, **attrs)
         elif attribute.name in _CONSTANT_DTYPES and _is_numeric(value := plain_value(attribute)):
             self.define(name, self.parameter(name, np.array(value, _CONSTANT_DTYPES[attribute.name]), attrs))
+        elif attribute.name in ("value_string", "value_strings") and name not in self.numbers:
+            self.define(name, self.parameter(name, np.array(plain_value(attribute), STRING), attrs))
         else:
             self.add_foreign(proto, f"{PREFIX}Constant of string", opset)
 

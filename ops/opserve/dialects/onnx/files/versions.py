@@ -159,6 +159,8 @@ _SPELLINGS: dict[str, dict[int, Change]] = {
     "Upsample": {9: _as_inputs("scales"), 10: _resize},
     **{f"Reduce{name}": {18: _as_inputs("axes")} for name in _REDUCTIONS},
 }
+# Outside the standard domain: the last version up to which an operator only gained attributes.
+_EXTENDED_UNTIL = {"ai.onnx.ml::TreeEnsembleClassifier": 4, "ai.onnx.ml::TreeEnsembleRegressor": 4}
 
 
 def raised(node: Draft, old: int, new: int) -> Draft:
@@ -182,6 +184,8 @@ def is_same_between(op_type: str, old: int, new: int, domain: str = "") -> bool:
         return not any(old < since <= new for since in changed)
     if not domain and old < OLDEST_OPSET < new:
         return is_same_between(op_type, old, OLDEST_OPSET) and is_same_between(op_type, OLDEST_OPSET, new)
+    if old < new <= _EXTENDED_UNTIL.get(f"{domain}::{op_type}", 0):
+        return True
     first, second = (schema_of(op_type, version, domain) for version in (old, new))
     return bool(first and second and first.since_version == second.since_version)
 

@@ -4,8 +4,9 @@ import functools
 from collections.abc import Callable
 from typing import Any, Literal
 
-from opserve.base.arrays import widened
-from opserve.dialects.onnx.operators.operator import element_type, onnx_op
+from opserve.base.arrays import STRING, DType, is_text, widened
+from opserve.dialects.onnx.operators.operator import STRING_TYPE, element_type, onnx_op
+from opserve.dialects.onnx.operators.text import holds_text
 from opserve.operators.own import Traits
 from opserve.tracing.dispatch import Tensor, elementwise
 from opserve.tracing.expansion import known_number
@@ -50,9 +51,15 @@ def _variadic(name: str) -> Callable[..., Tensor]:
 for _type, _name in _UNARY.items():
     onnx_op(_type, own_dtype=_type == "IsNaN")(_unary(_name))
 for _type, _name in (_COMMUTATIVE | _ORDERED).items():
-    onnx_op(_type, own_dtype=True, traits=Traits(commutative=_type in _COMMUTATIVE))(_binary(_name))
+    if _type != "Equal":
+        onnx_op(_type, own_dtype=True, traits=Traits(commutative=_type in _COMMUTATIVE))(_binary(_name))
 for _type, _name in {"Sum": "add", "Max": "maximum", "Min": "minimum"}.items():
     onnx_op(_type, traits=Traits(commutative=True))(_variadic(_name))
+
+
+@onnx_op("Equal", own_dtype=True, takes_text=True, traits=Traits(commutative=True))
+def equal(a: Tensor, b: Tensor) -> Tensor:
+    return apply("np::equal_text", a, b) if holds_text(a) else elementwise("equal", a, b)
 
 
 @onnx_op("Mean")
@@ -97,7 +104,7 @@ def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> 
     return ((x == np.inf) & bool(detect_positive)) | ((x == -np.inf) & bool(detect_negative))
 
 
-@onnx_op("Where", own_dtype=True)
+@onnx_op("Where", own_dtype=True, moves_text=True)
 def where(condition: Tensor, x: Tensor, y: Tensor) -> Tensor:
     return np.where(condition, x, y)
 
@@ -113,19 +120,25 @@ def clip(x: Tensor, min: Any = None, max: Any = None, *, opset: int) -> Tensor:
     return x if max is None else np.minimum(x, max)
 
 
-@onnx_op("Identity", containers=lambda _, kinds: kinds)
+@onnx_op("Identity", takes_text=True, containers=lambda _, kinds: kinds)
 def identity(x: Tensor) -> Tensor:
     return x
 
 
-@onnx_op("Cast", own_dtype=True)
+def _converted(x: Tensor, dtype: DType) -> Tensor:
+    if is_text(dtype):
+        return x if holds_text(x) else apply("np::format_text", x)
+    return apply("np::parse_text", x, dtype=dtype) if holds_text(x) else x.astype(dtype, copy=False)
+
+
+@onnx_op("Cast", own_dtype=True, takes_text=True)
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.astype(element_type(to), copy=False)
+    return _converted(x, STRING if to == STRING_TYPE else element_type(to))
 
 
-@onnx_op("CastLike", own_dtype=True)
+@onnx_op("CastLike", own_dtype=True, takes_text=True)
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return x.astype(like.dtype, copy=False)
+    return _converted(x, like.dtype)
 
 
 @onnx_op("BitCast", own_dtype=True)

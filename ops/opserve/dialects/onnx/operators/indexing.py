@@ -48,7 +48,7 @@ def _scattered(data: Tensor, key: list[Tensor], updates: Tensor, reduction: Redu
     return quotients + remainders // counts
 
 
-@onnx_op("GatherElements")
+@onnx_op("GatherElements", moves_text=True)
 def gather_elements(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     return apply("np::gather", data, *_element_key(data, indices, axis))
 
@@ -60,7 +60,7 @@ def scatter_elements(
     return _scattered(data, _element_key(data, indices, axis), updates, reduction)
 
 
-@onnx_op("GatherND")
+@onnx_op("GatherND", moves_text=True)
 def gather_nd(data: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
     require(0 <= batch_dims < min(data.ndim, indices.ndim), f"batch_dims {batch_dims} is out of range")
     sizes = [same(data.shape[x], indices.shape[x], "the inputs' batch sizes") for x in range(batch_dims)]
@@ -102,7 +102,7 @@ def reverse_sequence(x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, t
     return x[rows, sources] if time_axis else x[sources, rows]
 
 
-@onnx_op("Compress")
+@onnx_op("Compress", moves_text=True)
 def compress(x: Tensor, condition: Tensor, *, axis: int | None = None) -> Tensor:
     return np.compress(condition, x, axis)
 

@@ -29,7 +29,7 @@ PadMode: TypeAlias = Literal["constant", "reflect", "edge", "wrap"]
 BlockOrder: TypeAlias = Literal["DCR", "CRD"]
 
 
-@onnx_op("Split", was_attribute={"split": INTS})
+@onnx_op("Split", was_attribute={"split": INTS}, moves_text=True)
 def split(
     x: Tensor, split: Any = None, *, axis: int = 0, num_outputs: int | None = None, output_count: int
 ) -> list[Tensor]:
@@ -49,7 +49,7 @@ def _equal_lengths(size: Dim, count: int, may_end_short: bool) -> list[Dim]:
     return [*[length] * (count - 1), size - length * (count - 1)]
 
 
-@onnx_op("Tile")
+@onnx_op("Tile", moves_text=True)
 def tile(x: Tensor, repeats: Tensor) -> Tensor:
     counts = sizes_of(repeats)
     same(len(counts), x.ndim, "the number of repeats and the rank")

@@ -10,13 +10,14 @@ import numpy as np
 from opserve.base.arrays import Array, DType
 from opserve.base.errors import InvalidGraph, InvalidInput, MissingOp, OpserveError
 from opserve.base.limits import limits
+from opserve.base.tables import Table
 from opserve.composites.base import Composite
 from opserve.composites.subgraphs import draws, numbered_outputs
-from opserve.dialects.onnx.operators.tables import Table
+from opserve.dialects.onnx.operators.text import on_positions
 from opserve.graph.graph import Graph
 from opserve.operators.base import EnvArguments
 from opserve.operators.function import as_list
-from opserve.operators.kwargs import REQUIRED, Count, Kwarg, Positive
+from opserve.operators.kwargs import Count, Kwarg, Positive
 from opserve.operators.own import NO_TRAITS, Traits
 from opserve.operators.registry import registry
 from opserve.operators.resources import Random
@@ -37,6 +38,7 @@ ELEMENT_TYPES: dict[int, DType] = {
         10: "float16", 11: "float64", 12: "uint32", 13: "uint64", 14: "complex64", 15: "complex128",
     }.items()
 }  # fmt: skip
+STRING_TYPE = 8
 ELEMENT_NUMBERS = {dtype: number for number, dtype in ELEMENT_TYPES.items()}
 
 # What a node says of itself besides its attributes.
@@ -47,9 +49,9 @@ STRUCTURE = [
     Kwarg.of("absent", tuple[Count, ...], ()),  # the positions of optional inputs that are left out
     Kwarg.of("captures", tuple[str, ...], ()),  # what its subgraphs call its last inputs, of the outer scope
 ]
-TABLE = "array"  # the type of an attribute that is annotated `Array`
 RESERVED = frozenset(kwarg.name for kwarg in STRUCTURE)  # an attribute of such a name is the kwarg NAME_
 _OFFERED = ("opset", "output_count", "scope", "rng")
+_ARRAYS = (Array, Array | None)
 
 
 class Options(TypedDict, total=False):
@@ -59,24 +61,16 @@ class Options(TypedDict, total=False):
     random_when: Callable[[Mapping[str, Any]], bool]  # of the kwargs; by default, if it takes `rng`
     traits: Traits
     takes_text: bool  # whether an input may be strings
+    moves_text: bool  # the same, where it only rearranges them, and so can work on their positions
+    check: Callable[..., object]  # takes all attributes as the node is made, and raises if they don't fit
     # From the kwargs and the inputs' kinds, where an output may be a sequence or an optional.
     containers: Callable[[Mapping[str, Any], Sequence[str]], Sequence[str]]
-
-
-def _attribute(name: str, annotation: Any, default: Any) -> Kwarg:
-    if annotation not in (Array, Array | None):
-        return Kwarg.of(name, annotation, default)
-
-    def read(value: Any) -> Table | None:
-        return None if value is None and default is None else Table.read(value)
-
-    return Kwarg(name, TABLE, default if default is REQUIRED else read(default), read)
 
 
 def _attributes_of(function_or_group: Any) -> list[Kwarg]:
     hints = annotations(function_or_group)
     return [
-        _attribute(name, hints[name], x.default)
+        Kwarg.of(name, Table if hints[name] in _ARRAYS else hints[name], x.default)
         for name, x in inspect.signature(function_or_group).parameters.items()
         if x.kind == x.KEYWORD_ONLY and name not in _OFFERED and not is_dataclass(hints[name])
     ]
@@ -88,7 +82,8 @@ class OnnxOperator(Composite):
     Attributes that several operators share come as one parameter, whose annotation is a dataclass of them.
     It may also ask for `opset`, if its meaning has changed between versions; `output_count`; `scope`, the
     values that its subgraphs capture, by name; and `rng`. It may return more outputs than the node has.
-    An attribute that is annotated `Array` is a tensor or a list of any size, and comes as a NumPy array.
+    An attribute that is annotated `Array` is a tensor or a list of any size, and comes as a NumPy array;
+    or, annotated `Table`, with its digest.
     """
 
     trusted = True
@@ -97,7 +92,7 @@ class OnnxOperator(Composite):
         self.domain, _, self.op_type = name.rpartition("::")
         self.name = name if self.domain else PREFIX + name
         self.__doc__ = f"{self.domain or 'ONNX'}'s {self.op_type}."
-        self.takes_text = options.get("takes_text", False)
+        self.takes_text = options.get("takes_text", False) or options.get("moves_text", False)
         self._function, self._options, self.traits = function, options, options.get("traits", NO_TRAITS)
         parameters = inspect.signature(function).parameters.values()
         self._inputs = [x.name for x in parameters if x.kind == x.POSITIONAL_OR_KEYWORD]
@@ -108,10 +103,25 @@ class OnnxOperator(Composite):
         self._groups = {x.name: hints[x.name] for x in keywords if is_dataclass(hints.get(x.name))}
         self._singles = [x.name for x in keywords if x.name not in self._groups]
         self._attributes = [x for part in (function, *self._groups.values()) for x in _attributes_of(part)]
+        self._arrays = {
+            name
+            for part in (function, *self._groups.values())
+            for name, x in annotations(part).items()
+            if x in _ARRAYS
+        }
         self._former = [Kwarg.of(name, kind, None) for name, kind in options.get("was_attribute", {}).items()]
 
     def list_kwargs(self) -> Sequence[Kwarg]:
         return [*self._attributes, *self._former, *STRUCTURE]
+
+    def parse(self, kwargs: Mapping[str, Any]) -> dict[str, Any]:
+        parsed = super().parse(kwargs)
+        try:
+            if check := self._options.get("check"):
+                check(**{x.name: parsed[x.name] for x in self._attributes})
+        except InvalidInput as error:
+            raise InvalidGraph(str(error)) from None
+        return parsed
 
     def count_inputs(self, kwargs: Mapping[str, Any], count: int) -> Mapping[str, Any]:
         return ({"opset": 1} if self.domain else {}) | {**kwargs, "input_count": count}
@@ -154,13 +164,17 @@ class OnnxOperator(Composite):
         former = {self._inputs.index(x.name): kwargs[x.name] for x in self._former}
         tensors = [given[place] if place in given else former.get(place) for place in range(count)]
         scope = dict(zip(kwargs["captures"], inputs[len(places) :], strict=True))
-        offered = {name: x.array if isinstance(x, Table) else x for name, x in kwargs.items()}
+        offered = {
+            name: x.array if isinstance(x, Table) and name in self._arrays else x
+            for name, x in kwargs.items()
+        }
         offered |= {"scope": scope, "rng": Draws()}
         keywords = {name: offered[name] for name in self._singles}
         for name, group in self._groups.items():
             keywords[name] = group(**{x.name: offered[x.name] for x in fields(group)})
+        function = on_positions(self._function) if self._options.get("moves_text") else self._function
         try:
-            results = as_list(self._function(*tensors, **keywords))[: kwargs["output_count"]]
+            results = as_list(function(*tensors, **keywords))[: kwargs["output_count"]]
         except Untraceable as error:
             raise MissingOp(f"this form of it isn't supported: {error}") from error
         except (OpserveError, MemoryError):

@@ -37,18 +37,18 @@ def size(data: Tensor) -> Tensor:
     return apply("np::sizes", values=(data.size,))[0]
 
 
-@onnx_op("Reshape")
+@onnx_op("Reshape", moves_text=True)
 def reshape(data: Tensor, shape: Tensor, *, allowzero: int = 0) -> Tensor:
     sizes = enumerate(sizes_of(shape))
     return data.reshape([data.shape[axis] if size == 0 and not allowzero else size for axis, size in sizes])
 
 
-@onnx_op("Flatten")
+@onnx_op("Flatten", moves_text=True)
 def flatten(data: Tensor, *, axis: int = 1) -> Tensor:
     return data.reshape(product(data.shape[:axis]), product(data.shape[axis:]))
 
 
-@onnx_op("Squeeze", was_attribute={"axes": INTS})
+@onnx_op("Squeeze", was_attribute={"axes": INTS}, moves_text=True)
 def squeeze(data: Tensor, axes: Any = None) -> Tensor:
     if axes is not None:
         return data.squeeze(axes_of(axes))
@@ -57,23 +57,23 @@ def squeeze(data: Tensor, axes: Any = None) -> Tensor:
     )  # the rank needs numbers
 
 
-@onnx_op("Unsqueeze", was_attribute={"axes": INTS})
+@onnx_op("Unsqueeze", was_attribute={"axes": INTS}, moves_text=True)
 def unsqueeze(data: Tensor, axes: Any) -> Tensor:
     return np.expand_dims(data, axes_of(axes))
 
 
-@onnx_op("Transpose")
+@onnx_op("Transpose", moves_text=True)
 def transpose(data: Tensor, *, perm: INTS | None = None) -> Tensor:
     return data.transpose(perm)
 
 
-@onnx_op("Concat")
+@onnx_op("Concat", moves_text=True)
 def concat(first: Tensor, *others: Tensor, axis: int) -> Tensor:
     parts = [first, *others]
     return np.concatenate([x for x in parts if x.shape != (0,)] or parts, axis) if others else first
 
 
-@onnx_op("Expand")
+@onnx_op("Expand", moves_text=True)
 def expand(data: Tensor, shape: Tensor) -> Tensor:
     return np.broadcast_to(data, broadcast(data.shape, tuple(sizes_of(shape))))
 
@@ -84,7 +84,7 @@ def constant_of_shape(shape: Tensor, *, value: Number = 0.0, dtype: DType = FLOA
     return np.broadcast_to(as_stand_in(np.array(value, dtype)), sizes_of(shape))
 
 
-@onnx_op("Slice", was_attribute={"starts": INTS, "ends": INTS, "axes": INTS})
+@onnx_op("Slice", was_attribute={"starts": INTS, "ends": INTS, "axes": INTS}, moves_text=True)
 def strided_slice(data: Tensor, starts: Any, ends: Any, axes: Any = None, steps: Tensor = None) -> Tensor:
     begins, key = sizes_of(starts), [slice(None)] * data.ndim
     places = range(len(begins)) if axes is None else axes_of(axes)
@@ -107,7 +107,7 @@ def _bound(index: Dim, direction: int) -> Dim | None:
     return None if abs(index) >= _FAR and (index > 0) == (direction > 0) else max(-(2**62), min(index, 2**62))
 
 
-@onnx_op("Gather")
+@onnx_op("Gather", moves_text=True)
 def gather(data: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis, index = normalize_axis(axis, data.ndim), known_number(indices) if not indices.ndim else None
     return data[(*[slice(None)] * axis, indices if index is None else index, ...)]

@@ -1,0 +1,1 @@
+"""The domain `ai.onnx.ml`, into which scikit-learn, LightGBM and XGBoost are exported."""
