@@ -3,12 +3,13 @@
 import argparse
 import importlib
 
-from benchmarks import derivatives, expressions, models, onnx_models, scaling, traced, wire
+from benchmarks import derivatives, expressions, forests, models, onnx_models, scaling, traced, wire
 
 PARTS = {
     "onnx": onnx_models.main,
     "sentences": onnx_models.sentences,
     "int8": onnx_models.int8,
+    "forests": forests.main,
     "models": models.main,
     "training": lambda options: models.beside_mxnet(),
     "expressions": expressions.main,
