@@ -9,7 +9,8 @@ import numpy as np
 import onnx.defs
 
 import opserve.tracing
-from opserve.dialects.onnx.operators.operator import PREFIX
+from opserve.dialects.onnx.operators.operator import OnnxOperator
+from opserve.dialects.onnx.operators.packing import PACKED_CONSTANT
 from opserve.operators.registry import registry
 from opserve.primitives.ufuncs import SPECIAL, UFUNCS
 from opserve.tracing.dispatch import UFUNC_METHODS
@@ -57,9 +58,15 @@ def traced_functions():
 
 
 def onnx_operators():
-    ours = {name.removeprefix(PREFIX) for name in registry.builtins if name.startswith(PREFIX)} | {"Constant"}
+    domains = {"": {"Constant"}}
+    for operator in registry.builtins.values():
+        if isinstance(operator, OnnxOperator) and operator.name != PACKED_CONSTANT:
+            domains.setdefault(operator.domain, set()).add(operator.op_type)
+    ours = domains.pop("")
     missing = {x.name for x in onnx.defs.get_all_schemas() if not x.domain} - ours
-    return table("Status | Operators", {f"{len(ours)} supported": ours, f"{len(missing)} missing": missing})
+    rows = {f"{len(ours)} supported": ours, f"{len(missing)} missing": missing}
+    rows |= {f"{len(names)} of `{domain}`": names for domain, names in sorted(domains.items())}
+    return table("Status | Operators", rows)
 
 
 def pages():

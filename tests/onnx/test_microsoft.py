@@ -6,8 +6,8 @@ import pytest
 
 import opserve
 from opserve.expr import Var
-from tests.onnx.microsoft_cases import FLOATING, QUANTIZED, SPELLED, Fixed, attention, grouped, reseed
-from tests.onnx.models import runtimes
+from tests.onnx.microsoft_cases import FLOATING, QUANTIZED, SPELLED, Fixed, attention, f, grouped, reseed
+from tests.onnx.models import runtimes, written
 from tests.tracing.compare import assert_gradients, assert_same
 
 CASES = FLOATING | QUANTIZED | {name: make for name, (make, _) in SPELLED.items()}
@@ -114,3 +114,22 @@ def test_a_form_that_we_lack_is_named_and_saved(tmp_path, node, form):
     assert graph.missing_ops == [f"com.microsoft::{form}"]
     opserve.save(graph, tmp_path / "saved.onnx")
     assert content(tmp_path / "saved.onnx") == content(path)
+
+
+@pytest.mark.parametrize("room", [0, 9])
+def test_decoding_with_a_cache_that_grows_or_has_room(tmp_path, room):
+    text = """g (float[B, S, 128] x, int64[B, T] mask, float[B, 2, P, 16] past_k, float[B, 2, P, 16] past_v)
+        => (float[B, S, 64] y, float[B, 2, T, 16] k, float[B, 2, T, 16] v)
+        <int64[1] axes = {1}, int64 one = {1}> {
+        counts = ReduceSum(mask, axes)  ends = Sub(counts, one)  last = Cast<to = 6>(ends)
+        shape = Shape(mask)  length = Gather(shape, one)  total = Cast<to = 6>(length)
+        y, k, v = com.microsoft.GroupQueryAttention<num_heads = 4, kv_num_heads = 2>
+            (x, "", "", past_k, past_v, last, total)
+    }"""
+    model = opserve.compile(opserve.load(path := written(tmp_path, text)), threads=1)
+    assert str(model.infer_shape({}).outputs[1]) == "(B, 2, max(P, T), 16)"
+    k = v = np.zeros((2, 2, room, 16), "float32")
+    for new, total in (4, 4), (1, 5), (1, 6):
+        inputs = {"x": f(2, new, 128), "mask": np.ones((2, total), "int64"), "past_k": k, "past_v": v}
+        y, k, v = model.run(inputs).values()
+        assert_same([y, k, v], runtimes(path, inputs))

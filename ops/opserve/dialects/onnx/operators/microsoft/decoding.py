@@ -73,6 +73,13 @@ def _by_group(x: Tensor, heads: int, groups: int, time: Dim) -> Tensor:
     return np.broadcast_to(x, (batch, heads, time, size)).reshape(batch, groups, heads // groups * time, size)
 
 
+def _shares(scores: Tensor, sinks: Tensor) -> Tensor:
+    """A sink is one more score, whose share goes to no key."""
+    if sinks is None:
+        return apply("softmax", scores, axis=-1)
+    return _shares(np.concatenate([scores, np.zeros_like(scores[..., :1]) + sinks], 3), None)[..., :-1]
+
+
 @onnx_op("com.microsoft::GroupQueryAttention")
 def group_query_attention(
     query: Tensor,
@@ -146,10 +153,8 @@ def group_query_attention(
     if attention_bias is not None:  # it ends with the longest sequence, and the cache may go on
         spare = np.zeros((*attention_bias.shape[:3], k.shape[2]), attention_bias.dtype)
         bias = grouped(widened(np.concatenate([attention_bias, spare], 3)[..., : k.shape[2]]))
-    scores = scores + np.where(is_visible, bias, -np.inf)
-    if head_sink is not None or smooth_softmax == 1:  # one more score, whose share goes to no value
-        sinks = 0 if head_sink is None else grouped(widened(head_sink).reshape(1, num_heads, 1, 1))
-        scores = np.concatenate([scores, np.zeros_like(scores[..., :1]) + sinks], 3)
-    y = apply("softmax", scores, axis=-1)[..., : k.shape[2]] @ widened(v)
+    sinks = 0 if smooth_softmax == 1 else None
+    sinks = sinks if head_sink is None else grouped(widened(head_sink).reshape(1, num_heads, 1, 1))
+    y = _shares(scores + np.where(is_visible, bias, -np.inf), sinks) @ widened(v)
     y = y if first is None else np.where(first <= last, y, 0)  # a window may hold nothing but padding
     return [joined_heads(y.reshape(batch, num_heads, time, v.shape[3])), k, v]

@@ -65,7 +65,7 @@ def _normalized_embeddings(
     rows: list[Tensor], gamma: Tensor, beta: Tensor, mask: Tensor, epsilon: float
 ) -> list[Tensor]:
     """With the length of each sequence, and the embeddings' sum."""
-    total = sum(rows[1:], rows[0])
+    total: Tensor = sum(rows[1:], rows[0])
     lengths = np.zeros(total.shape[:1], "int32") if mask is None else (mask == 1).sum(1).astype("int32")
     return [_normalized(total, gamma, beta, epsilon), lengths, total]
 
