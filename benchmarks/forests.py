@@ -44,7 +44,9 @@ def main(options):
                     stack.enter_context(Engine(engine, FOLDER / f"{name}_{count}", 1, threads))
                     for engine in ("opserve", "onnxruntime")
                 ]
-                assert ours.agrees_with(runtime.answer), f"{name}: our answers aren't ONNX Runtime's"
+                if threads == 1:  # with more, ONNX Runtime adds in another order, which decides tied votes
+                    truth = runtime.answer
+                assert ours.agrees_with(truth), f"{name}: our answers aren't ONNX Runtime's"
                 turns = Turns(engines)
             times = (f"{1e3 * time:,.1f}" for time in turns.milliseconds.values())
             row(name, f"{count:,}", threads, *times, f"{turns.ratio(ours, [runtime]):.2f}")
