@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import opserve
-from opserve.graph import general, stages
+from opserve.graph import stages
 from opserve.graph.runner import run_graph
 from opserve.runtime.device import Cpu
 from tests.graphs import assert_close, floats, network
@@ -32,8 +32,7 @@ encoder (float[N, T, 8] x) => (float[N, T, 8] y) {
 
 @pytest.fixture
 def traces(monkeypatch):
-    """Graphs of any size get general stages. Gives a list with an entry for each inference of shapes."""
-    monkeypatch.setattr(general, "FEWEST_NODES", 0)
+    """A list with an entry for each inference of shapes."""
     made, infer = [], stages.GraphStage._add
     monkeypatch.setattr(stages.GraphStage, "_add", lambda *arguments: made.append(infer(*arguments)))
     return made
@@ -100,7 +99,6 @@ def test_images_of_many_sizes_and_their_gradients(traces):
         inputs = {"data": floats(2, 3, *size), "softmax_label": np.float32([0, 1])}
         (output, backward), (want, fresh) = (x.vjp(inputs) for x in (model, opserve.compile(network())))
         assert_close([output, *backward(output).values()], [want, *fresh(output).values()])
-    assert any(model._runner._general._general.values())
 
 
 def test_a_users_function_sees_numbers_whatever_the_size(traces):

@@ -3,7 +3,6 @@
 import ctypes
 import gc
 import itertools
-import sys
 import threading
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass
@@ -74,7 +73,7 @@ class _Budget:
         self._counted: WeakValueDictionary[int, Array] = WeakValueDictionary()
 
     def charge(self, newest: _Entry[T]) -> None:
-        room = _ROOM_WITHOUT_A_LIMIT if limits.memory == sys.maxsize else limits.memory // 4
+        room = limits.memory // 4 if limits.is_memory_limited else _ROOM_WITHOUT_A_LIMIT
         before = self._spent
         self._count(newest.cost)
         if self._spent > room:

@@ -14,6 +14,10 @@ class Limits:
     nodes: int = 100_000
     rank: int = 32
 
+    @property
+    def is_memory_limited(self) -> bool:
+        return self.memory < sys.maxsize
+
     def check_memory(self, needed: int, purpose: str = "") -> None:
         if needed > self.memory:
             problem = f"needs {needed:,} bytes of working memory {purpose}".rstrip()

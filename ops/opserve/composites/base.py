@@ -1,19 +1,27 @@
 """`Composite`: what lets an operator with only a `body` be called alone, inferred and differentiated."""
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, cast
+from functools import cached_property
+from itertools import islice
+from typing import Any, NamedTuple, cast
 
 from opserve.base.arrays import Array
+from opserve.base.budget import Cost
 from opserve.base.errors import OpserveError
+from opserve.base.specs import Spec
 from opserve.execution.engine import Engine
 from opserve.execution.interpreter import interpreted
+from opserve.execution.plan_cache import PlanCache
 from opserve.execution.runner import Request, Runner
+from opserve.expr.sizes import filled
 from opserve.operators.base import DTypes, EnvArguments, Shapes
 from opserve.operators.builtin import Builtin
 from opserve.operators.differences import is_floating
 from opserve.operators.function import FunctionOperator, as_list
 from opserve.operators.own import Env, OwnOperator
+from opserve.operators.purposes import purpose
 from opserve.operators.resources import Random, inner_seed
+from opserve.operators.solver import Dim, Solver
 from opserve.program.form import Symbol
 from opserve.tracing.draws import Draws
 from opserve.tracing.expansion import Expanding
@@ -38,7 +46,7 @@ def run_transformed(
     try:
         return runner.derive(runner.reach(inputs, request, seed), chain, added, seed).outputs
     except OpserveError as error:
-        return runner.by_value(error, run_transformed, runner, inputs, chain, added, is_train, seed)
+        return runner.again(error, run_transformed, runner, inputs, chain, added, is_train, seed)
 
 
 def backward_chain(wrt: Sequence[str], out_grads: Sequence[Array | None]) -> tuple[Chain, dict[str, Array]]:
@@ -70,6 +78,16 @@ class Holder(OwnOperator):
         return [*map(grads.get, names)]
 
 
+class _Outputs(NamedTuple):
+    specs: list[Spec] | None
+
+    def at(self, sizes: Mapping[str, int]) -> "_Outputs":
+        return _Outputs(self.specs and [Spec(filled(x.shape, sizes), x.dtype) for x in self.specs])
+
+    def cost(self) -> Cost:
+        return Cost(1024)
+
+
 class Composite(Holder, Expanding):
     """Where it isn't inlined, its expansion is a program of its own, which runs on the caller's device."""
 
@@ -88,10 +106,30 @@ class Composite(Holder, Expanding):
             name in optional if x is None else x.dtype is not None
             for name, x in zip(names, inputs, strict=True)
         ):
-            outputs = self.expand(env, inputs).outputs
+            is_run = purpose.get() == "run" and all(x is None or x.is_static for x in inputs)
+            outputs = self._outputs_of_run(env, inputs) if is_run else self.expand(env, inputs).outputs
         if outputs is None:
             return [None] * count, [None] * count
         return [x.shape for x in outputs[:count]], [x.dtype for x in outputs[:count]]
+
+    @cached_property
+    def _known_outputs(self) -> PlanCache[_Outputs]:
+        return PlanCache()
+
+    def _outputs_of_run(self, env: Any, inputs: Sequence[Symbol | None]) -> Sequence[Any] | None:
+        """A new size isn't traced again just for these."""
+
+        def make(dims: Sequence[Dim]) -> _Outputs:
+            sizes = iter(dims)
+            named = [x and Symbol(tuple(islice(sizes, len(x.shape))), x.dtype) for x in inputs]
+            outputs = self.expand(env, named).outputs
+            return _Outputs(outputs and [Spec(Solver().give(x.shape), x.dtype) for x in outputs])
+
+        ranks = [x and (len(x.shape), x.dtype) for x in inputs]
+        kind = env.call.key[1:], self.generation and self.generation(), *ranks
+        return self._known_outputs.find(
+            kind, tuple([n for x in inputs if x for n in x.shape]), make, tuple
+        ).specs
 
     def inner_names(self, env: EnvArguments) -> Sequence[str] | None:
         return cast(Env, env).input_names if self.differentiates_expansion else None

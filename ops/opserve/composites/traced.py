@@ -97,9 +97,18 @@ class TracedOperator(FunctionComposite):
 
     def expand(self, env: EnvArguments, inputs: Sequence[Symbol | None]) -> Expansion:
         call: Call = env.call  # type: ignore[attr-defined]
+        given = [x for x in inputs if x is not None]
+        has_names = all(x.is_given for x in given) and not all(x.is_static for x in given)
         try:
-            return self._traced(env, inputs)
+            expansion = self._traced(env, inputs)
+            if has_names and not (expansion.program or expansion.wanted):
+                raise Untraceable(
+                    f"{definition_of(self.function)}: it needs its sizes as numbers, and they vary"
+                )
+            return expansion
         except (Untraceable, TooLong) as refusal:
+            if has_names and (self._draws or purpose.get() != "run"):  # only a run is as quick by value
+                raise Undecidable(str(refusal)) from refusal
             dtypes = [None if x is None else x.dtype for x in inputs]
             if any(is_text(x) and at not in call.texts for at, x in enumerate(dtypes)):
                 raise refusal_of_text(call.inputs, dtypes, refusal) from refusal

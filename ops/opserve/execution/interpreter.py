@@ -21,6 +21,8 @@ class _Plan(NamedTuple):
 
 
 class Interpreter:
+    takes_names = False
+
     def plan(self, program: Program, parameters: Mapping[str, Array]) -> _Plan:
         program.check_memory()
         return _Plan(program, Interpreted(program), parameters)

@@ -24,9 +24,9 @@ Symbols = Mapping[str, Symbol]
 def jacobian(forward: Question, wrt: tuple[str, ...], vet: Vet) -> Outcome:
     """By output, then by input. It is computed by rows or by columns, whichever are fewer."""
     program = forward.stage.whole
-    outputs = dict(zip(distinct(forward.stage.names), program.outputs, strict=True))
-    ys, xs = {name: y for name, y in outputs.items() if is_floating(y)}, {x: program.inputs[x] for x in wrt}
-    blocks = _zeros(ys, xs, program.outputs, vet, "for its Jacobian")
+    outputs = dict(zip(distinct(forward.stage.names), forward.results, strict=True))
+    ys, xs = {name: y for name, y in outputs.items() if is_floating(y)}, {x: forward.input(x) for x in wrt}
+    blocks = _zeros(ys, xs, forward.results, vet, "for its Jacobian")
 
     def by_rows(units: dict[str, Array]) -> Question:
         return forward.anew().backward(wrt, [*map(units.get, outputs)], has_rows=True).last(len(wrt))
@@ -50,7 +50,7 @@ def hessian(forward: Question, wrt: tuple[str, ...], out_grads: Sequence[Any] | 
         gradients = forward.anew().backward(wrt, out_grads).last(len(wrt))
         return gradients.along(units, has_rows=True).last(len(wrt))
 
-    xs = {name: forward.stage.whole.inputs[name] for name in wrt}
+    xs = {name: forward.input(name) for name in wrt}
     _fill(blocks := _zeros(xs, xs, [], vet, "for its Hessian"), xs, by_columns, wrt, are_rows=False)
     return Outcome([], forward.stage.names, seed=forward.reached.seed, hessian=blocks)
 

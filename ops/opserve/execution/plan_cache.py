@@ -1,16 +1,31 @@
-"""The plans of one graph or call."""
+"""What has been planned for some sizes, and how it comes to serve others.
 
+A size gets a name once it is known to vary. What is planned with names serves every call that passes its
+guards. Sizes that keep coming back then earn a plan of their own, which is made while calls go on.
+"""
+
+import contextvars
+import itertools
+import sys
 import threading
-from collections import Counter
-from collections.abc import Callable, Hashable, Mapping
-from typing import Any, NamedTuple
+from collections import Counter, deque
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
-from opserve.base.arrays import Array
 from opserve.base.budget import Cache, Cost
-from opserve.execution.stages import Stage
+from opserve.base.errors import OpserveError, note_fallback
+from opserve.expr.nodes import Undecidable, Var
+from opserve.expr.sizes import Evaluator, Sizes
+from opserve.operators.shapes import Dim
 
-MAX_PLANS = 256  # a text model sees every length
-BYTES_PER_STEP = 2048
+MAX_PLANS = 256
+_MOST_GENERAL = 16  # plans with names, of one kind
+_RECENT, _OFTEN = 64, 8  # sizes keep coming back if so many of the last calls had them
+_MOST_BOUND = 8
+_SWITCH_INTERVAL = 1e-4  # seconds that a call may wait for the interpreter while a plan is being tuned
+
+Numbers: TypeAlias = tuple[int, ...]
 
 _lookups: Counter[str] = Counter()
 
@@ -20,32 +35,174 @@ def plan_cache_counts() -> tuple[int, int] | None:
     return (_lookups.pop("hit", 0), _lookups.pop("miss", 0)) if _lookups else None
 
 
-class Planned(NamedTuple):
-    stage: Stage
-    plan: Any  # None for the last stage of a derivative, which runs only once it is transformed
-    is_random: bool
-    states: list[str]  # whose values end its results
-    live: Mapping[str, Array] = {}  # further inputs of the plan
+class Made(Protocol):
+    def cost(self) -> Cost: ...
 
-    def given(self, tensors: Mapping[str, Array]) -> Mapping[str, Array]:
-        return {**tensors, **self.live} if self.live else tensors
+    def at(self, sizes: Mapping[str, int]) -> Self:
+        """What was made with names, for these numbers."""
+
+
+T = TypeVar("T", bound=Made)
+
+
+class NeedsNumbers(OpserveError):
+    """A program that has names has met with what can't be planned for them. All of it must start again."""
+
+
+class General(NamedTuple):
+    """Something made with names."""
+
+    made: Any
+    dims: tuple[int | str, ...]  # each size's number or name
+    guards: Evaluator
+    answers: tuple[bool, ...]
+
+    def fits(self, numbers: Numbers, inherited: Mapping[str, int]) -> dict[str, int] | None:
+        """The names' numbers, if it serves them."""
+        sizes = dict(inherited)
+        for dim, number in zip(self.dims, numbers, strict=True):
+            if (dim if type(dim) is int else sizes.setdefault(dim, number)) != number:  # type: ignore[arg-type]
+                return None
+        try:
+            return sizes if tuple(map(bool, self.guards(sizes))) == self.answers else None
+        except ZeroDivisionError:
+            return None
+
+
+@dataclass
+class Family:
+    """All that is known of one kind of request, whatever its sizes."""
+
+    first: Numbers
+    varying: set[int]  # the places of those that have differed from the first, or are expected to
+    general: list[General] = field(default_factory=list)
+    bound: dict[Hashable, Any] = field(default_factory=dict)  # the latest, by their numbers
+    recent: deque[Hashable] = field(default_factory=lambda: deque(maxlen=_RECENT))
+    needs_numbers: bool = False
 
     def cost(self) -> Cost:
-        steps = len(self.stage.whole.steps) + (len(self.plan.program.steps) if self.plan else 0)
-        return Cost(BYTES_PER_STEP * steps, [*self.stage.arrays, *(self.plan.arrays if self.plan else ())])
+        costs = [x.made.cost() for x in self.general]
+        return Cost(1024 + 2 * sum(x.own_bytes for x in costs), [x for cost in costs for x in cost.arrays])
 
 
-class PlanCache(Cache[Planned]):
+class PlanCache(Cache[Any], Generic[T]):
     def __init__(self) -> None:
-        super().__init__(Planned.cost, MAX_PLANS)
+        super().__init__(lambda value: value.cost(), MAX_PLANS)
         self._planning = threading.RLock()  # it may take seconds, and calls whose plans are ready don't wait
+        self._tuning: threading.Thread | None = None
 
-    def find(self, key: Hashable, make: Callable[[], Planned]) -> Planned:
-        """The plan for a key, which is made if need be."""
-        if (planned := self.get(key)) is None:
-            with self._planning:
-                if (planned := self.get(key)) is None:
-                    _lookups["miss"] += 1
-                    return self.put(key, make())
+    def find(
+        self,
+        kind: Hashable,
+        numbers: Numbers,
+        make: Callable[[Sequence[Dim]], T],
+        expected: Callable[[], Collection[int]] | None = None,
+        inherited: Mapping[str, int] = {},
+        may_tune: Callable[[T], bool] = lambda made: False,
+    ) -> T:
+        """What `make` gives for these sizes. It must take names for them too, unless `expected` is None.
+
+        That tells the places of those that will vary. `inherited` has any names that `kind` comes with.
+        """
+        key = (kind, numbers, *inherited.values())
+        if (made := self.get(key)) is None:
+            family = None if expected is None else self.get((kind,))
+            made = family and self._general(family, key, numbers, inherited)
+            if made is None:
+                with self._planning:
+                    return self._planned(kind, key, numbers, make, expected, inherited)
+            if not inherited and may_tune(made):
+                self._tune(family, key, lambda: make(numbers))  # type: ignore[arg-type]
         _lookups["hit"] += 1
-        return planned
+        return made  # type: ignore[no-any-return]
+
+    def _general(self, family: Family, key: Hashable, numbers: Numbers, inherited: Mapping[str, int]) -> Any:
+        if (made := family.bound.get(key)) is not None:
+            return made
+        for general in family.general:
+            if (sizes := general.fits(numbers, inherited)) is not None:
+                if len(family.bound) >= _MOST_BOUND:
+                    family.bound = {}
+                return family.bound.setdefault(key, general.made.at(sizes))
+        return None
+
+    def _planned(
+        self,
+        kind: Hashable,
+        key: Hashable,
+        numbers: Numbers,
+        make: Callable[[Sequence[Dim]], T],
+        expected: Callable[[], Collection[int]] | None,
+        inherited: Mapping[str, int],
+    ) -> T:
+        if (made := self.get(key)) is not None:  # by another thread
+            return made  # type: ignore[no-any-return]
+        problem = None
+        if expected is not None:
+            family = self.get((kind,)) or self.put((kind,), Family(numbers, {*expected()}))
+            if (made := self._general(family, key, numbers, inherited)) is not None:
+                return made  # type: ignore[no-any-return]
+            family.varying |= {at for at, x in enumerate(numbers) if x != family.first[at]}
+            try:
+                places = set() if family.needs_numbers else family.varying
+                if general := _with_names(numbers, places, make, inherited):
+                    _lookups["miss"] += 1
+                    family.general = [general, *family.general[: _MOST_GENERAL - 1]]
+                    self.put((kind,), family)  # at its new cost
+                    return self._general(family, key, numbers, inherited)  # type: ignore[no-any-return]
+            except Exception as error:  # the numbers will do, or tell what is wrong
+                if inherited:
+                    raise NeedsNumbers(str(error)) from error
+                problem = f"{type(error).__name__}: {error}"
+        _lookups["miss"] += 1
+        with Sizes({}):
+            made = self.put(key, make(numbers))
+        if problem:
+            family.needs_numbers = True
+            note_fallback("it is planned again for each size", problem)
+        return made  # type: ignore[no-any-return]
+
+    def _tune(self, family: Family, key: Hashable, make: Callable[[], T]) -> None:
+        family.recent.append(key)
+        if family.recent.count(key) < _OFTEN or (self._tuning and self._tuning.is_alive()):
+            return
+
+        def tune() -> None:
+            interval = sys.getswitchinterval()
+            sys.setswitchinterval(min(interval, _SWITCH_INTERVAL))
+            try:
+                self.put(key, make())
+            except OpserveError as error:
+                note_fallback("a size that keeps coming has no plan of its own", str(error))
+            finally:
+                if interval > _SWITCH_INTERVAL * 1.01:  # else another thread is tuning, and puts it back
+                    sys.setswitchinterval(interval)
+
+        family.recent.clear()
+        self._tuning = threading.Thread(target=contextvars.Context().run, args=[tune], name="opserve-tuning")
+        self._tuning.start()
+
+
+def _with_names(
+    numbers: Numbers,
+    places: Collection[int],
+    make: Callable[[Sequence[Dim]], Any],
+    inherited: Mapping[str, int],
+) -> General | None:
+    """Equal sizes share a name. 0 and 1 get none, since they broadcast or leave nothing to do."""
+    names: dict[int, str] = {}
+    free = (name for count in itertools.count() if (name := f"size{count}") not in inherited)
+    for number in dict.fromkeys(numbers[at] for at in sorted(places) if numbers[at] > 1):
+        names[number] = next(free)
+    while names or inherited:
+        dims = tuple(names.get(x, x) if at in places else x for at, x in enumerate(numbers))
+        with Sizes({**inherited, **{name: x for x, name in names.items()}}, inherited) as sizes:
+            try:
+                made = make([x if type(x) is int else Var(x) for x in dims])  # type: ignore[arg-type]
+                guards = Evaluator(tuple(sizes.guards), sizes.parts)
+                return General(made, dims, guards, tuple(sizes.guards.values()))
+            except Undecidable:
+                names = {x: new for x, name in names.items() if (new := sizes.wanted.get(name, name))}
+                if not sizes.wanted or not (names or inherited or sizes.is_coincidence):
+                    raise
+    return None

@@ -18,14 +18,14 @@ from opserve.operators.function import F
 from opserve.wire.calling import Named, Names, Outcome
 
 
-def _or_by_value(method: F) -> F:
+def _tried_again(method: F) -> F:
     @wraps(method)
     def call(point: Any, *arguments: Any, **options: Any) -> Any:
         action = partial(method, point, *arguments, **options)
         try:
             return action()
         except OpserveError as error:
-            return point._runner.by_value(error, action)  # noqa: SLF001
+            return point._runner.again(error, action)  # noqa: SLF001
 
     return call  # type: ignore[return-value]
 
@@ -36,7 +36,7 @@ def _recorded(method: F) -> F:
         with point._recordings:  # noqa: SLF001
             return method(point, *arguments, **options)
 
-    return _or_by_value(call)  # type: ignore[return-value]
+    return _tried_again(call)  # type: ignore[return-value]
 
 
 class Point:
@@ -69,11 +69,11 @@ class Point:
         mode = self._outputs, self._is_train, self._seed, self._profile is not None
         return self._runner.execute(self._inputs, *mode, self._vet)
 
-    @_or_by_value
+    @_tried_again
     def _forward_on_rows(self) -> Outcome:
         return self._answer((), False, lambda question: question)
 
-    @_or_by_value
+    @_tried_again
     def grad(self, wrt: Names, out_grads: Sequence[Any] | None, with_outputs: bool = True) -> Outcome:
         """`grads` has those of `wrt`."""
         names = self._known(wrt)
@@ -90,7 +90,7 @@ class Point:
         del outcome.outputs[count:]
         return outcome
 
-    @_or_by_value
+    @_tried_again
     def vjp(self, wrt: Sequence[str]) -> tuple[Outcome, Callable[[Sequence[Any]], Outcome]]:
         """Forward, and a function for backward. Where it can, that goes on from what forward has left."""
         names = self._known(wrt)

@@ -10,6 +10,7 @@ from opserve.base.bare import settle
 from opserve.base.errors import InvalidInput, ShapeMismatch, excerpt
 from opserve.execution.runner import Profile, Reached, Runner
 from opserve.operators.differences import is_floating, parts_of
+from opserve.program.form import Symbol
 from opserve.transforms.chain import Chain, Jvp, Map, Pick, Vjp
 from opserve.wire.calling import Outcome
 
@@ -20,10 +21,16 @@ class Question:
     def __init__(self, runner: Runner, reached: Reached, profile: Profile = None) -> None:
         self._runner, self.reached, self._profile = runner, reached, profile
         self.stage = reached.planned.stage
-        self.results = self.stage.whole.outputs  # symbols that have the specs of the answer
+        self.sized = reached.planned.sized
+        self.results = [
+            *map(self.sized, self.stage.whole.outputs)
+        ]  # symbols that have the specs of the answer
         self.chain: Chain = ()
         self._added: dict[str, Array] = {}
         self.rows: dict[str, Array] = {}  # added tensors that have a leading axis of rows
+
+    def input(self, name: str) -> Symbol:
+        return self.sized(self.stage.whole.inputs[name])
 
     def anew(self) -> "Question":
         return Question(self._runner, self.reached, self._profile)
@@ -50,12 +57,12 @@ class Question:
             is_used = grad is not None and is_floating(y)
             seeds.append(self._add(grad, y, has_rows, "gradient", repr(name)) if is_used else None)
         self.chain += (Vjp(wrt, tuple(seeds)),)
-        self.results = [*outputs, *map(self.stage.whole.inputs.__getitem__, wrt)]
+        self.results = [*outputs, *map(self.input, wrt)]
         return self
 
     def along(self, tangents: Mapping[str, Any], has_rows: bool = False) -> Self:
         """A tangent for each result follows them."""
-        inputs = self.stage.whole.inputs
+        inputs = {name: self.input(name) for name in tangents}
         moving = tuple(name for name in tangents if is_floating(inputs[name]))
         if moving and not self.chain and self.stage.has_arbitrary_phases:
             self._check_phases(moving)

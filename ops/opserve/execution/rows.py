@@ -12,6 +12,7 @@ from opserve.base.progress import Progress, reporting
 from opserve.base.specs import Spec, byte_count
 from opserve.execution.question import Question
 from opserve.execution.runner import Vet
+from opserve.expr.sizes import filled
 from opserve.operators.resources import MAX_SEED, choose_seed
 from opserve.wire.calling import Outcome
 
@@ -138,7 +139,8 @@ def rows_at_once(question: Question, held: Sequence[Array]) -> int:
     if question.stage.is_approximate:
         return 1  # a row takes long, and each is reported
     added = [Spec(x.shape[1:], x.dtype) for x in question.rows.values()]
-    size = question.stage.value_bytes * (1 + len(question.chain)) + byte_count([*added, *question.results])
+    values = filled(question.stage.value_bytes, question.reached.planned.sizes)
+    size = values * (1 + len(question.chain)) + byte_count([*added, *question.results])
     room = limits.memory - sum(x.nbytes for x in held)
     return max(1, min(_CHUNK_BYTES, room) // max(size, 1))
 

@@ -1,26 +1,35 @@
 """Running a graph or an operator on a device, as it is or transformed."""
 
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
+from itertools import islice, repeat, zip_longest
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
+
+import numpy as np
 
 from opserve.base.arrays import Array, DType, shown
 from opserve.base.bare import Bare, settle_named
 from opserve.base.budget import Cache, Cost
 from opserve.base.errors import InvalidInput, OpserveError, PluginFailed, note_fallback
 from opserve.base.specs import Spec, differ
-from opserve.execution.plan_cache import MAX_PLANS, PlanCache, Planned
+from opserve.execution.plan_cache import MAX_PLANS, NeedsNumbers, PlanCache
 from opserve.execution.stages import CallStage, Stage
+from opserve.expr.nodes import current_sizes
+from opserve.expr.sizes import filled, has_names, is_given
 from opserve.operators.call import Call
 from opserve.operators.purposes import is_second_try, meant_to
 from opserve.operators.resources import choose_seed
-from opserve.program.form import Program
+from opserve.operators.shapes import Dim
+from opserve.program.form import Program, Symbol
 from opserve.program.routines import paused, with_live_inputs
 from opserve.transforms import derivatives, mapping  # noqa: F401 (they register their links)
-from opserve.transforms.chain import Chain, Pick, Vjp, transformed
+from opserve.transforms.chain import Chain, Map, Pick, Vjp, transformed
 from opserve.transforms.quantizing import straight_through
 from opserve.wire.calling import Outcome
+
+_BYTES_PER_STEP = 2048
+_MOST_SIZES = 16  # in one tensor
 
 T = TypeVar("T")
 Vet: TypeAlias = Callable[[Sequence[Any]], None]  # may refuse results by their specs, before any is computed
@@ -31,8 +40,11 @@ Profile: TypeAlias = list[dict[str, Any]] | None
 class Backend(Protocol):
     """One graph's place on a device. Arrays go in and come out on the host."""
 
+    takes_names: bool  # whether it plans for named sizes
+
     def plan(self, program: Program, parameters: Mapping[str, Array]) -> Any:
-        """Something with the `program`, and the `arrays` that it has made and holds."""
+        """Something with the `program`, and the `arrays` that it has made and holds. With names, it runs
+        `at` their numbers."""
 
     def run(
         self, plan: Any, inputs: Mapping[str, Array], seed: int | None, profile: Profile
@@ -58,6 +70,29 @@ class Request(NamedTuple):
     generations: tuple[Hashable, ...] = ()  # of what its traced operators have captured
 
 
+class Planned(NamedTuple):
+    stage: Stage
+    plan: Any  # None for the last stage of a derivative, which runs only once it is transformed
+    is_random: bool
+    states: list[str]  # whose values end its results
+    live: Mapping[str, Array] = {}  # further inputs of the plan
+    sizes: Mapping[str, int] = {}  # the numbers of the names among its sizes
+
+    def at(self, sizes: Mapping[str, int]) -> "Planned":
+        return Planned(self.stage, self.plan and self.plan.at(sizes), *self[2:-1], sizes)
+
+    def sized(self, symbol: Symbol) -> Symbol:
+        """With numbers for its sizes."""
+        return Symbol(filled(symbol.shape, self.sizes), symbol.dtype) if self.sizes else symbol
+
+    def given(self, tensors: Mapping[str, Array]) -> Mapping[str, Array]:
+        return {**tensors, **self.live} if self.live else tensors
+
+    def cost(self) -> Cost:
+        steps = len(self.stage.whole.steps) + (len(self.plan.program.steps) if self.plan else 0)
+        return Cost(_BYTES_PER_STEP * steps, [*self.stage.arrays, *(self.plan.arrays if self.plan else ())])
+
+
 class Reached(NamedTuple):
     """A last stage, and what the earlier ones have left for it."""
 
@@ -78,30 +113,24 @@ def accept(results: Sequence[Any]) -> None:
     pass
 
 
-def signature(tensors: Iterable[Any]) -> tuple[Any, ...]:
-    return tuple([(x.shape, x.dtype) for x in tensors])
-
-
-def _key(inputs: Mapping[str, Array], request: Request) -> Hashable:
-    return frozenset([(name, array.shape, array.dtype) for name, array in inputs.items()]), request
+def _holds_sizes(array: Array) -> bool:
+    return array.dtype.kind in "iu" and array.size <= _MOST_SIZES
 
 
 class Runner:
     """A subclass makes the first stage. Safe to call from several threads."""
 
     variables: Mapping[str, DType | None] = {}  # each with the dtype that it is meant to have
+    _varying_axes: Collection[tuple[str, int]] = ()  # of the inputs, as they are declared
     _watched: Sequence[Any] = ()  # the operators that have a `generation`
 
     def __init__(self, backend: Backend, parameters: Mapping[str, Array]) -> None:
-        self._backend, self.parameters, self.plans = backend, parameters, PlanCache()
+        self._backend, self.parameters, self.plans = backend, parameters, PlanCache[Planned]()
+        self._takes_names = backend.takes_names
 
-    def _first_stage(self, inputs: Mapping[str, Array], request: Request) -> Stage:
+    def _first_stage(self, inputs: Mapping[str, Any], request: Request) -> Stage:
+        """From the inputs' specs."""
         raise NotImplementedError
-
-    def _traced(
-        self, kind: Hashable, tensors: Sequence[Any], trace: Callable[[Sequence[Any]], Stage]
-    ) -> Stage:
-        return trace(tensors)
 
     def settled(self, inputs: Mapping[str, Any]) -> Mapping[str, Array]:
         """The inputs, with a dtype for any bare numbers."""
@@ -121,11 +150,23 @@ class Runner:
         try:
             return self._finish(self.reach(self.settled(inputs), request, seed, timings, vet), timings)
         except OpserveError as error:
-            return self.by_value(error, self.execute, inputs, outputs, is_train, seed, profile, vet)
+            return self.again(error, self.execute, inputs, outputs, is_train, seed, profile, vet)
 
-    def by_value(self, error: OpserveError, action: Callable[..., T], *arguments: Any) -> T:
-        """Where a compiled step fails, Python may have a result, such as a long integer. If not, its error
-        has the user's line, and the values in its message."""
+    def again(self, error: OpserveError, action: Callable[..., T], *arguments: Any) -> T:
+        """A second try, where there is another way.
+
+        Where a compiled step fails, Python may have a result, such as a long integer. If not, its error has
+        the user's line, and the values in its message.
+        """
+        if isinstance(error, NeedsNumbers) and self._takes_names:
+            self._takes_names, self.plans = False, PlanCache()
+            try:
+                result = action(*arguments)
+            except OpserveError:
+                self._takes_names = True  # the names weren't at fault
+                raise
+            note_fallback("it is planned again for each size", str(error))
+            return result
         if not (error.is_a_primitives and self._watched) or is_second_try.get():
             raise error
         token = is_second_try.set(True)
@@ -138,19 +179,33 @@ class Runner:
 
     def begin(self, inputs: Mapping[str, Array], request: Request, vet: Vet = accept) -> Planned:
         """The first stage. Nothing runs."""
-        request = self._as_of_now(request)
-        return self.plans.find(_key(inputs, request), lambda: self._first(inputs, request, vet))
+        if self._watched:
+            request = request._replace(generations=tuple([x.generation() for x in self._watched]))
+        names = sorted(inputs)
+        kind = (request, *[(name, inputs[name].ndim, inputs[name].dtype) for name in names])
+        numbers = tuple([size for name in names for size in inputs[name].shape])
 
-    def _as_of_now(self, request: Request) -> Request:
-        return (
-            request._replace(generations=tuple([x.generation() for x in self._watched]))
-            if self._watched
-            else request
-        )
+        def make(dims: Sequence[Dim]) -> Planned:
+            sizes = iter(dims)
+            specs = {name: Spec(tuple(islice(sizes, rank)), dtype) for name, rank, dtype in kind[1:]}
+            with meant_to("derive" if request.wrt else "run"):
+                return self._forward(self._first_stage(specs, request), specs, request, vet)
 
-    def _first(self, inputs: Mapping[str, Array], request: Request, vet: Vet = accept) -> Planned:
-        with meant_to("derive" if request.wrt else "run"):
-            return self._forward(self._first_stage(inputs, request), inputs, request, vet)
+        def expected() -> list[int]:
+            """A derivative waits to see its sizes change, since it earns no plan of its own later."""
+            axes = [(name, axis) for name, rank, _ in kind[1:] for axis in range(rank)]
+            return [at for at, x in enumerate(axes) if x in self._varying_axes and request.wrt is None]
+
+        def may_tune(planned: Planned) -> bool:
+            return planned.stage.is_last and request.wrt is None and not is_second_try.get()
+
+        planned = self.plans.find(kind, numbers, make, expected if self._takes_names else None, {}, may_tune)
+        return self._vetted(planned, vet)
+
+    def _vetted(self, planned: Planned, vet: Vet) -> Planned:
+        if planned.sizes and planned.plan and planned.stage.is_last and vet is not accept:
+            vet([*map(planned.sized, planned.stage.whole.results)])
+        return planned
 
     def reach(
         self,
@@ -169,27 +224,51 @@ class Runner:
                 return Reached(planned, tensors, used)
             results = self._backend.run(planned.plan, planned.given(tensors), used, profile)
             tensors = {**tensors, **dict(zip(stage.handed_on, results, strict=True))}
-            planned = self._next_stage(stage, results, inputs, request, vet)
+            planned = self._vetted(self._next_stage(planned, results, inputs, request, vet), vet)
 
-    def _next_stage(self, stage: Stage, results: list[Array], *rest: Any) -> Planned:
-        wanted = stage.wanted(results)
-        kind = (stage, *((x.shape, x.tobytes()) for x in wanted.values()))
+    def _next_stage(self, before: Planned, results: list[Array], *rest: Any) -> Planned:
+        """Its new sizes are those that only the results tell, and the integers in those that are wanted."""
+        stage, kind, numbers = before.stage, list[Hashable](), list[int]()
+        for symbol, result, is_wanted in zip(stage.handed_on.values(), results, stage.wanted, strict=True):
+            if is_wanted and _holds_sizes(result):
+                kind.append((result.shape, result.dtype))
+                numbers += result.ravel().tolist()
+            elif is_wanted:
+                kind.append((result.shape, result.dtype, result.tobytes()))
+            elif not symbol.is_sized:
+                kind.append((result.ndim, result.dtype))
+                numbers += result.shape
 
-        def trace(tensors: Sequence[Any]) -> Stage:
+        def make(dims: Sequence[Dim]) -> Planned:
+            sizes, symbols = iter(dims), []
+            for symbol, result, is_wanted in zip(
+                stage.handed_on.values(), results, stage.wanted, strict=True
+            ):
+                if is_wanted:
+                    items = [*islice(sizes, result.size if _holds_sizes(result) else 0)]
+                    contents = (
+                        np.array(items, object).reshape(result.shape) if has_names(tuple(items)) else result
+                    )
+                    symbols.append(Symbol(result.shape, result.dtype, None, contents.copy()))
+                elif symbol.is_sized:
+                    symbols.append(symbol)
+                else:
+                    told = zip_longest(islice(sizes, result.ndim), symbol.shape or ())
+                    symbols.append(Symbol(tuple(x if is_given(x) else new for new, x in told), result.dtype))
             with meant_to("derive" if rest[1].wrt else "run"):
-                return stage.after([wanted.get(place, x) for place, x in enumerate(tensors)])
+                return self._forward(stage.after(symbols), *rest)
 
-        key = (kind, signature(results))
-        return self.plans.find(key, lambda: self._forward(self._traced(kind, results, trace), *rest))
+        expected = (lambda: range(len(numbers))) if self._takes_names else None
+        return self.plans.find((stage, *kind), tuple(numbers), make, expected, before.sizes)
 
-    def _forward(self, stage: Stage, inputs: Mapping[str, Array], request: Request, vet: Vet) -> Planned:
+    def _forward(self, stage: Stage, inputs: Mapping[str, Any], request: Request, vet: Vet) -> Planned:
         if stage.is_last and request.wrt is not None:
             return Planned(stage, None, stage.whole.is_random, [])
-        if stage.is_last:
+        if stage.is_last and not current_sizes.get():
             vet(stage.whole.results)
         return self._planned(stage, stage.program(), inputs)
 
-    def _planned(self, stage: Stage, program: Program, inputs: Mapping[str, Array]) -> Planned:
+    def _planned(self, stage: Stage, program: Program, inputs: Mapping[str, Any]) -> Planned:
         fixed = {name: array for name, array in self.parameters.items() if name not in inputs}
         program, live = with_live_inputs(program)
         return Planned(stage, self._backend.plan(program, fixed), program.is_random, [*program.states], live)
@@ -207,44 +286,53 @@ class Runner:
         A `seed` takes the place of the one that it was reached with.
         """
         stage, tensors = reached.planned.stage, {**reached.tensors, **more}
+        counts = tuple([link.count for link in chain if type(link) is Map])
 
-        def make() -> Planned:
-            program = transformed(straight_through(stage.whole), chain).given(stage.carried)
-            for name in program.inputs.keys() & more.keys():  # kernels trust these
-                if (wanted := program.inputs[name]).spec != (more[name].shape, more[name].dtype):
-                    given = f"{shown(more[name].dtype)} {more[name].shape}"
-                    raise InvalidInput(
-                        f"a derivative needs {shown(wanted.dtype)} {wanted.shape}, got {given}"
-                    )
+        def with_counts(dims: Iterable[Dim]) -> Chain:
+            sizes = iter(dims)
+            return tuple([replace(link, count=next(sizes)) if type(link) is Map else link for link in chain])
+
+        def make(dims: Sequence[Dim]) -> Planned:
+            program = transformed(straight_through(stage.whole), with_counts(dims)).given(stage.carried)
             return self._planned(stage, program, tensors)
 
-        planned = self.plans.find((stage, chain, signature(more.values())), make)
+        kind = (stage, with_counts(repeat(0)) if counts else chain)
+        planned = self.plans.find(
+            kind, counts, make, tuple if self._takes_names else None, reached.planned.sizes
+        )
+        for name, x in more.items():  # kernels trust these
+            symbol = planned.plan.program.inputs.get(name)
+            if symbol and (wanted := planned.sized(symbol)).spec != (x.shape, x.dtype):
+                given = f"{shown(x.dtype)} {x.shape}"
+                raise InvalidInput(f"a derivative needs {shown(wanted.dtype)} {wanted.shape}, got {given}")
         used = reached.seed if reached.seed is None or seed is None else seed
         return self._finish(Reached(planned, tensors, used), profile)
 
     def pause(self, inputs: Mapping[str, Array], request: Request, seed: int | None) -> Pause | None:
         """Forward, in a plan that goes on to backward. None if there is no such plan on this device."""
         backend, wrt = self._pausing, request.wrt or ()
-        request = self._as_of_now(request)
-        first = partial(self._first, inputs, request)
-        if backend is None or self._unless_refused(_key(inputs, request), first) is None:
+        kind = (request, *[(name, x.shape, x.dtype) for name, x in inputs.items()])
+        if backend is None or self._unless_refused(kind, partial(self.begin, inputs, request)) is None:
             return None
-        (stage, *_), tensors, seed = self.reach(inputs, request, seed)
-        specs = [
-            y.spec if x else None for y, x in zip(stage.whole.outputs, stage.needs_gradients, strict=True)
-        ]
+        last, tensors, seed = self.reach(inputs, request, seed)
+        stage, whole = last.stage, last.stage.whole
+        pairs = zip(whole.outputs, stage.needs_gradients, strict=True)
+        specs = [last.sized(y).spec if is_needed else None for y, is_needed in pairs]
 
-        def make() -> Planned:
-            whole, count = straight_through(stage.whole), len(specs)
+        def make(dims: Sequence[Dim]) -> Planned:
+            program, count = straight_through(whole), len(specs)
             seeds = tuple(spec and f"\0gradient {at}" for at, spec in enumerate(specs))
             rest = transformed(
-                whole, (Vjp(wrt, seeds), Pick(range(count, count + len(wrt)), with_states=True))
+                program, (Vjp(wrt, seeds), Pick(range(count, count + len(wrt)), with_states=True))
             )
-            both = replace(rest, steps=[*dict.fromkeys([*whole.steps, *rest.steps])])
-            program = paused(both, whole.results, {x: rest.inputs[x] for x in seeds if x is not None})
+            both = replace(rest, steps=[*dict.fromkeys([*program.steps, *rest.steps])])
+            program = paused(both, program.results, {x: rest.inputs[x] for x in seeds if x is not None})
             return self._planned(stage, program.given(stage.carried), tensors)
 
-        if (planned := self._unless_refused((stage, wrt), make)) is None:
+        find = partial(
+            self.plans.find, (stage, wrt), (), make, tuple if self._takes_names else None, last.sizes
+        )
+        if (planned := self._unless_refused((stage, wrt), find)) is None:
             return None
         live = {name: x.copy() for name, x in planned.live.items()}  # backward must see what forward saw
         results, resume = backend.run_to_pause(planned.plan, {**tensors, **live}, seed)
@@ -263,7 +351,7 @@ class Runner:
         """Backward may lack a label or a rule where forward lacks nothing. It says so when it is called."""
         if self._refusals.get(key) is None:
             try:
-                return self.plans.find(key, make)
+                return make()
             except InvalidInput as error:
                 note_fallback("vjp runs forward alone", self._refusals.put(key, str(error)))
         return None
@@ -297,5 +385,5 @@ class CallRunner(Runner):
         self.call, self._expands = call, expands
         self._watched = [call.own] if call.own.generation else []
 
-    def _first_stage(self, inputs: Mapping[str, Array], request: Request) -> Stage:
+    def _first_stage(self, inputs: Mapping[str, Any], request: Request) -> Stage:
         return CallStage(self.call, inputs, self._expands, request.wrt is not None)

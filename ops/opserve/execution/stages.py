@@ -5,6 +5,8 @@ made once they are known.
 """
 
 import copy
+import itertools
+import math
 from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
@@ -12,14 +14,19 @@ from functools import cached_property
 from typing import Any, Self
 
 from opserve.base.arrays import Array
-from opserve.base.errors import ShapeMismatch, excerpt
-from opserve.base.specs import byte_count
+from opserve.base.errors import excerpt
 from opserve.operators.call import Call
 from opserve.operators.differences import is_floating
+from opserve.operators.shapes import Dim
 from opserve.operators.solver import Solver
 from opserve.program.form import Program, Step, Symbol, new_step
 from opserve.program.sizing import Sizing
 from opserve.tracing.expansion import Expanding, Expansion
+
+
+def streams(steps: Sequence[Step]) -> Iterable[int]:
+    """A number for each step that draws. Other steps don't count, since those differ with how it is traced."""
+    return itertools.accumulate((step.call.is_random for step in steps), initial=0)
 
 
 class Stage:
@@ -36,7 +43,6 @@ class Stage:
         self._wanted: set[Symbol] = set()  # those whose contents the next stage needs
         self.carried: dict[str, Symbol] = {}  # results of earlier stages
         self.handed_on: dict[str, Symbol] = {}
-        self.constraints: list[str] = []  # on any names among the sizes
         self.is_last = False
 
     @property
@@ -54,18 +60,12 @@ class Stage:
         """Those that tracing has made."""
         return [symbol.contents for symbol in self._whole.constants]
 
-    @property
-    def work(self) -> Counter[str]:
-        """The operators that a run computes with. Constants, views and users' code aren't counted."""
-        steps = (x for x in self._whole.steps if x.outputs[0] in self._varying)
-        ours = (x for x in steps if not (x.origin and x.origin.op == "Custom") and x.op != "np::broadcast_to")
-        return Counter(x.op for x in ours if x.call.traits.moves not in ("reshape", "view"))
-
     # These are asked at each call, of a last stage that is copied no further.
 
     @cached_property
-    def value_bytes(self) -> int:
-        return byte_count([x for step in self._whole.steps for x in step.outputs])
+    def value_bytes(self) -> Dim:
+        counts = Counter(x.spec for step in self._whole.steps for x in step.outputs if x.is_sized)
+        return sum(count * x.dtype.itemsize * math.prod(x.shape) for x, count in counts.items())  # type: ignore[no-any-return]
 
     @cached_property
     def is_approximate(self) -> bool:
@@ -91,14 +91,15 @@ class Stage:
             return self._whole.given(self.carried)
         return replace(self._whole, outputs=[*self.handed_on.values()], states={}).given(self.carried)
 
-    def wanted(self, results: Sequence[Array]) -> dict[int, Array]:
-        """By position, the results of which the next stage needs the contents, and not only the specs."""
-        return {at: results[at] for at, x in enumerate(self.handed_on.values()) if x in self._wanted}
+    @property
+    def wanted(self) -> list[bool]:
+        """Of each result, whether the next stage needs its contents, and not only its spec."""
+        return [x in self._wanted for x in self.handed_on.values()]
 
     def after(self, results: Sequence[Any]) -> Self:
-        """`results` are tensors or, unless they are `wanted`, specs."""
+        """`results` are symbols, with contents if those are `wanted`."""
         pairs = [*zip(self.handed_on.values(), results, strict=True)]
-        learned = {x: Symbol(y.shape, y.dtype, x.source) for x, y in pairs if x.spec != (y.shape, y.dtype)}
+        learned = {x: Symbol(y.shape, y.dtype, x.source) for x, y in pairs if not x.is_sized}
 
         def known(symbols: Mapping[Any, Symbol]) -> dict[Any, Symbol]:
             return {key: learned.get(x, x) for key, x in symbols.items()}
@@ -113,7 +114,7 @@ class Stage:
         stage._whole = Program(known(whole.inputs), [*map(sized, whole.steps)], [], known(whole.states))
         stage._values, stage.carried = known(self._values), known(self.carried | self.handed_on)
         stage._varying, stage._wanted = {*self._varying, *learned.values()}, set()
-        stage._go_on({learned.get(x, x): y.copy() for x, y in pairs if x in self._wanted})
+        stage._go_on({learned.get(x, x): y.contents for x, y in pairs if x in self._wanted})
         return stage
 
     def _go_on(self, contents: Mapping[Symbol, Array]) -> None:
@@ -140,21 +141,6 @@ class Stage:
             if x in self._wanted or (x in self._varying and x not in given):
                 name = f"\0stage{len(self.carried)}.{len(self.handed_on)}"  # as no input is named
                 self.handed_on[name] = x
-
-    def resized(self, sizes: dict[str, int]) -> Self:
-        """A last stage whose sizes have names, with these numbers for them."""
-        sizing, whole, stage = Sizing(sizes, {}), self._whole, copy.copy(self)
-        twins = sizing.twins
-        twins.update((x, Symbol(sizing.filled(x.shape), x.dtype)) for x in whole.inputs.values())
-        steps: list[Any] = [*map(sizing.copy, whole.steps)]
-        if None in steps:
-            raise ShapeMismatch("a size is left without a number")
-        inputs, states, stage.carried = (
-            {name: twins.get(x, x) for name, x in symbols.items()}
-            for symbols in (whole.inputs, whole.states, self.carried)
-        )
-        stage._whole = Program(inputs, steps, [twins.get(x, x) for x in whole.outputs], states)
-        return stage
 
 
 class CallStage(Stage):
@@ -212,5 +198,7 @@ class CallStage(Stage):
         if not self._wanted:
             self._traced = traced
             self._values = {x: y for x, y in zip(seen, arguments, strict=True) if x and y}
-            self._left = [replace(step, stream=number) for number, step in enumerate(traced.steps, 1)]
+            self._left = [
+                *map(lambda step, at: replace(step, stream=at + 1), traced.steps, streams(traced.steps))
+            ]
         return not self._wanted

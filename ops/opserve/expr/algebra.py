@@ -3,6 +3,7 @@
 import numbers
 import operator
 from collections.abc import Mapping
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -10,9 +11,10 @@ import numpy as np
 from opserve.base.errors import InvalidInput
 from opserve.expr import integer
 from opserve.expr.functions import FUNCTIONS
-from opserve.expr.nodes import BOOL, FLOAT, Apply, FloatImm, IntImm, Operand, PrimExpr, Var, fold
+from opserve.expr.nodes import BOOL, FLOAT, Apply, FloatImm, IntImm, Operand, PrimExpr, Var, fold, variables
 
 _INTEGER_FUNCTIONS = frozenset({"+", "-", "*", "//", "%", "neg", "min", "max"})
+_HUGE = 2**62  # as the bounds that stand for "to the end" are, with which a difference may not fit
 _COMPARE = {
     "==": operator.eq,
     "!=": operator.ne,
@@ -23,11 +25,14 @@ _COMPARE = {
 }
 
 
+_literal = lru_cache(maxsize=4096)(IntImm)
+
+
 def as_expr(value: Operand) -> PrimExpr:
     if isinstance(value, PrimExpr):
         return value
-    if isinstance(value, numbers.Integral):
-        return IntImm(int(value))
+    if type(value) is int or isinstance(value, numbers.Integral):
+        return _literal(int(value))
     if isinstance(value, numbers.Real):
         return FloatImm(float(value))
     raise TypeError(f"an expression can't be combined with a {type(value).__name__}")
@@ -44,6 +49,10 @@ def apply(function: str, *values: Operand) -> PrimExpr:
         if function in _INTEGER_FUNCTIONS:
             return integer.simplify(function, *operands)
         if function in _COMPARE:
+            if sum(isinstance(x, IntImm) and abs(x.value) >= _HUGE for x in operands) == 1 and any(
+                map(variables, operands)
+            ):
+                return Apply(function, operands, BOOL)
             difference = operands[0] - operands[1]
             if isinstance(difference, IntImm):
                 return IntImm(_COMPARE[function](difference.value, 0))

@@ -17,7 +17,7 @@ Product: TypeAlias = tuple[PrimExpr, ...]  # sorted factors; empty for the const
 Terms: TypeAlias = dict[Product, int]  # each product with its coefficient
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16384)
 def terms(expr: PrimExpr) -> Terms:
     """The expression as a polynomial over its names, quotients, remainders, minima and maxima."""
     match expr:
@@ -139,7 +139,7 @@ def _extreme(function: str, left: PrimExpr, right: PrimExpr) -> PrimExpr:
     return Apply(function, (left, right), INT)
 
 
-@lru_cache(maxsize=4096)
+@lru_cache(maxsize=16384)
 def simplify(function: str, *operands: PrimExpr) -> PrimExpr:
     """The canonical form of one of `+ - * // % neg min max` applied to canonical operands."""
     if function in ("//", "%"):

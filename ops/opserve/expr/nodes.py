@@ -6,7 +6,7 @@ import math
 import numbers
 from collections.abc import Callable, Mapping
 from contextvars import ContextVar
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, TypeAlias, TypeVar
 
 from opserve.base.errors import InvalidInput, TooLarge
@@ -28,22 +28,26 @@ class Undecidable(InvalidInput):
 
 
 # `==` compares structure. A user's code means the values by it, so while that runs, this hears of each "no".
-# A listener gives True if it will check the "no" once the names have numbers.
-on_unequal: ContextVar[Callable[[PrimExpr, object], bool | None] | None] = ContextVar(
-    "on_unequal", default=None
-)
-# The same for each hash, by which a set or a dict says "no" without comparing.
+on_unequal: ContextVar[Callable[[PrimExpr, object], None] | None] = ContextVar("on_unequal", default=None)
+# The same for each hash, by which a set or a dict says "no" without comparing; and for text.
 on_hashed: ContextVar[Callable[[PrimExpr], None] | None] = ContextVar("on_hashed", default=None)
+current_sizes: ContextVar[Any] = ContextVar("sizes", default=None)  # of the call that is being planned
+
+
+@cache
+def _apply() -> Callable[..., PrimExpr]:
+    from opserve.expr.algebra import apply  # algebra builds the nodes of this module
+
+    return apply
 
 
 def _operator(symbol: str, reflected: bool = False) -> Callable[[Expr, Operand], PrimExpr]:
     def method(self: Expr, other: Operand) -> PrimExpr:
-        from opserve.expr.algebra import apply  # algebra builds the nodes of this module
-
-        if not isinstance(other, Expr | numbers.Real):
+        if type(other) is not int and not isinstance(other, Expr | numbers.Real):
             return NotImplemented  # type: ignore[no-any-return]
-
-        return apply(symbol, other, self) if reflected else apply(symbol, self, other)
+        result = _apply()(symbol, other, self) if reflected else _apply()(symbol, self, other)
+        is_decided = symbol in COMPARISONS and (sizes := current_sizes.get()) and sizes.covers(result)
+        return bool(result) if is_decided else result  # type: ignore[return-value]
 
     return method
 
@@ -66,9 +70,13 @@ class Expr:
         return -1 * self
 
     def __bool__(self) -> bool:
+        if (sizes := current_sizes.get()) and sizes.covers(self):
+            return sizes.holds(self)  # type: ignore[no-any-return]
         raise Undecidable(f"whether {self} holds depends on its names")
 
     def __index__(self) -> int:
+        if (sizes := current_sizes.get()) and sizes.covers(self):
+            sizes.refuse(self)
         raise Undecidable(f"{self} is not a fixed integer")
 
 
@@ -87,9 +95,24 @@ class PrimExpr(Expr):
             is_equal = self is other or (self._hash == other._hash and self._key == other._key)
         else:
             is_equal = isinstance(self, IntImm | FloatImm) and self.value == other
-        if not is_equal and (listener := on_unequal.get()):
+        if is_equal:
+            return True
+        if (
+            (sizes := current_sizes.get())
+            and self._hash != getattr(other, "_hash", None)
+            and sizes.covers(self)
+        ):
+            return sizes.are_equal(self, other)  # type: ignore[no-any-return]
+        if listener := on_unequal.get():
             listener(self, other)
-        return is_equal
+        return False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A hash is good for one process only."""
+        fields = vars(self)
+        return type(self), tuple(
+            fields[x] for x in ("value", "name", "function", "operands", "dtype") if x in fields
+        )
 
     def __hash__(self) -> int:
         if listener := on_hashed.get():
@@ -143,6 +166,8 @@ class Var(PrimExpr):
         self._variables = frozenset([self])
 
     def __repr__(self) -> str:
+        if listener := on_hashed.get():
+            listener(self)
         return self.name
 
 
@@ -161,6 +186,8 @@ class Apply(PrimExpr):
         self._precedence = _NEGATION if function == "neg" else _PRECEDENCE.get(function, _ATOM)
 
     def __repr__(self) -> str:
+        if listener := on_hashed.get():
+            listener(self)
         return self._text
 
     @cached_property

@@ -8,6 +8,7 @@ from typing import Any
 from opserve.base.arrays import FLOAT32, shown
 from opserve.base.errors import InvalidInput, MissingOp, OpserveError, ShapeMismatch, excerpt
 from opserve.base.specs import Spec, fits
+from opserve.expr.nodes import current_sizes
 from opserve.graph.graph import Graph
 from opserve.graph.inference import Inference, declared_spec, infer
 from opserve.graph.interface import input_dtypes, listed
@@ -38,6 +39,8 @@ def infer_for_inputs(
     try:
         return infer(nodes, {**parameters, **inputs}, fixed=fixed, is_train=is_train, traces="on numbers")
     except InvalidInput as error:
+        if current_sizes.get():  # it is tried again, on numbers
+            raise
         for problem, mended in _usual_mistakes(graph, inputs):
             if _fits(nodes, {**parameters, **inputs, **mended}, fixed):
                 place = str(error).partition(": ")[0]

@@ -195,7 +195,7 @@ class _Sweep:
 
     def can_be_traced(self, value: Value) -> bool:
         shape = self.solver.take(self.shapes[value])
-        if self.traces == "on numbers" and shape is not None:  # or on the names of a general stage
+        if self.traces == "on numbers" and shape is not None:  # or on names that have numbers
             return not any(map(has_holes, shape)) and self.dtypes[value] is not None
         return shape is not None
 

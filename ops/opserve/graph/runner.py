@@ -1,6 +1,6 @@
 """Running a graph."""
 
-from collections.abc import Callable, Hashable, Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -9,17 +9,17 @@ from opserve.execution.interpreter import Interpreter
 from opserve.execution.runner import Backend, Request, Runner
 from opserve.execution.stages import Stage
 from opserve.graph.containers import require_tensors
-from opserve.graph.general import GeneralStages
 from opserve.graph.graph import Graph
+from opserve.graph.inference import declared_spec
 from opserve.graph.interface import input_dtypes
-from opserve.graph.nodes import with_inner
+from opserve.graph.nodes import DIMS, with_inner
 from opserve.graph.stages import GraphStage
 
 
 class GraphRunner(Runner):
     def __init__(self, graph: Graph, backend: Backend, is_inner: bool = False) -> None:
         """An inner graph is an operator's, and may give it sequences and optionals."""
-        self.graph, self._is_inner, self._general = graph.copy(), is_inner, GeneralStages()
+        self.graph, self._is_inner = graph.copy(), is_inner
         super().__init__(backend, self.graph.parameters())
         operators = (node.call.own for node in with_inner(self.graph.nodes) if node.call)
         self._watched = [*dict.fromkeys(x for x in operators if x.generation)]
@@ -28,19 +28,19 @@ class GraphRunner(Runner):
     def variables(self) -> dict[str, DType | None]:  # type: ignore[override]
         return input_dtypes(self.graph)
 
-    def _first_stage(self, inputs: Mapping[str, Array], request: Request) -> Stage:
-        def trace(tensors: Sequence[Any]) -> Stage:
-            stage = GraphStage(self.graph, dict(zip(inputs, tensors, strict=True)), request, self._is_inner)
-            if not self._is_inner:
-                require_tensors(stage.heads)
-            return stage
+    @cached_property
+    def _varying_axes(self) -> Collection[tuple[str, int]]:  # type: ignore[override]
+        variables = (x for x in self.graph.nodes if x.is_variable and DIMS in x.attrs)
+        shapes = {x.name: declared_spec(x).shape or () for x in variables}
+        return {
+            (name, at) for name, dims in shapes.items() for at, x in enumerate(dims) if type(x) is not int
+        }
 
-        return self._traced((*inputs, request), [*inputs.values()], trace)
-
-    def _traced(
-        self, kind: Hashable, tensors: Sequence[Any], trace: Callable[[Sequence[Any]], Stage]
-    ) -> Stage:
-        return self._general.stage(kind, tensors, trace)
+    def _first_stage(self, inputs: Mapping[str, Any], request: Request) -> Stage:
+        stage = GraphStage(self.graph, inputs, request, self._is_inner)
+        if not self._is_inner:
+            require_tensors(stage.heads)
+        return stage
 
 
 def run_graph(

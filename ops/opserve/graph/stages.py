@@ -7,7 +7,7 @@ from opserve.base.arrays import Array
 from opserve.base.errors import InvalidInput, unknown_name
 from opserve.base.specs import Spec
 from opserve.execution.runner import Request
-from opserve.execution.stages import Stage
+from opserve.execution.stages import Stage, streams
 from opserve.graph.diagnosis import infer_for_inputs, require_known
 from opserve.graph.graph import Graph
 from opserve.graph.inference import Inference, infer
@@ -50,10 +50,6 @@ class GraphStage(Stage):
         self._add([node for node in self._reads if not node.is_variable], inferred)
 
     @property
-    def node_count(self) -> int:
-        return len(self._reads)
-
-    @property
     def arrays(self) -> list[Array]:
         parameters = set(map(id, self._fixed.values()))
         seen = (x.contents for x in self._seen.values() if x.contents is not None)
@@ -65,7 +61,7 @@ class GraphStage(Stage):
             symbol, own = self._seen.get(value), self._values[value]
             if own in contents:
                 symbol = Symbol(own.shape, own.dtype, None, contents[own], is_known=True)
-            elif symbol is None or not symbol.is_static:
+            elif symbol is None or not symbol.is_given:
                 fixed = self._fixed.get(value.name) if value.node.is_variable else None
                 symbol = Symbol(own.shape, own.dtype, None, fixed, fixed is not None)
             earlier[value] = symbol
@@ -75,7 +71,7 @@ class GraphStage(Stage):
 
     def _add(self, nodes: Sequence[Node], inferred: Inference) -> None:
         """Make steps of the nodes that are ready, and note what the others wait for."""
-        self._seen, self.constraints = self._seen | inferred.symbols, self.constraints + inferred.constraints
+        self._seen = self._seen | inferred.symbols
         self._left: list[Node] = [node for node in nodes if not self._add_node(node, inferred)]
         self._finish(
             self.heads, [x for node in self._left for x in self._reads[node]] if self._left else None
@@ -98,8 +94,6 @@ class GraphStage(Stage):
             and expansion.is_sized
             and isinstance(call.own, Expanding)
             and call.own.inlines(call.env)
-            # A user's code may do with a name what it wouldn't with a number, so it is traced for each size.
-            and (call.trusted or all(x is None or x.is_static for x in expansion.inputs))
         ):
             outputs = self._inline(node, expansion, inputs)
         else:
@@ -118,7 +112,7 @@ class GraphStage(Stage):
 
     def _inline(self, node: Node, expansion: Expansion, inputs: Sequence[Symbol | None]) -> list[Symbol]:
         twins: dict[Any, Any] = dict(zip(expansion.inputs, inputs, strict=True))
-        for number, step in enumerate(expansion.steps):
+        for number, step in zip(streams(expansion.steps), expansion.steps, strict=False):
             specs = (
                 Spec(x.shape and tuple(None if has_holes(n) else n for n in x.shape), x.dtype)
                 for x in step.results

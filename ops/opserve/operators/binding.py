@@ -1,9 +1,9 @@
 """An operator bound to its kwargs and mode: its names, shapes and dtypes, before any tensor has data."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple, Self, TypeVar
 
 import numpy as np
 
@@ -20,7 +20,8 @@ from opserve.base.limits import limits
 from opserve.base.specs import Spec, byte_count
 from opserve.base.tables import Table
 from opserve.base.text import refusal_of_text
-from opserve.expr.nodes import Undecidable
+from opserve.expr.nodes import Undecidable, current_sizes
+from opserve.expr.sizes import is_given
 from opserve.operators import resources
 from opserve.operators.base import DTypes, Operator, Shapes
 from opserve.operators.kwargs import Kwarg
@@ -95,6 +96,14 @@ class Binding:
         self.may_change_states = bool(self.aux) and (self.is_train or not self.trusted)
         if not self.outputs or not all(isinstance(name, str) for name in self.inputs + self.outputs):
             raise TypeError("it must list its inputs, and at least one output, by name")
+
+    def with_numbers(self, kwargs: Iterable[tuple[str, Any]]) -> Self:
+        """The same call, with numbers in these kwargs, which have named sizes here."""
+        call = object.__new__(type(self))
+        vars(call).update(vars(self), kwargs=self.kwargs | dict(kwargs), _signatures={})
+        vars(call).pop("key", None)
+        call.env = call.make_env()
+        return call
 
     @cached_property
     def op(self) -> str:
@@ -188,6 +197,8 @@ class Binding:
         try:
             wanted, outputs = self.operator.infer_shape(self.env, list(shapes))
         except Undecidable:
+            if current_sizes.get() and all(is_given(n) for x in shapes for n in ([None] if x is None else x)):
+                raise  # it is asked again, with numbers
             return list(shapes), [None] * len(self.outputs)
         if len(wanted) != len(self.inputs) or len(outputs) != len(self.outputs):
             raise TypeError(
@@ -221,7 +232,8 @@ class Binding:
             self.guard(lambda: limits.check_memory(self._bytes_needed(inputs, specs)))
             if len(self._signatures) >= _REMEMBERED_SIGNATURES:
                 self._signatures.clear()
-            self._signatures[key] = specs
+            if not current_sizes.get():  # or the next to ask would lack the guards
+                self._signatures[key] = specs
             self.largest_result = max(self.largest_result, byte_count(specs))
         return specs
 

@@ -1,6 +1,6 @@
 """Running an operator forward and backward. Every call of any operator is checked here."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
 from itertools import repeat
 from operator import attrgetter, call
@@ -56,6 +56,7 @@ class Context(NamedTuple):
     xp: Namespace = np
     engine: Engine | None = None
     stream: int = 0
+    sizes: Mapping[str, int] = {}  # the numbers of any names in the program that it is part of
 
 
 HOST = Context()

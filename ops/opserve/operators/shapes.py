@@ -7,7 +7,8 @@ from typing import cast
 
 from opserve.base.errors import InvalidInput, ShapeMismatch
 from opserve.expr.algebra import apply
-from opserve.expr.nodes import Apply, PrimExpr, on_unequal
+from opserve.expr.nodes import Apply, PrimExpr
+from opserve.expr.sizes import is_given
 from opserve.operators.solver import Dim, Hole, Shape, Solver, current, has_holes, lower_bound, plain
 
 __all__ = ["Dim", "Hole", "Shape"]
@@ -68,7 +69,9 @@ def broadcast_if_known(shapes: Sequence[Shape | None]) -> Shape | None:
 
 
 def _broadcast_dims(left: Dim, right: Dim) -> Dim | None:
-    if left == right or right == 1:
+    if type(left) is int and left == 1:  # first, since any other question would become a guard
+        return right
+    if (type(right) is int and right == 1) or left == right or right == 1:
         return left
     if left == 1:
         return right
@@ -137,29 +140,29 @@ def least(dim: Dim) -> float:
 
 
 def minimum(left: Dim, right: Dim) -> Dim:
+    if is_given(left) and is_given(right):  # a guard is cheaper than all that would follow from not knowing
+        return plain(right if left >= right else left)
     if lower_bound(left - right) >= 0:
         return plain(right)
     return plain(left if lower_bound(right - left) >= 0 else apply("min", left, right))
 
 
 def maximum(left: Dim, right: Dim) -> Dim:
+    if is_given(left) and is_given(right):
+        return plain(left if left >= right else right)
     if lower_bound(left - right) >= 0:
         return plain(left)
     return plain(right if lower_bound(right - left) >= 0 else apply("max", left, right))
 
 
 def may_be_zero(dim: Dim) -> bool:
-    """A name may, unless the trace will be used only for the sizes at which it isn't."""
-    if isinstance(dim, int):
-        return dim == 0
-    listener = on_unequal.get()
-    return has_holes(dim) or not (listener and listener(dim, 0))
+    return dim == 0 or not is_given(dim)
 
 
 def is_negative(index: Dim) -> bool:
     """Whether an index counts from the end. If that depends on names, it becomes a constraint."""
-    if isinstance(index, int) or lower_bound(index) >= 0:
-        return lower_bound(index) < 0
+    if lower_bound(index) >= 0 or is_given(index):
+        return lower_bound(index) < 0 and bool(index < 0)
     counts_back = lower_bound(-index) >= 0
     require(index < 0 if counts_back else index >= 0, f"the sign of the index {index} isn't known")
     return counts_back

@@ -12,6 +12,7 @@ from opserve.expr.algebra import apply, as_expr, substitute
 from opserve.expr.integer import from_terms, terms
 from opserve.expr.nodes import Apply, IntImm, PrimExpr, Var, variables
 from opserve.expr.parser import parse_dimension
+from opserve.expr.sizes import is_given
 
 Dim: TypeAlias = int | PrimExpr
 Shape: TypeAlias = tuple[Dim, ...]
@@ -29,6 +30,9 @@ class Hole(Var):
     def __init__(self, fillable: bool = True) -> None:
         super().__init__(f"?{next(_serial)}")
         self.fillable = fillable
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Hole, (self.fillable,)
 
 
 def has_holes(dim: Dim) -> bool:
@@ -174,6 +178,8 @@ class Solver:
 
     def assume(self, condition: PrimExpr) -> bool:
         """Note a comparison as a constraint. False if it can't hold."""
+        if is_given(condition):
+            return bool(condition)
         if self._contradicts(condition):
             return False
         if not isinstance(condition, Apply) or has_holes(condition):

@@ -10,7 +10,10 @@ from opserve.base.errors import InvalidInput, ShapeMismatch
 from opserve.operators.shapes import (
     Shape,
     broadcast,
+    is_negative,
+    maximum,
     merge,
+    minimum,
     require_rank,
     show,
     slice_length,
@@ -43,6 +46,18 @@ def window_shape(data: Shape, begin: Sequence[Any], end: Sequence[Any], step: Se
         raise InvalidInput(f"a step can't be 0, got {step}")
     require_rank(data, "data", at_least=max(map(len, (begin, end, step))))
     return tuple(slice_length(*each) for each in zip_longest(data, begin, end, step))
+
+
+def span_of(size: Any, part: slice) -> tuple[Any, Any, int]:
+    """The first element that a slice takes, how many it takes, and its step."""
+    begin, step = part.start, part.step or 1
+    if begin is None:
+        first = 0 if step > 0 else size - 1
+    elif is_negative(begin):
+        first = maximum(size + begin, 0)
+    else:
+        first = begin if step > 0 else minimum(begin, size - 1)
+    return first, slice_length(size, begin, part.stop, step), step
 
 
 def stretched(shape: Shape, target: Shape, adds_axes: bool = False) -> Shape:

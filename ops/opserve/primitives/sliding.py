@@ -12,9 +12,12 @@ from opserve.operators.shapes import Shape, normalize_axis, require, require_ran
 @builtin("np::windows", accepts="anything", traits=Traits(moves="view"), maps=along("axis"))
 def windows(data: Array, *, width: Extent, axis: int, output_shape: Shape, xp: Namespace) -> Array:
     """Each run of `width` neighbours. The axis becomes two: where a run starts, and the place within it."""
-    axis %= data.ndim
-    strides = (*data.strides[: axis + 1], *data.strides[axis:])
-    return xp.lib.stride_tricks.as_strided(data, output_shape, strides)
+    return xp.lib.stride_tricks.as_strided(data, output_shape, window_strides(data.strides, axis))
+
+
+def window_strides(strides: tuple[int, ...], axis: int) -> tuple[int, ...]:
+    axis %= len(strides)
+    return *strides[: axis + 1], *strides[axis:]
 
 
 @windows.register_shape

@@ -17,6 +17,7 @@ from opserve.base.errors import InvalidInput, OpserveError, PluginFailed
 from opserve.base.limits import limits
 from opserve.base.specs import Spec, byte_count, is_fixed
 from opserve.expr.nodes import PrimExpr
+from opserve.expr.sizes import Evaluator, evaluator, has_names, is_given
 from opserve.operators.call import Call, Context
 from opserve.operators.solver import has_holes
 
@@ -57,6 +58,11 @@ class Symbol:
     def is_static(self) -> bool:
         """Whether its dtype is known, and its sizes are numbers."""
         return is_fixed(self.shape) and self.dtype is not None
+
+    @property
+    def is_given(self) -> bool:
+        """The same, but a size may have names, which the call that is being planned gives numbers."""
+        return self.shape is not None and self.dtype is not None and all(map(is_given, self.shape))
 
     @property
     def is_sized(self) -> bool:
@@ -115,15 +121,36 @@ class Step:
     def is_static(self) -> bool:
         return all(symbol.is_static for symbol in self.reads) and not self.expressions
 
+    @cached_property
+    def _evaluator(self) -> Evaluator | None:
+        """It gives the results' shapes, and those of the kwargs that have names in them."""
+        shapes = tuple(
+            x.shape and tuple(None if n is None or has_holes(n) else n for n in x.shape) for x in self.results
+        )
+        kwargs = tuple(item for item in self.call.kwargs.items() if has_names(item[1]))
+        return evaluator((shapes, kwargs)) if kwargs or has_names(shapes) else None
+
+    def sized(self, sizes: Mapping[str, int]) -> tuple[Call, list[Spec]]:
+        """Its call and its specs, with these numbers for the names."""
+        if not sizes or self._evaluator is None:
+            return self.call, self.specs
+        shapes, kwargs = self._evaluator(sizes)
+        specs = [Spec(shape, x.dtype) for shape, x in zip(shapes, self.specs, strict=True)]
+        return self.call.with_numbers(kwargs) if kwargs else self.call, specs
+
     def run(self, inputs: Sequence[Array], context: Context) -> Sequence[Array]:
-        call, count = self.call, len(self.call.arguments)
+        (call, specs), count = self.sized(context.sizes), len(self.call.arguments)
         if call.is_random:
             context = context._replace(stream=self.stream)
         try:
+            if specs is not self.specs and limits.is_memory_limited:
+                limits.check_memory(
+                    byte_count(specs) * (call.traits.moves != "view") + call.scratch(inputs, specs)
+                )
             if not self.changes_state:
-                return call.run(inputs, self.specs, context)
+                return call.run(inputs, specs, context)
             states = [state.copy() for state in inputs[count:]]
-            return call.run([*inputs[:count], *states], self.specs, context) + states
+            return call.run([*inputs[:count], *states], specs, context) + states
         except (InvalidInput, PluginFailed) as error:
             error.is_a_primitives = call.is_all_ours
             raise

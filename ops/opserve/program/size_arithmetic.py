@@ -13,6 +13,7 @@ from typing import Any
 from opserve.base.arrays import DType
 from opserve.expr.algebra import is_integer
 from opserve.expr.nodes import FloatImm, PrimExpr, fold
+from opserve.expr.sizes import is_given
 from opserve.operators.shapes import Hole, least, maximum, minimum
 from opserve.operators.solver import has_holes, plain
 
@@ -87,12 +88,16 @@ def _at_least(left: Any, right: Any) -> Any:
         return int(left >= right)
     excess = _floor(left - right)
     _require_sizes(left, right, excess)
+    if is_given(excess):
+        return int(bool(excess >= 0))
     if least(excess) >= 0 or least(-excess) >= 1:
         return int(least(excess) >= 0)
     return minimum(maximum(excess + 1, 0), 1)
 
 
 def _equal(left: Any, right: Any) -> Any:
+    if is_given(left) and is_given(right):
+        return int(left == right)
     return plain(_at_least(left, right) * _at_least(right, left))
 
 
@@ -102,7 +107,7 @@ def _truth(number: Any) -> Any:
 
 
 def _where(condition: Any, left: Any, right: Any) -> Any:
-    if left == right:
+    if not is_given(condition) and left == right:
         return left
     chosen = plain(_truth(condition))
     return right + chosen * (left - right) if _has_names(chosen) else left if chosen else right

@@ -1,4 +1,4 @@
-"""Giving the named sizes of a program their numbers."""
+"""Filling in the sizes of a trace that depend on values, as earlier stages tell them."""
 
 from typing import Any
 
@@ -6,6 +6,7 @@ from opserve.base.errors import ShapeMismatch
 from opserve.base.specs import Spec, fits
 from opserve.expr.algebra import substitute
 from opserve.expr.nodes import FloatImm, IntImm, PrimExpr, Var
+from opserve.expr.sizes import is_given
 from opserve.operators.call import Call
 from opserve.operators.shapes import show
 from opserve.program.form import Step, Symbol, blame, new_step
@@ -22,7 +23,7 @@ class Sizing:
     def learn(self, symbol: Symbol, twin: Symbol) -> None:
         self.twins[symbol] = twin
         for size, number in zip(symbol.shape or (), twin.shape or (), strict=False):
-            if isinstance(size, Var) and number is not None:
+            if isinstance(size, Var) and not is_given(size) and number is not None:
                 self.sizes.setdefault(size.name, number)
 
     def filled(self, item: Any) -> Any:
@@ -33,13 +34,16 @@ class Sizing:
             return item
         if self._numbers.get(item) is None:
             result = substitute(item, self.sizes)
-            self._numbers[item] = result.value if isinstance(result, IntImm | FloatImm) else None
+            if isinstance(result, IntImm | FloatImm):
+                self._numbers[item] = result.value
+            else:
+                self._numbers[item] = result if is_given(result) else None
         return self._numbers[item]
 
     def copy(self, step: Step) -> Step | None:
         """None if what it reads has no sizes yet. A constant is its own twin."""
         inputs = [x and self.twins.get(x, x if x.source is None else None) for x in step.inputs]
-        if sum(x is not None and x.is_static for x in inputs) < len(step.reads):
+        if sum(x is not None and x.is_given for x in inputs) < len(step.reads):
             return None
         kind = (step.call, *[x and x.spec for x in inputs], *step.specs)
         if (found := self._kinds.get(kind)) is None:

@@ -2,33 +2,46 @@
 
 import bisect
 import heapq
-import itertools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
+from functools import reduce
+from typing import Any
 
 import numpy as np
 
 from opserve.base.arrays import Array
-from opserve.kernels.cpu.views import CACHE_LINE, Buffer, View, aligned_empty, round_up
+from opserve.expr.sizes import larger, shortened, usual
+from opserve.kernels.cpu.views import CACHE_LINE, Buffer, aligned_empty, round_up
 
-_GAPS_TRIED = 200
+_MOST_WASTE, _SMALL = 8, 4096  # a factor, and bytes
 
 
-def place(buffers: Iterable[Buffer]) -> int:
-    """Give each buffer its offset, in the lowest gap that it fits. Returns the bytes needed in all."""
-    live: list[tuple[int, int]] = []  # start and end, in order
-    expiring: list[tuple[int, int, int]] = []  # a heap of last use, start and end
-    total = 0
-    for buffer in sorted(buffers, key=lambda buffer: (buffer.first, -buffer.size)):
-        while expiring and expiring[0][0] < buffer.first:
-            del live[bisect.bisect_left(live, heapq.heappop(expiring)[1:])]
-        size = round_up(buffer.size, CACHE_LINE)
-        # Only the highest gaps are tried, so that very many live buffers don't make this quadratic.
-        edges = live[-_GAPS_TRIED:] if len(live) >= _GAPS_TRIED else [(0, 0), *live]
-        gaps = (end for (_, end), (start, _) in itertools.pairwise(edges) if start - end >= size)
-        buffer.offset = next(gaps, edges[-1][1])
-        bisect.insort(live, (buffer.offset, buffer.offset + size))
-        heapq.heappush(expiring, (buffer.last, buffer.offset, buffer.offset + size))
-        total = max(total, buffer.offset + size)
+def place(buffers: Iterable[Buffer]) -> Any:
+    """Give each buffer its offset. Returns the bytes needed in all.
+
+    Buffers take turns in *slots*, each as large as its largest. That holds at any size.
+    """
+    slots: list[list[Buffer]] = []
+    free: list[tuple[int, int]] = []  # each slot's usual size and its number, in order
+    busy: list[tuple[int, int, int]] = []  # a heap of the same, after its last use
+    for buffer in sorted(buffers, key=lambda buffer: (buffer.first, -usual(buffer.size))):
+        while busy and busy[0][0] < buffer.first:
+            bisect.insort(free, heapq.heappop(busy)[1:])
+        size = usual(buffer.size)
+        at = min(bisect.bisect_left(free, (size, 0)), len(free) - 1)  # the best fit, or else the largest
+        # A small buffer may live long, and keep a large slot from those that need it.
+        if at >= 0 and free[at][0] <= _MOST_WASTE * size + _SMALL:
+            room, number = free.pop(at)
+        else:
+            room, number = 0, len(slots)
+            slots.append([])
+        slots[number].append(buffer)
+        heapq.heappush(busy, (buffer.last, max(room, size), number))
+    total: Any = 0
+    for slot in slots:
+        for buffer in slot:
+            buffer.offset = total
+        largest = reduce(lambda a, b: shortened(larger(a, b)), dict.fromkeys(x.size for x in slot))
+        total = shortened(total + round_up(largest, CACHE_LINE))
     return total
 
 
@@ -43,10 +56,3 @@ class Arena:
 
     def part(self, start: int, size: int) -> "Arena":
         return Arena(self.memory[start : start + size])
-
-    def array(self, view: View, outside: Mapping[Buffer, Array]) -> Array:
-        """A view as an array. `outside` has the arrays of the buffers that aren't in the arena."""
-        buffer = view.address.owner
-        memory = outside[buffer] if buffer.is_outside else self.memory
-        offset = buffer.offset + view.address.byte_offset
-        return np.ndarray(view.shape, view.dtype, memory, offset, view.byte_strides)

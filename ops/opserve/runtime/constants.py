@@ -130,7 +130,7 @@ class Constants(dict[Symbol, Array]):
 
     def _with_shapes_alone(self, step: Step, xp: Namespace) -> Step:
         """The step, with a constant for each input of which it reads only the shape."""
-        if (first := step.call.traits.shapes_only_from) is None:
+        if (first := step.call.traits.shapes_only_from) is None or not step.is_static:
             return step
         likes = [x and Symbol(*x.spec) for x in step.inputs[first:]]
         for like in filter(None, likes):
@@ -140,6 +140,8 @@ class Constants(dict[Symbol, Array]):
     def _can_fold(self, step: Step) -> bool:
         """If so, its outputs get their keys."""
         if not step.is_pure or isinstance(step.call, Routine) or not all(x in self._keys for x in step.reads):
+            return False
+        if step.expressions:
             return False
         call, sources = step.call, [value and self._keys[value] for value in step.inputs]
         digest = hashlib.sha256(

@@ -3,7 +3,7 @@
 import math
 import re
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,6 +14,7 @@ from opserve.base.errors import InvalidInput, excerpt
 from opserve.base.system import available_cores
 from opserve.execution.engine import Engine
 from opserve.execution.runner import Backend, Resume
+from opserve.expr.nodes import current_sizes
 from opserve.kernels.cpu.elementwise import apply_formula
 from opserve.kernels.cpu.launch import Batch
 from opserve.kernels.cpu.views import View, aligned_empty
@@ -45,6 +46,7 @@ class Device(Backend, Protocol):
 
 
 class Cpu:
+    takes_names = True
     # Arenas that no run is using. All graphs share them, so memory follows the largest plan.
     _idle: list[Arena] = []  # noqa: RUF012
 
@@ -54,7 +56,8 @@ class Cpu:
 
     def plan(self, program: Program, parameters: Mapping[str, Array]) -> Plan:
         program = widened(program)
-        return Plan(program, Constants(program, parameters, self._shared), self._threads)
+        with sizes.by_spelling() if (sizes := current_sizes.get()) else nullcontext():
+            return Plan(program, Constants(program, parameters, self._shared), self._threads)
 
     def run(
         self,
@@ -65,7 +68,7 @@ class Cpu:
     ) -> list[Array]:
         arena = self._arena_for(plan)
         try:
-            return plan.run(arena, inputs, Context(seed, np, self.engine), profile)
+            return plan.run(arena, inputs, Context(seed, np, self.engine, 0, plan.sizes), profile)
         finally:
             self._idle.append(arena)
 
@@ -73,7 +76,7 @@ class Cpu:
         self, plan: Plan, inputs: Mapping[str, Array], seed: int | None
     ) -> tuple[list[Array], Resume]:
         arena = self._arena_for(plan)  # if the rest never runs, it is freed with `resume`
-        results, rest = plan.run_to_pause(arena, inputs, Context(seed, np, self.engine))
+        results, rest = plan.run_to_pause(arena, inputs, Context(seed, np, self.engine, 0, plan.sizes))
 
         def resume(out_grads: Sequence[Array]) -> list[Array]:
             try:

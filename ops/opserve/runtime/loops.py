@@ -8,6 +8,7 @@ import numpy as np
 
 from opserve.base.arrays import FLOAT32, FLOAT64, DType
 from opserve.expr.nodes import FLOAT, Apply, FloatImm, PrimExpr, Var, spliced
+from opserve.expr.sizes import usual
 from opserve.kernels.cpu.conversion import WRAPPED
 from opserve.kernels.cpu.functions import VECTOR_FUNCTIONS, cost_of
 from opserve.operators.call import Call
@@ -122,10 +123,10 @@ class LoopPlanner(Planner):
         return self.suits_kernels(step) or (
             step.call.trusted
             and all(
-                value.is_static
+                value.is_given
                 and self.dtype(value).kind in "biufc"
                 and self.dtype(value).isnative
-                and 0 not in self.shape(value)
+                and all(self.shape(value))
                 for value in (*step.reads, *step.outputs)
             )
         )
@@ -176,8 +177,8 @@ class LoopPlanner(Planner):
     def _is_cheap(self, value: Symbol) -> bool:
         """Whether each reader had better compute it again. That is how backward does without most values."""
         (formula, inputs, _), readers = self.deferred[value], set(self._consumers[value])
-        size = math.prod(self.shape(value))
-        large = sum(math.prod(self.shape(x)) == size for x in inputs)
+        size = math.prod(usual(self.shape(value)))
+        large = sum(math.prod(usual(self.shape(x))) == size for x in inputs)
         cost = cost_of(formula, self.precision(value) == FLOAT32)
         if size < _UNCACHED or not all(x.op in REDUCTIONS or self._takes_in(x, value) for x in readers):
             return cost == 1 and large <= 1

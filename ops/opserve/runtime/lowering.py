@@ -2,16 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from itertools import zip_longest
 from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from opserve.base.arrays import Array, DType
 from opserve.expr.nodes import FLOAT, PrimExpr, Var
+from opserve.expr.sizes import usual
 from opserve.kernels.cpu import elementwise
-from opserve.kernels.cpu.launch import Launch
+from opserve.kernels.cpu.launch import Launch, repeated
 from opserve.kernels.cpu.target import LANES, NARROW
 from opserve.kernels.cpu.views import Buffer, View
+from opserve.operators.solver import plain
 from opserve.passes.fuse_elementwise import Chain
 from opserve.program.form import Origin, Program, Step, Symbol
 from opserve.runtime.constants import Constants
@@ -23,11 +26,18 @@ T = TypeVar("T")
 
 CHANNELS_LAST = (0, 2, 3, 1)
 _DEEPEST_CONCAT = 64
+_MOST_UNROLLED = 256  # turns, each of whose launches may take several threads
 _WORTH_NO_COPY = 1 << 15  # bytes of an input or a result; a smaller one is copied sooner than it is bound
 
 
 def channels_last(rank: int) -> tuple[int, ...]:
     return (0, *range(2, rank), 1)
+
+
+def common_shape(*shapes: Sequence[Any]) -> tuple[Any, ...]:
+    """Of shapes that are known to broadcast."""
+    columns = zip_longest(*map(reversed, shapes), fillvalue=1)
+    return tuple(next((size for size in sizes if size != 1), 1) for sizes in columns)[::-1]
 
 
 def prefers_long_rows(step: Step) -> bool:
@@ -39,18 +49,19 @@ def prefers_long_rows(step: Step) -> bool:
 
 def _is_ascending(view: View) -> bool:
     """Whether those of its axes that have several elements lie in C's order."""
-    axes = [axis for axis in view.order if view.shape[axis] > 1]
+    axes = [axis for axis in view.order if view.shape[axis] != 1]
     return axes == sorted(axes)
 
 
 def _is_narrow(shape: Sequence[int], order: Sequence[int]) -> bool:
     """Whether its innermost axis is too short for vectors, and another is long."""
+    shape = usual(shape)
     innermost = next((shape[axis] for axis in reversed(order) if shape[axis] > 1), LANES)
     return innermost <= NARROW and max(shape) >= 8 * LANES
 
 
 def _longest_last(shape: Sequence[int], order: Sequence[int]) -> list[int]:
-    longest = shape.index(max(shape))
+    longest = usual(shape).index(max(usual(shape)))
     return [*(axis for axis in order if axis != longest), longest]
 
 
@@ -102,7 +113,12 @@ class Lowering(LoopPlanner):
         self._note_use(view.address.owner for view in results.values())
         for value, view in results.items():
             buffer, size = view.address.owner, view.size * view.dtype.itemsize
-            if not self._is_inner and self._is_ours(view) and buffer.size == size >= _WORTH_NO_COPY:
+            if (
+                not self._is_inner
+                and self._is_ours(view)
+                and buffer.size == size
+                and usual(size) >= _WORTH_NO_COPY
+            ):
                 buffer.is_outside, self.owned[value] = True, view
         return results
 
@@ -139,7 +155,7 @@ class Lowering(LoopPlanner):
         elif value not in self.views:
             view = View.empty(self.shape(value), self._likely_orders.get(value), self.dtype(value))
             self.views[value], buffer = view, view.address.owner
-            if value in self._inputs and buffer.size >= _WORTH_NO_COPY:
+            if value in self._inputs and usual(buffer.size) >= _WORTH_NO_COPY:
                 buffer.is_outside, self.borrowed[value] = True, buffer
             else:
                 self._add(Import(value, view), [buffer])
@@ -164,12 +180,12 @@ class Lowering(LoopPlanner):
         self.emit(elementwise.apply_formula(chain.formula, operands, target, self.threads, precision))
 
     def _operands(self, value: Symbol, chain: Chain) -> dict[str, View]:
-        views = (self._along_rows(self.view(x), math.prod(self.shape(value))) for x in chain.inputs)
+        views = (self._along_rows(self.view(x), math.prod(usual(self.shape(value)))) for x in chain.inputs)
         return {f"arg{index}": view for index, view in enumerate(views)}
 
     def _along_rows(self, view: View, reads: int) -> View:
         """Many narrow rows, such as points, are transposed once if a loop would gather them over and over."""
-        if 3 * view.size <= reads and view.distinct == view.size and _is_narrow(view.shape, view.order):
+        if 3 * view.usual.size <= reads and not view.repeats and _is_narrow(view.shape, view.order):
             return self.dense(view, _longest_last(view.shape, view.order))
         return view
 
@@ -182,7 +198,9 @@ class Lowering(LoopPlanner):
             return None
         largest = max(sources, key=lambda view: view.distinct, default=None)
         is_alike = (
-            largest and len(largest.shape) == len(shape) and (is_part or largest.distinct == math.prod(shape))
+            largest
+            and len(largest.shape) == len(shape)
+            and (is_part or largest.distinct == math.prod(usual(shape)))
         )
         order = largest.order if largest and is_alike else [*range(len(shape))]
         if largest and is_alike and is_part and 1 in largest.shape:  # whose place its strides don't tell
@@ -229,7 +247,7 @@ class Lowering(LoopPlanner):
 
     def can_overwrite(self, view: View) -> bool:
         """Whether no later step reads the view's buffer."""
-        if view.distinct < view.size or not self._is_ours(view):
+        if view.repeats or not self._is_ours(view):
             return False
 
         def lasting(values: Mapping[Symbol, T], position: int) -> dict[Symbol, T]:
@@ -268,7 +286,7 @@ class Lowering(LoopPlanner):
 
     def matrix(self, view: View, columns: int) -> View:
         """The view as rows of adjacent elements."""
-        shape = (view.size // columns, columns)
+        shape = (plain(view.size // columns), columns)
         found = view.reshaped(shape)
         found = found if found is not None and found.has_adjacent(1) else self.dense(view).reshaped(shape)
         assert found is not None
@@ -301,6 +319,27 @@ class Lowering(LoopPlanner):
     def emit(self, launches: Launch | Iterable[Launch]) -> None:
         for launch in [launches] if isinstance(launches, Launch) else launches:
             self._add(launch, launch.buffers)
+
+    def number(self, size: Any) -> View:
+        """A size that has names in it, for a formula to read."""
+        self.emit(elementwise.count_from(size, view := View.empty((), None, np.dtype("int64"))))
+        return view
+
+    def repeat(self, count: Any, body: Callable[[int], None]) -> None:
+        """`body(turn)` only launches kernels, at addresses that move on evenly from turn to turn."""
+        if type(count) is int and count <= _MOST_UNROLLED:
+            for turn in range(count):
+                body(turn)
+            return
+        start = len(self.instructions)
+        body(0)
+        middle = len(self.instructions)
+        body(1)
+        launches: list[Any] = [launch for _, launch in self.instructions[start:]]
+        del self.instructions[start:]
+        for buffer in self.buffers:
+            buffer.first, buffer.last = min(buffer.first, start), min(buffer.last, start)
+        self.emit(repeated(count, launches[: middle - start], launches[middle - start :]))
 
     def _in_slices(self, step: Sliced) -> None:
         views = {value: self.view(value) for value in step.reads if not self.is_array(value)}

@@ -3,25 +3,37 @@
 import itertools
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property, partial
-from typing import Any, NamedTuple, TypeGuard
+from functools import partial
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opserve.base.arrays import Array
 from opserve.base.limits import limits
 from opserve.base.specs import byte_count
+from opserve.expr.nodes import current_sizes
+from opserve.expr.sizes import Evaluator
 from opserve.kernels.cpu.launch import Batch, Launch
 from opserve.kernels.cpu.threads import side_by_side
 from opserve.kernels.cpu.views import aligned_empty
 from opserve.operators.call import Context
-from opserve.program.form import PAUSE, Origin, Program, Symbol, last_uses
+from opserve.program.form import PAUSE, Program, Step, Symbol, last_uses
 from opserve.runtime.arena import Arena, place
 from opserve.runtime.constants import Constants
 from opserve.runtime.instructions import Import, InSlices, Instruction, Reference, Views
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.rules import lower
-from opserve.runtime.running import Action, Run, Seconds, perform, run_batch, run_import, run_reference
+from opserve.runtime.running import (
+    Action,
+    Run,
+    Seconds,
+    Spot,
+    Spots,
+    perform,
+    run_batch,
+    run_import,
+    run_reference,
+)
 
 
 class _Uses(NamedTuple):
@@ -30,69 +42,97 @@ class _Uses(NamedTuple):
 
 
 class Plan:
-    """Several threads may run one plan at once, each with an arena of its own."""
+    """Several threads may run one plan at once, each with an arena of its own.
+
+    All that hangs on the sizes is in one list of numbers. With names, `at` works those out.
+    """
 
     def __init__(
         self, program: Program, constants: Constants, threads: int, outer: Views | None = None
     ) -> None:
         program.check_memory(fuses=True)
         lowering = Lowering(program, constants, threads, outer)
-        self._result_views = lowering.run(lower)
-        self.program, self._threads, self._instructions = program, threads, lowering.instructions
-        self._results = program.results
-        self._slices = {
-            instruction.step: _Slices(instruction, constants, threads)
-            for _, instruction in self._instructions
-            if isinstance(instruction, InSlices)
-        }
-        self.arena_size = place(buffer for buffer in lowering.buffers if not buffer.is_outside)
-        self._borrowed, self._owned = lowering.borrowed, lowering.owned
+        result_views = lowering.run(lower)
+        self.program, self._threads, self._results = program, threads, program.results
+        instructions = lowering.instructions
+        slices = {x.step: _Slices(x, constants, threads) for _, x in instructions if isinstance(x, InSlices)}
+        arena_size = place(buffer for buffer in lowering.buffers if not buffer.is_outside)
+        owned_bytes = sum(view.address.owner.size for view in lowering.owned.values())
+        self.sizes: Mapping[str, int] = {}
+        self._numbers: Any = [arena_size, (arena_size + constants.folded_bytes, owned_bytes)]
+        self._result_spots, self._borrowed = self._spots(result_views), lowering.borrowed
+        self._owned = self._spots(lowering.owned)
         self._held = constants.held
         self.arrays = [array for held in self._held for array in held.charged]
-        limits.check_memory(self.arena_size + constants.folded_bytes)
-        for _, instruction in self._instructions:
-            if isinstance(instruction, Reference):
-                limits.check_memory(byte_count(instruction.step.outputs))
-        limits.check_memory(byte_count(self._results))
-        self._dead = last_uses(
-            [_arrays_of(instruction) for _, instruction in self._instructions], self._results
-        )
-        needed = {*self._results, *itertools.chain(*self._dead)}
+        deaths = last_uses([_arrays_of(instruction) for _, instruction in instructions], self._results)
+        needed = {*self._results, *itertools.chain(*deaths)}
         self._constants = {value: array for value, array in constants.items() if value in needed}
-        self._constant_ids = set(map(id, self._constants.values()))
         # A primitive keeps nothing, so what it returns needs no copy unless it is a view or was given to it.
         self._from_primitives = {
             x for step in lowering.steps if step.op.startswith("np::") for x in step.outputs
-        }
+        }.intersection(self._results)
         self._inputs = {name: value for name, value in program.inputs.items() if value not in constants}
-        self._calls = self._grouped(lambda node: None)
+        self._pause: tuple[Step, Spots] | None = None
+        self._calls = self._actions(
+            [(*row, dead) for row, dead in zip(instructions, deaths, strict=True)], slices
+        )
+        if sizes := current_sizes.get():
+            self._evaluator = Evaluator(tuple(self._numbers), sizes.parts)
+            self._numbers = None
+        else:
+            limits.check_memory(max(self._numbers[1]))
 
-    @cached_property
-    def _calls_by_node(self) -> list[Action]:
-        return self._grouped(lambda node: node)
+    def at(self, sizes: Mapping[str, int]) -> "Plan":
+        plan = object.__new__(Plan)
+        vars(plan).update(vars(self), sizes=sizes, _numbers=self._evaluator(sizes))
+        limits.check_memory(max(plan._numbers[1]))
+        return plan
 
-    def _grouped(self, group_of: Callable[[Origin | None], Any]) -> list[Action]:
-        """The instructions as calls. Neighbouring launches of one group become one batch."""
+    @property
+    def arena_size(self) -> int:
+        return self._numbers[0]  # type: ignore[no-any-return]
+
+    def _place_of(self, numbers: Any) -> int:
+        self._numbers.append(numbers)
+        return len(self._numbers) - 1
+
+    def _spots(self, views: Views) -> Spots:
+        spots = {}
+        for value, view in views.items():
+            buffer = view.address.owner
+            layout = self._place_of((buffer.offset + view.address.byte_offset, view.shape, view.byte_strides))
+            spots[value] = Spot(buffer if buffer.is_outside else None, view.dtype, layout)
+        return spots
+
+    def _actions(self, rows: Sequence[tuple[Any, ...]], slices: Mapping[Step, "_Slices"]) -> list[Action]:
+        """Neighbouring launches become one batch."""
         calls = []
-        rows = [
-            (node, instruction, dead)
-            for (node, instruction), dead in zip(self._instructions, self._dead, strict=True)
-        ]
-        for _, group in itertools.groupby(
-            rows, lambda row: group_of(row[0]) if isinstance(row[1], Launch) else id(row)
-        ):
-            (node, first, dead), *rest = group
+        for _, group in itertools.groupby(rows, lambda row: isinstance(row[1], Launch) or id(row)):
+            whole = [*group]
+            node, first, dead = whole[0]
             if isinstance(first, Launch):
-                launches: Any = [first, *(launch for _, launch, _ in rest)]
-                calls.append(Action(node, "kernel", partial(run_batch, Batch(launches, self._threads))))
+                batch = Batch([launch for _, launch, _ in whole], self._threads)
+                nodes = [(node, len([*run])) for node, run in itertools.groupby(row[0] for row in whole)]
+                calls.append(
+                    Action(node, "kernels", partial(run_batch, batch, nodes, self._place_of(batch.sizes)))
+                )
             elif isinstance(first, Import):
-                calls.append(Action(node, "copy", partial(run_import, first, dead)))
+                spot = self._spots({first.value: first.view})[first.value]
+                calls.append(Action(node, "copy", partial(run_import, first.value, spot, dead)))
             elif isinstance(first, InSlices):
-                calls.append(Action(node, "slices", partial(self._slices[first.step].run, dead)))
-            elif _is_pause(first):
+                calls.append(
+                    Action(node, "slices", partial(slices[first.step].run, self._spots(first.views), dead))
+                )
+            elif first.step.op == PAUSE:
+                self._pause = first.step, self._spots(first.views)
                 calls.append(Action(node, "pause", partial(Run.drop, dead=dead)))
             else:
-                calls.append(Action(node, "reference", partial(run_reference, first, dead)))
+                limits.check_memory(byte_count(first.step.outputs))
+                calls.append(
+                    Action(
+                        node, "reference", partial(run_reference, first.step, self._spots(first.views), dead)
+                    )
+                )
         return calls
 
     def run(
@@ -113,7 +153,8 @@ class Plan:
         self, arena: Arena, inputs: Mapping[str, Array], context: Context
     ) -> tuple[list[Array], Callable[[Sequence[Array]], list[Array]]]:
         """What the pause reads, and a function that runs the rest, once. The arena is in use until then."""
-        pause, views = next(x for _, x in self._instructions if _is_pause(x))
+        assert self._pause is not None
+        pause, spots = self._pause
         at = [call.kind for call in self._calls].index("pause")
         run = self._start(arena, inputs, context, None)
         perform(self._calls[:at], run)
@@ -123,7 +164,7 @@ class Plan:
             perform(self._calls[at:], run)
             return self._of_their_own(self._results_of(run), [*inputs.values(), *out_grads])
 
-        return [np.array(run.array(value, views), order="C") for value in pause.reads], resume
+        return [np.array(run.array(value, spots), order="C") for value in pause.reads], resume
 
     def execute(
         self,
@@ -134,7 +175,7 @@ class Plan:
     ) -> list[Array]:
         """The results, which may be views of the arena or of the inputs."""
         run = self._start(arena, inputs, context, seconds)
-        perform(self._calls if seconds is None else self._calls_by_node, run)
+        perform(self._calls, run)
         return self._results_of(run)
 
     def _start(
@@ -146,31 +187,28 @@ class Plan:
             for value, buffer in self._borrowed.items()
         }
         outside |= {
-            view.address.owner: aligned_empty(view.shape, view.dtype) for view in self._owned.values()
+            x.buffer: aligned_empty(self._numbers[x.layout][1], x.dtype) for x in self._owned.values()
         }
-        return Run(arena, arrays, outside, context, seconds)
+        return Run(arena, arrays, outside, self._numbers, context, seconds)
 
     def _results_of(self, run: Run) -> list[Array]:
-        return [run.array(value, self._result_views) for value in self._results]
+        return [run.array(value, self._result_spots) for value in self._results]
 
     def _of_their_own(self, results: list[Array], given: Sequence[Array]) -> list[Array]:
-        taken, owned = set(map(id, given)) | self._constant_ids, set(self._owned)
+        taken, owned = set(map(id, given)), set(self._owned)
         for index, (value, result) in enumerate(zip(self._results, results, strict=True)):
             is_new = (
                 value in self._from_primitives
                 and isinstance(result, np.ndarray)
                 and result.flags.owndata
                 and result.flags.carray
+                and not any(result is x for x in self._constants.values())
             )
             if value not in owned and not (is_new and id(result) not in taken):
                 results[index] = np.array(result, order="C")
             owned.discard(value)
             taken.add(id(result))
         return results
-
-
-def _is_pause(instruction: Instruction) -> TypeGuard[Reference]:
-    return isinstance(instruction, Reference) and instruction.step.op == PAUSE
 
 
 class _Slices:
@@ -191,9 +229,9 @@ class _Slices:
             threads * self._one.arena_size, self._rest.arena_size if self._rest else 0
         )
 
-    def run(self, dead: list[Symbol], run: Run) -> None:
-        step, views, scratch = self._instruction
-        inputs, outputs = ([run.array(x, views) for x in values] for values in (step.reads, step.outputs))
+    def run(self, spots: Spots, dead: list[Symbol], run: Run) -> None:
+        step, _, scratch = self._instruction
+        inputs, outputs = ([run.array(x, spots) for x in values] for values in (step.reads, step.outputs))
         timings: list[tuple[Seconds, int]] = []
 
         def take(plan: Plan, at_once: int, images: slice, lane: int) -> None:

@@ -86,7 +86,7 @@ class Planner:
             if name in call.without_gradient and value is not None and value.dtype != "float64"
         }
         return call.trusted and all(
-            value.is_static and (value.dtype == FLOAT32 or (value in indices)) and 0 not in self.shape(value)
+            value.is_given and (value.dtype == FLOAT32 or (value in indices)) and all(self.shape(value))
             for value in (*step.reads, *step.outputs)
         )
 

@@ -13,6 +13,7 @@ import numpy as np
 from opserve.expr.algebra import apply as expression
 from opserve.expr.integer import terms
 from opserve.expr.nodes import PrimExpr, Undecidable, Var, on_hashed, on_unequal, variables
+from opserve.expr.sizes import is_given
 from opserve.operators.shapes import Dim
 from opserve.operators.solver import current, has_holes, lower_bound
 from opserve.tracing.expansion import Expansion
@@ -29,7 +30,7 @@ _decisions: ContextVar[Decisions | None] = ContextVar("decisions", default=None)
 def is_exactly(size: Dim, number: int) -> bool:
     """For a function that treats one size apart. A name is taken to be another, which becomes a condition."""
     decisions = _decisions.get()
-    if isinstance(size, int) or decisions is None or lower_bound(size) > number:
+    if is_given(size) or decisions is None or lower_bound(size) > number:
         return size == number
     condition = size > number if lower_bound(size) == number else expression("!=", size, number)
     if has_holes(size) or not current.get().assume(condition):
@@ -69,18 +70,14 @@ def _require_unequal(size: PrimExpr, other: Any) -> None:
 
 def _refuse_key(size: PrimExpr) -> None:
     if variables(size) and _is_users_question():
-        raise Undecidable(f"which key or member of a set {size} equals isn't known before it runs")
+        raise Undecidable(f"{size} isn't known before it runs, so it is no key, member of a set or text")
 
 
 @contextmanager
 def noting_decisions() -> Iterator[Decisions]:
-    outer = on_unequal.get()
-
-    def listen(size: PrimExpr, other: Any) -> bool | None:
-        if not _is_users_question():
-            return outer and outer(size, other)
-        _require_unequal(size, other)
-        return None
+    def listen(size: PrimExpr, other: Any) -> None:
+        if _is_users_question():
+            _require_unequal(size, other)
 
     decisions: Decisions = []
     tokens = on_unequal.set(listen), on_hashed.set(_refuse_key), _decisions.set(decisions)

@@ -8,7 +8,7 @@ import numpy as np
 
 from opserve.base.arrays import Array
 from opserve.base.errors import PluginFailed
-from opserve.expr.nodes import PrimExpr, Undecidable
+from opserve.expr.nodes import PrimExpr, Undecidable, current_sizes
 from opserve.operators.base import EnvArguments
 from opserve.operators.own import OwnOperator
 from opserve.operators.shapes import Dim
@@ -92,7 +92,7 @@ class Expanding(OwnOperator):
                 expansion = Expansion.of(trace, inputs, None)
                 if (
                     not expansion.wanted
-                    and all(x is None or x.is_static for x in inputs)
+                    and all(x is None or x.is_given for x in inputs)
                     and _are_plain(trace)
                 ):
                     raise
@@ -100,7 +100,8 @@ class Expanding(OwnOperator):
 
 
 def _are_plain(trace: Trace) -> bool:
-    return all(not symbol.is_known or is_plain(symbol.contents) for symbol in trace.wanted)
+    known = (x.contents for x in trace.wanted if x.is_known)
+    return bool(current_sizes.get()) or all(map(is_plain, known))
 
 
 def known_values(tensor: Any) -> Array | None:
@@ -122,7 +123,11 @@ def known_number(tensor: Any) -> Any:
 def values_of(tensor: Any) -> Array:
     """A tensor's contents, for a body that can't do without. If need be, a program stops to learn them."""
     if (contents := known_values(tensor)) is None:
-        current_trace().wanted.append(as_stand_in(tensor).symbol)
+        current_trace().wanted.append(symbol := as_stand_in(tensor).symbol)
+        if (sizes := current_sizes.get()) and symbol.is_known and (known := contents_of(symbol)) is not None:
+            for size in known.ravel().tolist():
+                if isinstance(size, PrimExpr) and sizes.covers(size):
+                    sizes.refuse(size)
         raise Undecidable("the values of an input are needed, and aren't known")
     return contents
 

@@ -30,7 +30,7 @@ class Map:
     """These inputs, and all results, get a leading axis of `count` rows."""
 
     names: tuple[str, ...]
-    count: int
+    count: Any  # a number, or a named size
     draws_alike: bool = False  # as the rows of one Jacobian must
 
 

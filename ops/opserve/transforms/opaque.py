@@ -10,6 +10,8 @@ from opserve.base.arrays import Array, is_text, placeholder, to_host
 from opserve.base.errors import InvalidInput, PluginFailed, note_fallback
 from opserve.base.progress import reporting
 from opserve.base.specs import Spec
+from opserve.expr.nodes import Undecidable
+from opserve.expr.sizes import filled, has_names
 from opserve.operators.call import Call, Context
 from opserve.operators.differences import parts_of, unit
 from opserve.operators.resources import MAX_SEED
@@ -84,24 +86,23 @@ class Pullback(Routine):
         return _or_zeros(self.parts(step.inputs)[0], self.primal.results)
 
     def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:
-        call, xp, (out_grads, saved, outputs) = self.primal.call, context.xp, self.parts(inputs)
+        (call, likes), xp = self.primal.sized(context.sizes), context.xp
+        out_grads, saved, outputs = self.parts(inputs)
         tensors = [
-            like and like.spec if x is None else x for x, like in zip(saved, self.primal.inputs, strict=True)
+            like and Spec(filled(like.shape, context.sizes), like.dtype) if x is None else x
+            for x, like in zip(saved, self.primal.inputs, strict=True)
         ]
-        outputs = [
-            placeholder(*like, xp) if y is None else y
-            for y, like in zip(outputs, self.primal.specs, strict=True)
-        ]
+        outputs = [placeholder(*like, xp) if y is None else y for y, like in zip(outputs, likes, strict=True)]
         grads, states = call.run_backward(out_grads, tensors, outputs, self.wrt, context)
         found = [*(grads[call.arguments.index(name)] for name in self.wrt), *(states or ())]
-        return [xp.zeros(*spec) if x is None else x for x, spec in zip(found, self.specs, strict=False)]
+        return [xp.zeros(*spec) if x is None else x for x, spec in zip(found, specs, strict=False)]
 
     def on_stand_ins(self, tensors: Sequence[Any]) -> list[Any]:
         """Record a built-in's backward."""
         call, xp, likes = self.primal.call, StandIn.namespace, self.primal.results
         pairs = zip(tensors, [*likes, *self.primal.inputs, *likes], strict=True)
         grads, inputs, outputs = self.parts(
-            [placeholder(*like.spec) if x is None and like else x for x, like in pairs]
+            [_shape_alone(like) if x is None and like else x for x, like in pairs]
         )
         for name, x in zip(call.inputs, inputs, strict=True):
             if x is None and name in call.labels:
@@ -119,6 +120,10 @@ class Pullback(Routine):
         return results
 
 
+def _shape_alone(like: Symbol) -> Any:
+    return placeholder(*like.spec) if like.is_static else StandIn(zeros(like))
+
+
 def _or_zeros(symbols: Sequence[Symbol | None], likes: Sequence[Symbol | None]) -> list[Any]:
     return [x or (like and zeros(like)) for x, like in zip(symbols, likes, strict=True)]
 
@@ -133,6 +138,8 @@ class Deferred(Opaque):
     def __init__(self, call: Call, names: Sequence[str], chain: Chain, specs: Sequence[Spec]) -> None:
         is_backward = isinstance(call, Pullback)
         super().__init__(f"{call.operator.name}::derived", len(names), specs, [call])
+        if is_backward and has_names(tuple(x.shape for x in specs)):
+            raise Undecidable("a backward that is traced for each call needs its sizes as numbers")
         self.call, self.names, self.chain = call, [*names], chain
         self.operator.device_arrays, self.trusted = False, False  # never folded: it needs an engine
         self.reason = "it is traced for each call" if is_backward else "its steps depend on its values"
@@ -179,7 +186,11 @@ class Deferred(Opaque):
         with reporting(None), np.errstate(all="ignore"):
             if call.own.inner_names(call.env) is not None:
                 env = call.env_in(context)
-                results = call.guard(call.own.run_inner, env, tensors[:count], self.chain, added)
+                chain = tuple(
+                    replace(x, count=filled(x.count, context.sizes)) if type(x) is Map else x
+                    for x in self.chain
+                )
+                results = call.guard(call.own.run_inner, env, tensors[:count], chain, added)
             else:
                 results = self._by_value(tensors[:count], added, context)
         return [x if is_text(x.dtype) else context.xp.asarray(x) for x in results]
@@ -281,7 +292,7 @@ class Differenced(Opaque):
         tangents = dict(zip(self._wrt, tensors[len(given) :], strict=True))
         differences = call.guard(call.differences, [*map(given.get, call.inputs)], context)
         slopes = call.guard(differences.along, [*map(tangents.get, call.inputs)])
-        pairs = zip(slopes, self.specs, strict=True)
+        pairs = zip(slopes, specs, strict=True)
         return [
             context.xp.zeros(*spec) if x is None else context.xp.asarray(x, spec.dtype) for x, spec in pairs
         ]
@@ -301,9 +312,9 @@ class Rows(Opaque):
 
     def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:
         given = dict(zip(self.body.inputs, inputs, strict=True))
-        stacks = [(np if is_text(dtype) else context.xp).empty(shape, dtype) for shape, dtype in self.specs]
+        stacks = [(np if is_text(dtype) else context.xp).empty(shape, dtype) for shape, dtype in specs]
         rows, own = {name: given[name] for name in self.mapped}, context
-        for row in range(self.count):
+        for row in range(filled(self.count, context.sizes)):
             for name, array in rows.items():
                 given[name] = array[row, ...]
             if self.is_random and not self.draws_alike:

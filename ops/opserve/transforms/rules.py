@@ -12,7 +12,7 @@ import numpy as np
 
 from opserve.base.budget import Cache, Cost
 from opserve.base.errors import InvalidInput, TooLarge, note_fallback
-from opserve.expr.nodes import Undecidable
+from opserve.expr.nodes import Undecidable, current_sizes
 from opserve.operators.call import Call
 from opserve.operators.differences import is_floating
 from opserve.operators.solver import Solver
@@ -55,7 +55,7 @@ def _arguments(step: Step, names: Sequence[str]) -> list[Any]:
 
 
 def _program(rule: _Rule, step: Step, wrt: list[str], given: Sequence[Symbol]) -> Program:
-    key = (rule, step.call, step.input_specs, *step.specs, *wrt)
+    key = (current_sizes.get(), rule, step.call, step.input_specs, *step.specs, *wrt)
     return _made.get(key) or _made.put(key, _recorded(rule, step, wrt, given))
 
 
@@ -100,6 +100,8 @@ def _traced_backward(step: Step, wrt: list[str]) -> tuple[Program | None, str]:
     try:
         program = _recorded(backward, step, wrt, step.results, most_steps=_MOST_STEPS)
     except (Untraceable, Undecidable, InvalidInput, TooLarge) as error:
+        if not all(x.is_static for x in (*step.reads, *step.results)) and isinstance(error, Undecidable):
+            raise  # it is asked again, with numbers
         return None, str(error)
     if not all(x.is_sized for step in program.steps for x in step.outputs):
         return None, "some of its sizes depend on values"

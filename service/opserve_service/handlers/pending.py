@@ -68,7 +68,7 @@ class GraphCall:
         if planned.is_random or planned.states:
             return None
         if planned.stage.is_last:
-            return [value.shape for value in planned.stage.whole.outputs]
+            return [planned.sized(value).shape for value in planned.stage.whole.outputs]
         # Sizes within may depend on the data, as a tokenizer's padding does, while the outputs' don't.
         known, key = self._loaded.batch_shapes, (self.key, *((x.shape, x.dtype) for x in self.inputs))
         if key not in known:

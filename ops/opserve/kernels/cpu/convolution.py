@@ -5,6 +5,7 @@ each step broadcasts one input channel of each pixel, and multiplies it by one r
 1×1 window this is a plain matrix product, which FullyConnected, Winograd and attention use too.
 """
 
+import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -12,12 +13,14 @@ from typing import NamedTuple
 import numpy as np
 
 from opserve.base.arrays import Array
+from opserve.expr.sizes import larger, shortened, smaller, usual
 from opserve.kernels.cpu.control import cases, either, loop, share, when
 from opserve.kernels.cpu.epilogue import Epilogue, Finish
 from opserve.kernels.cpu.launch import Launch, Static, task_count
 from opserve.kernels.cpu.staging import Cell, Int, PointerTable, Staged, Vector, at_most, fma, where
 from opserve.kernels.cpu.target import LANES, TARGET
 from opserve.kernels.cpu.views import ALIGNMENT, Address, Image, View, aligned_empty, round_up
+from opserve.operators.solver import plain
 
 PANEL, ROWS = TARGET.panel, TARGET.rows
 MAX_TAPS = 1024
@@ -42,7 +45,7 @@ class Filters:
     """Packed weights, (groups, panels, taps × channels, PANEL), and biases, (groups, panels × PANEL)."""
 
     weights: Address
-    bias: Address
+    bias: Address | None
     zeros: Address  # at least `channels` of them, which stand for padding
     groups: int
     channels: int  # of each group
@@ -66,17 +69,19 @@ class Filters:
     def around(
         cls, weights: Address, groups: int, channels: int, filters: int, bias: Array = None
     ) -> "Filters":
+        """Where the sizes have names, there is neither a bias nor padding."""
+        zeros = Address(np.zeros(max(channels if type(channels) is int else 0, PANEL), "float32"))
+        if bias is None:
+            return cls(weights, None, zeros, groups, channels, filters)
         biases = np.zeros((groups, round_up(filters, PANEL)), "float32")
-        if bias is not None:
-            biases[:, :filters] = bias
-        return cls(
-            weights, Address(biases), Address(np.zeros(channels, "float32")), groups, channels, filters
-        )
+        biases[:, :filters] = bias
+        return cls(weights, Address(biases), zeros, groups, channels, filters)
 
 
 class _Layer(NamedTuple):
     weights: Staged
     bias: Staged
+    bias_stride: Staged  # from panel to panel
     zeros: Staged
     channels: Staged
     filters: Staged
@@ -115,7 +120,7 @@ def _convolve(
     for panel in loop(*share(run, split.runs, panels)):
         weights = layer.weights + (group * panels + panel) * depth * PANEL
         filters = at_most(layer.filters - panel * PANEL, PANEL)
-        bias = layer.bias + (group * panels + panel) * PANEL
+        bias = layer.bias + (group * panels + panel) * layer.bias_stride
         slope = finish.slope + (group * layer.filters + panel * PANEL)
         pixel, ahead = Cell(Int.of(0)), Cell(weights + depth * PANEL)
         for tile in loop(0, tiles):
@@ -264,7 +269,8 @@ def convolve(
     strides = group_strides or (filters.channels, filters.filters)
     layer = _Layer(
         filters.weights,
-        filters.bias,
+        filters.bias or filters.zeros,
+        PANEL if filters.bias else 0,
         filters.zeros,
         filters.channels,
         filters.filters,
@@ -273,23 +279,23 @@ def convolve(
         padded,
         filters.readers,
     )
-    pixels = target.size // target.shape[1]
+    pixels = plain(target.shape[0] * target.shape[2] * target.shape[3])
     depth = window[0].count * window[1].count * filters.channels
     work = pixels * filters.groups * depth * filters.filters
     tiles, panels = -(-pixels // ROWS), -(-filters.filters // PANEL)
 
-    read_per_pixel = (
-        filters.channels * min(window[0].count, window[0].stride) * min(window[1].count, window[1].stride)
-    )
-    floats = _SMALL_BLOCK_FLOATS if depth * filters.filters <= _SMALL_WEIGHTS else _BLOCK_FLOATS
+    read_per_pixel = usual(filters.channels) * math.prod(min(usual(x.count), x.stride) for x in window)
+    floats = _SMALL_BLOCK_FLOATS if usual(depth * filters.filters) <= _SMALL_WEIGHTS else _BLOCK_FLOATS
     block = max(floats // max(read_per_pixel, 1), 8 * ROWS)
     block = min(block, _TABLE_ENTRIES // _entry_size(layer))
     blocks = -(-tiles // max(block // ROWS, 1))
-    wanted = -(-task_count(work, threads, tiles * panels * filters.groups) // filters.groups)
-    # Split whichever is larger, pixels or filters, since every task reads the whole of the other.
-    if pixels > 2 * filters.filters:
-        blocks = max(blocks, min(wanted, tiles))
-    runs = min(panels, -(-wanted // blocks))
+    runs = 1
+    if threads > 1:
+        wanted = -(-task_count(work, threads, tiles * panels * filters.groups) // larger(filters.groups, 1))
+        # Split whichever is larger, pixels or filters, since every task reads the whole of the other.
+        if usual(pixels) > 2 * usual(filters.filters):
+            blocks = shortened(larger(blocks, smaller(wanted, tiles)))
+        runs = shortened(smaller(panels, -(-wanted // larger(blocks, 1))))
     split = _Split(pixels, blocks, runs)
     if window[0].count == window[1].count == 1 and not padded:  # with few channels, the loops would show
         layer = layer._replace(

@@ -5,18 +5,19 @@ import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import partial, reduce
 from itertools import repeat
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opserve.base.arrays import FLOAT32, DType
 from opserve.expr.nodes import FLOAT, PrimExpr, Var, fold, size
+from opserve.expr.sizes import usual
 from opserve.kernels.cpu.control import cases, either, interleaved, loop, share, vector_loop
 from opserve.kernels.cpu.conversion import as_stored, in_precision
 from opserve.kernels.cpu.elementary import integer_power
 from opserve.kernels.cpu.functions import LONG_CHAINS, vector_function
 from opserve.kernels.cpu.launch import Launch, Static, task_count
-from opserve.kernels.cpu.staging import Cell, Lanes, Staged, Vector, at_most, where
+from opserve.kernels.cpu.staging import Cell, Lanes, Staged, Vector, at_most, building, where
 from opserve.kernels.cpu.target import LANES, NARROW
 from opserve.kernels.cpu.transposing import transpose
 from opserve.kernels.cpu.views import View
@@ -128,11 +129,11 @@ def _apply_formula(
             position[-1].value * columns,
         ]
         places = [Cell(x.data + sum(map(operator.mul, start, x.strides))) for x in operands]
-        for usual in either(is_usual):
+        for steady in either(is_usual):
             for _ in loop(0, at_most(height - start[-2], rows)):
-                row = Row(body, sources, [x.value for x in places[:-1]], usual)
+                row = Row(body, sources, [x.value for x in places[:-1]], steady)
                 for offset, count, result in row.results(at_most(length - start[-1], columns)):
-                    step = 1 if usual else target.strides[-1]
+                    step = 1 if steady else target.strides[-1]
                     store(places[-1].value, offset, step, count, as_stored(result, target.dtype))
                 for place, operand in zip(places, operands, strict=True):
                     place.value += operand.strides[-2]
@@ -195,16 +196,17 @@ def merged_loops(views: Sequence[View], axes: Iterable[int]) -> list[tuple[int, 
         length, strides = views[0].shape[axis], [view.strides[axis] for view in views]
         if nest and all(outer == inner * length for outer, inner in zip(nest[-1][1:], strides, strict=True)):
             nest[-1] = (nest[-1][0] * length, *strides)
-        elif length > 1:
+        elif length != 1:
             nest.append((length, *strides))
     return nest
 
 
 def _loop_nest(target: View, sources: Sequence[View]) -> list[tuple[int, ...]]:
     nest = merged_loops([*sources, target], target.order)
-    if len(nest) > 1 and nest[-1][0] < NARROW:  # better to scatter than to waste lanes
-        wide = (place for place in reversed(range(len(nest))) if nest[place][0] >= LANES)
-        nest.append(nest.pop(next(wide, -2 if nest[-2][0] > nest[-1][0] else -1)))
+    lengths = [usual(row[0]) for row in nest]
+    if len(nest) > 1 and lengths[-1] < NARROW:  # better to scatter than to waste lanes
+        wide = (place for place in reversed(range(len(nest))) if lengths[place] >= LANES)
+        nest.append(nest.pop(next(wide, -2 if lengths[-2] > lengths[-1] else -1)))
     return [(1, *[1] * (len(sources) + 1))] * (_RANK - len(nest)) + nest
 
 
@@ -238,9 +240,8 @@ def apply_formula(
             return
     nest = _loop_nest(target, sources)
     if len(nest) > _RANK:
-        axis = min(
-            (axis for axis, length in enumerate(target.shape) if length > 1), key=target.shape.__getitem__
-        )
+        lengths = [x if type(x) is int and x > 1 else math.inf for x in target.shape]
+        axis = lengths.index(min(lengths))
         for index in range(target.shape[axis]):
             slices = {name: view.sliced(axis, index, 1) for name, view in zip(operands, sources, strict=True)}
             yield from apply_formula(formula, slices, target.sliced(axis, index, 1), threads, precision)
@@ -249,14 +250,25 @@ def apply_formula(
     *inputs, output = map(Operand.of, (*sources, target), strides)
     work = target.size * (8 + 2 * size(formula))
     # Where rows are read across memory, a piece is a tile, whose rows share their cache lines.
-    is_crosswise = shape[-2] > 1 and any(0 < abs(x[-2]) < abs(x[-1]) for x in strides)
-    columns = max(_PIECE // shape[-2] // _TILE, 1) * _TILE if is_crosswise else _PIECE
-    rows = -(-_PIECE // min(shape[-1], columns))
+    height, length = (max(x, 1) for x in usual(shape[-2:]))
+    is_crosswise = height > 1 and any(0 < abs(x[-2]) < abs(x[-1]) for x in usual(strides))
+    columns = max(_PIECE // height // _TILE, 1) * _TILE if is_crosswise else _PIECE
+    rows = -(-_PIECE // min(length, columns))
     tasks = task_count(
         work, threads, math.prod(shape[:-2]) * -(-shape[-2] // rows) * -(-shape[-1] // columns)
     )
     body = Body.of(formula, list(operands), precision)
     yield Launch(_apply_formula, tasks, work, body, tuple(inputs), output, shape, (rows, columns), tasks)
+
+
+def _count(task: Staged, target: Staged, first: Staged, count: Staged) -> None:
+    for at in loop(0, count):
+        building.get().store((first + at).ir, (target + at).ir)
+
+
+def count_from(first: Any, target: View) -> Launch:
+    """Integers in a row, or just one, into a view of int64 without gaps."""
+    return Launch(_count, 1, target.size, target.address, first, target.size)
 
 
 def copy(source: View, target: View, threads: int) -> Iterator[Launch]:

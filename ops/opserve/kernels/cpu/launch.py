@@ -1,16 +1,18 @@
 """Calling kernels: a launch holds one call's arguments, and a batch runs many with no Python in between."""
 
 import ctypes
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from functools import cache, lru_cache
+from functools import cache, lru_cache, reduce
 from typing import Any
 
 import numpy as np
 from llvmlite import ir
 
 from opserve.base.arrays import Array
+from opserve.expr.nodes import PrimExpr
+from opserve.expr.sizes import larger, shortened, smaller
 from opserve.kernels.cpu.compiler import SIGNATURE, Code
 from opserve.kernels.cpu.control import loop, repeat_while, share, when
 from opserve.kernels.cpu.conversion import element_type
@@ -21,6 +23,7 @@ from opserve.kernels.cpu.staging import (
     Cell,
     Int,
     Pointer,
+    Staged,
     building,
     call,
     splat_bits,
@@ -38,7 +41,8 @@ _TASKS_PER_THREAD = 6
 _SPINS_BEFORE_YIELD = 2000
 _COUNTER_SPACING = 8  # each has a cache line: one per thread for tasks claimed, and one for tasks done
 
-_Job = ctypes.c_int64 * 3  # the addresses of a table and its counters, and how many threads share them
+# The addresses of a table and its counters, how many threads share them, and which of its launches to run.
+_Job = ctypes.c_int64 * 5
 
 
 @dataclass(frozen=True)
@@ -48,7 +52,7 @@ class Static:
     value: Any
 
 
-def _flatten(argument: Any, leaves: list[int | Address]) -> Any:
+def _flatten(argument: Any, leaves: list[Any]) -> Any:
     """Collect what is passed at run time, and give the structure that is left."""
     kind = type(argument)
     if isinstance(argument, tuple):
@@ -61,6 +65,9 @@ def _flatten(argument: Any, leaves: list[int | Address]) -> Any:
     if kind is Address:
         leaves.append(argument)
         return Address, argument.dtype.char
+    if isinstance(argument, PrimExpr | Code):
+        leaves.append(argument)
+        return int
     if kind is float:
         leaves.append(ctypes.c_uint32.from_buffer(ctypes.c_float(argument)).value)
         return kind
@@ -115,7 +122,7 @@ class Launch:
 
     def __init__(self, kernel: Callable[..., None], tasks: int, work: int, *arguments: Any) -> None:
         self.tasks, self.work = tasks, work
-        self.leaves: list[int | Address] = []
+        self.leaves: list[Any] = []
         self.code = _code(kernel, _flatten(arguments, self.leaves))
 
     @property
@@ -123,10 +130,37 @@ class Launch:
         return [x.owner for x in self.leaves if isinstance(x, Address) and isinstance(x.owner, Buffer)]
 
 
+def _repeat(task: Staged, count: Staged, launches: tuple[tuple[Staged, ...], ...]) -> None:
+    builder = building.get()
+    rooms = [builder.alloca(I64, len(firsts) + 1) for _, _, firsts, _ in launches]
+    for turn in loop(0, count):
+        for (code, tasks, firsts, steps), room in zip(launches, rooms, strict=True):
+            for at, (first, step) in enumerate(zip(firsts, steps, strict=True)):
+                word = Int(builder.ptrtoint(first.ir, I64)) if isinstance(first, Pointer) else first
+                builder.store((word + turn * step).ir, _word(room, at))
+            for number in loop(0, tasks):
+                builder.call(builder.inttoptr(code.ir, SIGNATURE.as_pointer()), [room, number.ir])
+
+
+def repeated(count: Any, firsts: Sequence[Launch], seconds: Sequence[Launch]) -> Launch:
+    """Some launches, `count` times over on one thread. Their arguments move on as from the first to the second."""
+
+    def step(first: Any, second: Any) -> Any:
+        return second.byte_offset - first.byte_offset if isinstance(first, Address) else second - first
+
+    rows = tuple(
+        (first.code, first.tasks, tuple(first.leaves), tuple(map(step, first.leaves, second.leaves)))
+        for first, second in zip(firsts, seconds, strict=True)
+    )
+    return Launch(_repeat, 1, 0, count, rows)
+
+
 def task_count(work: int, threads: int, most: int) -> int:
-    """Several tasks for each thread, so that one which is held up doesn't hold up the rest."""
-    wanted = min(work // WORK_FOR_TASK // threads, _TASKS_PER_THREAD) * threads if threads > 1 else 1
-    return max(1, min(wanted, most))
+    """Several tasks for each thread, so that one which is held up doesn't hold up the rest. None for no work."""
+    if threads == 1:
+        return smaller(1, most)  # type: ignore[no-any-return]
+    wanted = smaller(work // (WORK_FOR_TASK * threads), _TASKS_PER_THREAD) * threads
+    return shortened(smaller(larger(wanted, 1), most))  # type: ignore[no-any-return]
 
 
 def _run_table(job: ir.Value, seat: ir.Value) -> None:
@@ -138,8 +172,8 @@ def _run_table(job: ir.Value, seat: ir.Value) -> None:
     builder, header = building.get(), _words(job)
     table, counters = (builder.inttoptr(next(header).ir, I64.as_pointer()) for _ in range(2))
     seats = next(header)
-    for index in loop(0, next(_words(table))):
-        row = _words(table, 1 + 3 * index)
+    for index in loop(next(header), next(header)):
+        row = _words(table, 3 * index)
         kernel = builder.inttoptr(next(row).ir, SIGNATURE.as_pointer())
         arguments, tasks, first_counter = _word(table, next(row)), next(row), index * (seats + 1)
         done, finished = _word(counters, (first_counter + seats) * _COUNTER_SPACING), Cell(Int.of(0))
@@ -181,46 +215,89 @@ def _runner() -> Callable[[Any, int], None]:
 
 
 class Batch:
-    """Launches that run one after another. Their buffers must have been placed."""
+    """Launches that run one after another. Their buffers must have been placed.
+
+    Each run brings numbers for its `sizes`: the entries of its table that have names in them.
+    """
 
     def __init__(self, launches: Sequence[Launch], threads: int) -> None:
-        self._launches = launches  # holds their code and constants alive
-        self._runner = _runner()
-        self._helpers = threads - 1 if sum(launch.work for launch in launches) >= WORK_FOR_THREADS else 0
-        table, in_arena = [len(launches), *[0] * (3 * len(launches))], list[int]()
+        self._threads, self._count = threads, len(launches)
+        table, in_arena = list[Any]([0] * (3 * len(launches))), list[int]()
         outside: dict[Buffer, list[int]] = defaultdict(list)
+        self._held: list[tuple[int, Any]] = []  # code and constants, each with an entry that points into it
         for index, launch in enumerate(launches):
-            table[1 + 3 * index : 4 + 3 * index] = launch.code.address, len(table), launch.tasks
+            table[3 * index + 1 : 3 * index + 3] = len(table), launch.tasks
+            self._held.append((3 * index, launch.code))
             for leaf in launch.leaves:
-                if not isinstance(leaf, Address):
+                if isinstance(leaf, Code):
+                    self._held.append((len(table), leaf))
+                    table.append(0)
+                elif not isinstance(leaf, Address):
                     table.append(leaf)
                 elif isinstance(leaf.owner, Buffer):
                     (outside[leaf.owner] if leaf.owner.is_outside else in_arena).append(len(table))
                     table.append(leaf.owner.offset + leaf.byte_offset)
                 else:
-                    table.append(leaf.owner.ctypes.data + leaf.byte_offset)
-        self._table, self._in_arena = np.array(table, "int64"), np.array(in_arena, "int64")
+                    self._held.append((len(table), leaf.owner))
+                    table.append(leaf.byte_offset)
+        works = Counter(launch.work for launch in launches) if threads > 1 else Counter()
+        table.append(reduce(lambda total, x: shortened(total + x * works[x]), works, 0))
+        named = [at for at, x in enumerate(table) if type(x) is not int]
+        sizes = {x: at for at, x in enumerate(dict.fromkeys(table[at] for at in named))}
+        self.sizes, self._named = tuple(sizes), np.array([named, [sizes[table[at]] for at in named]], "intp")
+        self._relative = np.array([x if type(x) is int else 0 for x in table], "int64")
+        self._in_arena = np.array(in_arena, "intp")
         self._outside = {buffer: np.array(places) for buffer, places in outside.items()}
-        self._bound: tuple[int, Any, int] = (0, self._table, self._table.ctypes.data)
-        self._counters = ctypes.c_int64 * (len(launches) * (self._helpers + 2) * _COUNTER_SPACING)
+        self._load()
 
-    def run(self, arena_address: int = 0, outside: Mapping[Buffer, Array] = {}) -> None:
+    def _load(self) -> None:
+        self._runner, self._table = _runner(), self._relative.copy()
+        for place, held in self._held:
+            self._table[place] += held.address if isinstance(held, Code) else held.ctypes.data
+        self._bound: tuple[Any, ...] = (None, None)
+        self._counters = ctypes.c_int64 * (self._count * (self._threads + 1) * _COUNTER_SPACING)
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Without addresses, which are good for one process only."""
+        loaded = ("_runner", "_table", "_bound", "_counters", "sizes")
+        return {name: x for name, x in vars(self).items() if name not in loaded}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._load()
+
+    def run(
+        self,
+        arena_address: int = 0,
+        outside: Mapping[Buffer, Array] = {},
+        sizes: Sequence[int] = (),
+        part: range | None = None,
+    ) -> None:
         bound = self._bound
-        if bound[0] != arena_address:
+        if bound[0] != arena_address or bound[1] is not sizes:
             table = self._table.copy()
+            if sizes:
+                table[self._named[0]] += np.array(sizes, "int64")[self._named[1]]
             table[self._in_arena] += arena_address
-            bound = self._bound = (arena_address, table, table.ctypes.data)
+            seats = self._threads if table[-1] >= WORK_FOR_THREADS else 1
+            bound = self._bound = (arena_address, sizes, table, table.ctypes.data, seats)
+        *_, table, address, seats = bound
         if self._outside:
-            table = bound[1].copy()
+            table = table.copy()
             for buffer, places in self._outside.items():
                 table[places] += outside[buffer].ctypes.data
-            bound = (arena_address, table, table.ctypes.data)
+            address = table.ctypes.data
         counters = self._counters()
-        job = _Job(bound[2], ctypes.addressof(counters), self._helpers + 1)
+        job = _Job(
+            address,
+            ctypes.addressof(counters),
+            seats,
+            *((part.start, part.stop) if part else (0, self._count)),
+        )
 
-        def take_part(seat: int, alive: Any = (bound, counters)) -> None:  # for a helper that comes late
+        def take_part(seat: int, alive: Any = (table, counters)) -> None:  # for a helper that comes late
             self._runner(job, seat)
 
-        if self._helpers:
-            helpers.invite(self._helpers, take_part)
+        if seats > 1:
+            helpers.invite(seats - 1, take_part)
         take_part(0)

@@ -13,6 +13,7 @@ import numpy as np
 
 from opserve.base.arrays import FLOAT32, FLOAT64, DType
 from opserve.expr.nodes import FLOAT, PrimExpr, Var, size
+from opserve.expr.sizes import usual
 from opserve.kernels.cpu.control import either, loop, share, vector_loop
 from opserve.kernels.cpu.conversion import PRECISIONS, as_stored
 from opserve.kernels.cpu.elementary import maximum, minimum
@@ -21,6 +22,7 @@ from opserve.kernels.cpu.launch import Launch, task_count
 from opserve.kernels.cpu.staging import Cell, Doubles, Staged, at_most, first_lanes, where
 from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import View
+from opserve.operators.solver import plain
 
 Kind: TypeAlias = Literal["sum", "max", "min"]
 
@@ -57,7 +59,9 @@ class _Reduction(NamedTuple):
         total.value = after if count is None else where(first_lanes(count), after, before)
 
     def finish(self, total: Staged) -> Staged:
-        return as_stored(total / self.divisor if self.kind == "sum" else total, self.target.dtype)
+        return as_stored(
+            total / self.divisor.to_doubles() if self.kind == "sum" else total, self.target.dtype
+        )
 
 
 def _reduce(task: Staged, job: _Reduction, across_results: bool, tasks: Staged) -> None:
@@ -70,9 +74,9 @@ def _reduce(task: Staged, job: _Reduction, across_results: bool, tasks: Staged) 
         *places, output = (
             x.data + sum(map(operator.mul, start, x.strides)) for x in (*job.sources, job.target)
         )
-        for usual in either(is_usual):
+        for steady in either(is_usual):
             walk = _across_results if across_results else _along_rows
-            walk(job, places, usual, output, at_most(inner - start[-1], _PIECE))
+            walk(job, places, steady, output, at_most(inner - start[-1], _PIECE))
 
 
 def _along_rows(job: _Reduction, places: list[Staged], steady: bool, output: Staged, results: Staged) -> None:
@@ -104,7 +108,7 @@ def _across_results(
 
 def _slowness(nest_row: tuple[int, ...]) -> float:
     """Of vectors along a loop, for each element."""
-    length, *strides = nest_row
+    length, *strides = max(usual(nest_row[0]), 1), *nest_row[1:]
     per_vector = 2 + sum(1 if stride in (0, 1) else LANES for stride in strides[:-1])
     return (-(-length // LANES) * per_vector + LANES) / length
 
@@ -123,7 +127,7 @@ def reduce(
     views = [view.broadcast(shape) for view in (*operands.values(), target)]
     order = max(views[:-1], key=lambda view: view.distinct).order
     nothing = (1, *[0] * len(views))
-    kept = merged_loops(views, [axis for axis in order if target.shape[axis] > 1])
+    kept = merged_loops(views, [axis for axis in order if target.shape[axis] != 1])
     *others, reduced = sorted(
         merged_loops(views, [axis for axis in order if target.shape[axis] == 1]) or [nothing],
         key=lambda row: -_slowness(row),
@@ -131,7 +135,7 @@ def reduce(
     quickest = min(kept + others, key=_slowness, default=nothing)
     across_results = _slowness(quickest) < _slowness(reduced)
     block = _BLOCK_ROWS if across_results else _BLOCK_LENGTH
-    blocks = reduced[0] // block if reduced[0] > 2 * block else 0
+    blocks = reduced[0] // block if usual(reduced[0]) > 2 * block else None
 
     def over(nest: Sequence[tuple[int, ...]]) -> list[View]:
         lengths, *strides = zip(*nest, strict=True)
@@ -143,21 +147,22 @@ def reduce(
 
     nest = sorted(kept + others, key=lambda row: across_results and row is quickest)
     *sources, output = over([*nest, reduced])
-    if not others and not blocks:
+    if not others and blocks is None:
         yield from launches(sources, output, divisor)
         return
     # Partial results have a first axis for the blocks, the last of which takes what is left over.
     lengths = [row[0] for row in nest]
-    parts = View.empty((blocks + bool(not blocks or reduced[0] % block), *lengths, 1), dtype=FLOAT64)
-    if blocks:
+    blocks, rest = (0, reduced[0]) if blocks is None else (blocks, reduced[0] % block)
+    parts = View.empty((plain(blocks + (rest != 0)), *lengths, 1), dtype=FLOAT64)
+    if blocks != 0:
         split = [
             View(x.address, (blocks, *lengths, block), (block * x.strides[-1], *x.strides)) for x in sources
         ]
         yield from launches(split, parts.sliced(0, 0, blocks), 1)
-    if rest := reduced[0] - blocks * block:
+    if rest != 0:
         ends = [x.sliced(len(nest), blocks * block, rest).broadcast((1, *lengths, rest)) for x in sources]
         yield from launches(ends, parts.sliced(0, blocks, 1), 1)
-    sizes = (1, *(row[0] if row[-1] else 1 for row in nest), 1)
+    sizes = (1, *(row[0] if row[-1] != 0 else 1 for row in nest), 1)
     final = View(output.address, sizes, (0, *output.strides))
     yield from reduce(kind, _X, {"x": parts}, parts.shape, final, threads, FLOAT64, divisor)
 
@@ -189,5 +194,5 @@ def _launches(
             )
             for slot, (view, own) in enumerate(zip(views, strides, strict=True), 1)
         )
-        job = _Reduction(kind, body, tuple(inputs), output, shape, np.float64(divisor))
+        job = _Reduction(kind, body, tuple(inputs), output, shape, divisor)
         yield Launch(_reduce, tasks, work, job, across_results, tasks)

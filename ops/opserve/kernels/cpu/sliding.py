@@ -8,6 +8,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 
 from opserve.base.arrays import Array
+from opserve.expr.sizes import usual
 from opserve.kernels.cpu.control import loop, share, vector_loop
 from opserve.kernels.cpu.convolution import Taps
 from opserve.kernels.cpu.elementary import maximum
@@ -168,7 +169,7 @@ def _launch(
 ) -> Launch:
     across = window.across
     work = target.size * window.down.count * across.count * _WORK_PER_TAP
-    if unroll and max(window.down.count, *across[:3]) <= _MAX_UNROLLED:
+    if unroll and max(usual((window.down.count, *across[:3]))) <= _MAX_UNROLLED:
         window = window._replace(
             across=Taps(Static(across.count), Static(across.stride), Static(across.dilation), across.pad)
         )

@@ -3,6 +3,7 @@
 import math
 import operator
 
+from opserve.expr.sizes import usual
 from opserve.kernels.cpu.control import either, loop, share, when
 from opserve.kernels.cpu.launch import Launch, task_count
 from opserve.kernels.cpu.staging import Staged, at_most, transposed, where
@@ -58,10 +59,15 @@ def _square(read: tuple[Staged, ...], written: tuple[Staged, ...]) -> None:
 
 def transpose(source: Staged, target: Staged, nest: list[tuple[int, ...]], threads: int) -> Launch | None:
     """`nest` has each loop's length and both strides, with the target's adjacent axis last."""
-    across = next((row for row in nest[:-1] if abs(row[1]) == 1), None)
+    across = next((row for row in nest[:-1] if row[1] in (1, -1)), None)
     if nest and nest[-1][1] == 0:  # a number that is repeated along the row is simply broadcast
         return None
-    if across is None or nest[-1][2] != 1 or len(nest) > _RANK or min(across[0], nest[-1][0]) < LANES // 2:
+    if (
+        across is None
+        or nest[-1][2] != 1
+        or len(nest) > _RANK
+        or min(usual((across[0], nest[-1][0]))) < LANES // 2
+    ):
         return None
     others = [row for row in nest[:-1] if row is not across]
     if across[1] < 0:  # as a flipped filter's taps are; it is walked from its other end

@@ -1,17 +1,24 @@
-"""Tensors as kernels see them: an address with a dtype, a shape, and strides counted in elements."""
+"""Tensors as kernels see them: an address with a dtype, a shape, and strides counted in elements.
+
+Any size, stride or offset may have names in it. `==` is then true only if it is so at every size.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+import operator
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from functools import lru_cache
-from typing import NamedTuple
+from functools import cached_property
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from opserve.base.arrays import FLOAT32, Array, DType
+from opserve.expr.sizes import are_equal, has_names, usual
 from opserve.kernels.cpu.staging import Staged
+from opserve.operators.solver import plain
+from opserve.primitives.slices import span_of
 
 CACHE_LINE = 64  # bytes
 ALIGNMENT = CACHE_LINE // 4  # floats
@@ -35,7 +42,7 @@ class Address:
     dtype: DType = FLOAT32
 
     def __add__(self, elements: int) -> Address:
-        return Address(self.owner, self.offset + elements, self.dtype)
+        return Address(self.owner, plain(self.offset + elements), self.dtype)
 
     @property
     def byte_offset(self) -> int:
@@ -91,20 +98,33 @@ class View:
     def size(self) -> int:
         return math.prod(self.shape)
 
+    @cached_property
+    def usual(self) -> View:
+        """With numbers to tune for, in place of any names."""
+        if not has_names((self.shape, self.strides)):
+            return self
+        shape = tuple(x if type(x) is int else max(usual(x), 2) for x in self.shape)
+        return View(self.address, shape, usual(self.strides))
+
     @property
     def distinct(self) -> int:
-        """How many elements it has, less those that broadcasting or overlapping windows repeat."""
+        """How many elements it usually has, less those that broadcasting or overlapping windows repeat."""
         count, reach = 1, 0
-        for stride, size in sorted(zip(map(abs, self.strides), self.shape, strict=True)):
+        for stride, size in sorted(zip(map(abs, self.usual.strides), self.usual.shape, strict=True)):
             if stride:
                 count = count * size if stride > reach else count + size - 1
                 reach += stride * (size - 1)
         return count
 
     @property
+    def repeats(self) -> bool:
+        return self.distinct < self.usual.size
+
+    @property
     def order(self) -> list[int]:
         """The axes from the outermost in memory. One that repeats its elements counts as outermost."""
-        return sorted(range(len(self.shape)), key=lambda axis: -abs(self.strides[axis] or math.inf))
+        strides = self.usual.strides
+        return sorted(range(len(self.shape)), key=lambda axis: -abs(strides[axis] or math.inf))
 
     def has_adjacent(self, axis: int) -> bool:
         return self.strides[axis] == 1 or self.shape[axis] == 1
@@ -114,27 +134,44 @@ class View:
 
     def sliced(self, axis: int, start: int, length: int, step: int = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = length, strides[axis] * step
+        shape[axis], strides[axis] = plain(length), strides[axis] * step
         return View(self.address + start * self.strides[axis], tuple(shape), tuple(strides))
 
     def broadcast(self, shape: Sequence[int]) -> View:
         strides = [0 if size == 1 else stride for size, stride in zip(self.shape, self.strides, strict=True)]
         return View(self.address, tuple(shape), (*[0] * (len(shape) - len(strides)), *strides))
 
-    def reshaped(self, shape: Sequence[int]) -> View | None:
+    def reshaped(self, shape: Sequence[Any]) -> View | None:
         """The same elements under another shape, if no copy is needed for that."""
-        layout = _reshaped(self.shape, self.strides, tuple(shape))
-        return layout and View(self.address, *layout)
+        shape = tuple(plain(self.size // -math.prod(shape)) if size == -1 else size for size in shape)
+        strides = self.strides if shape == self.shape else _reshaped(self, shape, operator.eq)
+        if strides is None and has_names(shape):  # equal sizes may be spelled differently
+            strides = _reshaped(self, shape, _may_be_equal)
+        return None if strides is None else View(self.address, shape, strides)
 
-    def stand_in(self) -> Array:
-        """An array laid out as this view is, for NumPy to work out views of. It must never be read."""
-        origin = _ORIGIN.view(self.dtype)
-        return np.lib.stride_tricks.as_strided(origin, self.shape, self.byte_strides, writeable=False)
+    # With these, the references of operators that only make views take a view in place of an array.
 
-    def following(self, derived: Array) -> View:
-        """The view that corresponds to a NumPy view of `stand_in()`."""
-        moved, item = derived.ctypes.data - _ORIGIN.ctypes.data, derived.itemsize
-        return View(self.address + moved // item, derived.shape, tuple(x // item for x in derived.strides))
+    @property
+    def ndim(self) -> int:
+        return len(self.shape)
+
+    def transpose(self, axes: Sequence[int] | None) -> View:
+        return self.transposed(*(axes or reversed(range(self.ndim))))
+
+    def swapaxes(self, first: int, second: int) -> View:
+        axes = [*range(self.ndim)]
+        axes[first], axes[second] = axes[second], axes[first]
+        return self.transposed(*axes)
+
+    def squeeze(self, axis: int) -> View:
+        return self.transposed(*(x for x in range(self.ndim) if x != axis % self.ndim))
+
+    def __getitem__(self, index: Sequence[Any]) -> View:
+        view, at = self, index.index(...) if ... in index else len(index)
+        whole = [slice(None)] * (self.ndim - len(index) + 1) * (at < len(index))
+        for axis, part in enumerate([*index[:at], *whole, *index[at + 1 :]]):
+            view = view if part == slice(None) else view.sliced(axis, *span_of(self.shape[axis], part))
+        return view
 
     @property
     def byte_strides(self) -> tuple[int, ...]:
@@ -155,18 +192,25 @@ class View:
         )
 
 
-_ORIGIN = np.zeros(CACHE_LINE, "uint8")
+def _may_be_equal(left: Any, right: Any) -> bool:
+    return usual(left) == usual(right) and are_equal(left, right)
 
 
-@lru_cache(maxsize=1024)
-def _reshaped(*shapes: tuple[int, ...]) -> tuple[tuple[int, ...], tuple[int, ...]] | None:
-    """From a shape, its strides and a new shape, that shape and its strides."""
-    old, strides, new = shapes
-    try:
-        result = np.lib.stride_tricks.as_strided(_ORIGIN, old, strides).reshape(new, copy=False)
-    except ValueError:
-        return None
-    return result.shape, result.strides
+def _reshaped(view: View, shape: Sequence[Any], fills: Callable[[Any, Any], bool]) -> tuple[Any, ...] | None:
+    """The strides for a new shape. Each of its axes must lie within one run of evenly spaced elements."""
+    runs: list[tuple[Any, Any]] = []  # each with its length and its stride
+    for size, stride in zip(view.shape, view.strides, strict=True):
+        if size != 1 and runs and runs[-1][1] == size * stride:
+            runs[-1] = runs[-1][0] * size, stride
+        elif size != 1:
+            runs.append((size, stride))
+    strides, taken, (length, stride) = [], 1, runs.pop() if runs else (1, 1)
+    for size in reversed(shape):
+        if size != 1 and runs and fills(taken, length):
+            taken, (length, stride) = 1, runs.pop()
+        strides.append(plain(stride * taken))
+        taken *= size
+    return None if runs else tuple(strides[::-1])
 
 
 def aligned_empty(shape: Sequence[int], dtype: DType = FLOAT32) -> Array:

@@ -14,6 +14,7 @@ import numpy as np
 from numpy.polynomial.polynomial import polyfromroots, polyval
 
 from opserve.base.arrays import Array
+from opserve.expr.sizes import larger, shortened, smaller, usual
 from opserve.kernels.cpu.control import either, loop, share, vector_loop, when
 from opserve.kernels.cpu.convolution import PANEL, ROWS, Filters, Taps, convolve
 from opserve.kernels.cpu.epilogue import Epilogue, Finish, write_row
@@ -206,7 +207,7 @@ class WinogradFilters:
 
 def best_tile(channels: int, target_shape: Sequence[int], packs_each_run: bool = False) -> int | None:
     """The tile that should be quickest, or None where the direct method should be."""
-    batch, filters, height, width = target_shape
+    batch, filters, height, width = usual(target_shape)
     weight_cost = _WEIGHT_COST * (8 if packs_each_run else 1)
 
     def cost(tile: int | None) -> float:
@@ -248,15 +249,15 @@ def convolve_3x3(
     widths = [round_up(count, ALIGNMENT) for count in (points.channels, points.filters)]
     # A band is long enough that reading all the weights again for the next one is a small part of its cost.
     band = max(_BAND_FLOATS * threads // (points.groups * sum(widths)), 10 * ROWS)
-    bands = -(-total // band)
-    band = min(round_up(-(-total // bands), ROWS), total)
+    bands = max(-(-usual(total) // band), 1)
+    band = shortened(smaller(round_up(-(-total // bands), ROWS), total))
     # Points lie an odd number of cache lines apart, lest they all compete for one set of the cache.
-    strides = [(band * width // ALIGNMENT | 1) * ALIGNMENT for width in widths]
+    strides = [(band * width // ALIGNMENT // 2 * 2 + 1) * ALIGNMENT for width in widths]
     buffers = [View.empty([points.groups * stride]).address for stride in strides]
     verdicts = View.empty([band * LANES]).address
     padded = Source(source.image(), pad, points.zeros, (target.shape[2], target.shape[3]))
-    for first in range(0, total, band):
-        count = min(band, total - first)
+    for first in (number * band for number in range(bands)):
+        count = shortened(larger(smaller(band, total - first), 0))
         stages: list[Any] = []
         for buffer, width, stride, used in zip(
             buffers, widths, strides, (points.channels, points.filters), strict=True

@@ -43,6 +43,9 @@ _IN_FLOAT32: dict[str, Callable[[Lowering, Step], bool]] = {
 }
 _FOR_ANY_DTYPE: dict[str, Callable[[Lowering, Step], bool]] = {
     "Concat": layout.concat,
+    "np::sizes": pointwise.sizes,
+    "np::arange": pointwise.arange,
+    "np::windows": layout.windows,
     "np::broadcast_to": layout.broadcast,
     "np::update_slice": layout.update_slice,
     "np::gather": indexing.gather,

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from opserve.base.arrays import FLOAT32
 from opserve.expr.nodes import FLOAT, Var
+from opserve.expr.sizes import usual
 from opserve.kernels.cpu.attention import MOST_FEATURES, MOST_KEYS, Adjustment, attend
 from opserve.kernels.cpu.views import View
 from opserve.passes.fuse_elementwise import Chain
@@ -32,7 +33,7 @@ def attention(plan: Lowering, product: Step) -> bool:
     if not plan.suits_kernels(product) or not all(2 <= len(plan.shape(x)) <= 4 for x in product.reads):
         return False
     shape = plan.shape(product.outputs[0])
-    if shape[-2] < _FEWEST_QUERIES or shape[-1] > MOST_KEYS or product.reads[1] in plan.constants:
+    if usual(shape[-2]) < _FEWEST_QUERIES or shape[-1] > MOST_KEYS or product.reads[1] in plan.constants:
         return False
     before = _adjusted(plan, product.outputs[0])
     softmax = _softmax_of(plan, before.last)
@@ -112,5 +113,5 @@ def _by_key(plan: Lowering, mask: Symbol) -> View:
         return view
     distinct = view
     for axis, stride in enumerate(view.strides):
-        distinct = distinct if stride else distinct.sliced(axis, 0, 1)
+        distinct = distinct if stride != 0 else distinct.sliced(axis, 0, 1)
     return plan.dense(distinct, (*range(rank - 2), rank - 1, rank - 2))

@@ -8,6 +8,7 @@ import numpy as np
 from opserve.base.arrays import FLOAT32, FLOAT64, Array
 from opserve.base.specs import Spec
 from opserve.expr.nodes import FLOAT, Var
+from opserve.expr.sizes import filled, has_names
 from opserve.kernels.cpu import gather as kernels
 from opserve.kernels.cpu.elementwise import apply_formula
 from opserve.kernels.cpu.views import View
@@ -16,7 +17,7 @@ from opserve.primitives.positions import checked
 from opserve.program.form import Step, Symbol
 from opserve.program.routines import Routine
 from opserve.runtime.loops import PRECISIONS
-from opserve.runtime.lowering import Lowering
+from opserve.runtime.lowering import Lowering, common_shape
 
 _MOST_TERMS = 1024  # that are added up in float32; more might all go to one element, and drift
 _X = Var("x", FLOAT)
@@ -27,10 +28,10 @@ class _CheckIndices(Routine):
 
     def __init__(self, sizes: Sequence[int]) -> None:
         super().__init__("check indices", len(sizes), [], [])
-        self.sizes = sizes
+        self.sizes = tuple(sizes)
 
     def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:
-        for index, size in zip(inputs, self.sizes, strict=True):
+        for index, size in zip(inputs, filled(self.sizes, context.sizes), strict=True):
             # Unsigned, a negative index is a large one, so one pass clears the usual case.
             if index.view(f"u{index.itemsize}").max() >= min(size, 2 ** (8 * index.itemsize - 1)):
                 checked(np.array([index.min(), index.max()]), -size, size - 1, "indices")
@@ -47,12 +48,12 @@ def _checked(plan: Lowering, step: Step, indices: Sequence[Symbol]) -> list[View
         plan.leave_to_reference(check)
     elif not all(map(_are_within, (plan.constants[index] for index in indices), sizes)):
         return None
-    common = np.broadcast_shapes(*map(plan.shape, indices))
+    common = common_shape(*map(plan.shape, indices))
     return [plan.dense(plan.view(index).broadcast(common)) for index in indices]
 
 
 def _are_within(index: Array, size: int) -> bool:
-    return -size <= int(index.min()) and int(index.max()) < size
+    return bool(-size <= int(index.min()) and int(index.max()) < size)
 
 
 def _boxed(plan: Lowering, view: View, first: int, *middle: int) -> View:
@@ -83,7 +84,8 @@ def scatter(plan: Lowering, step: Step) -> bool:
         return False
     shape = plan.shape(data)
     rows = plan.dense(plan.view(updates).broadcast((*shape[:first], *places[0].shape, *shape[end:])))
-    source, is_widened = plan.view(data), adds and dtype == FLOAT32 and places[0].size > _MOST_TERMS
+    source, terms = plan.view(data), places[0].size
+    is_widened = adds and dtype == FLOAT32 and (has_names(terms) or terms > _MOST_TERMS)
     target = View.empty(shape, None, FLOAT64 if is_widened else dtype)
     is_apart = all(x.address.owner is not source.address.owner for x in (rows, *places))
     if not is_widened and source.strides == target.strides and is_apart and plan.can_overwrite(source):

@@ -158,7 +158,7 @@ def deconvolve_with(
 def phase_of(view: View, slides: Sequence[Slide], starts: Sequence[int]) -> View:
     """The pixels at one remainder of each stride."""
     for axis, (start, slide) in enumerate(zip(starts, slides, strict=True), 2):
-        view = view.sliced(axis, start, len(range(start, slide.size, slide.stride)), slide.stride)
+        view = view.sliced(axis, start, -(-(slide.size - start) // slide.stride), slide.stride)
     return view
 
 

@@ -2,14 +2,15 @@
 
 import math
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from opserve.base.arrays import placeholder
+from opserve.expr.sizes import usual
 from opserve.kernels.cpu.views import View
-from opserve.operators.call import Context
-from opserve.primitives.slices import window_of
+from opserve.primitives.slices import span_of, window_of, window_shape
+from opserve.primitives.sliding import window_strides
 from opserve.program.form import Step
 from opserve.runtime.lowering import CHANNELS_LAST, Lowering
 
@@ -29,19 +30,26 @@ def reshape(plan: Lowering, step: Step) -> bool:
 
 
 def view_of_input(plan: Lowering, step: Step) -> bool:
-    """Run the reference on a stand-in for the input, and see where its results lie."""
+    """Run the reference on the input's view."""
     if plan.is_from_reference(step.inputs[0]):
         return False
-    source = plan.view(step.inputs[0])
-    others = [plan.constants[value] for value in step.reads[1:]]
-    results = step.run([source.stand_in(), *others], Context(None, np))
-    plan.views.update(zip(step.outputs, map(source.following, results), strict=True))
+    env = step.call.make_env([x.shape for x in step.outputs])
+    results = step.call.operator.forward(env, [plan.view(step.inputs[0]), *step.inputs[1:]], [])
+    for value, view in zip(step.outputs, results, strict=True):
+        plan.views[value] = replace(view, shape=value.shape)  # as its readers spell it
+    return True
+
+
+def windows(plan: Lowering, step: Step) -> bool:
+    source, output = plan.view(step.inputs[0]), step.outputs[0]
+    strides = window_strides(source.strides, step.call.kwargs["axis"])
+    plan.views[output] = View(source.address, output.shape, strides)
     return True
 
 
 def broadcast(plan: Lowering, step: Step) -> bool:
     """A kernel would need all of the reference's result copied, so what grows much is taken in first."""
-    before, after = (math.prod(plan.shape(x)) for x in (step.reads[0], step.outputs[0]))
+    before, after = (math.prod(usual(plan.shape(x))) for x in (step.reads[0], step.outputs[0]))
     if plan.is_from_reference(step.inputs[0]) and after < max(8 * before, _LARGE):
         return False
     plan.views[step.outputs[0]] = plan.view(step.inputs[0]).broadcast(plan.shape(step.outputs[0]))
@@ -51,14 +59,14 @@ def broadcast(plan: Lowering, step: Step) -> bool:
 def update_slice(plan: Lowering, step: Step) -> bool:
     """In place if the data is dead. The update is computed straight into its window where that is safe."""
     (data, update), output, index = step.reads, step.outputs[0], window_of(**step.call.kwargs)
-    if plan.dtype(update) != plan.dtype(data) or placeholder(*data.spec)[index].size == 0:
+    if plan.dtype(update) != plan.dtype(data) or not all(window_shape(data.shape, **step.call.kwargs)):
         return False
     source = plan.view(data)
-    window = source.following(source.stand_in()[index])
+    window = source[index]
     overlaps = any(
         view.address.owner is source.address.owner and view != window for view in plan.sources_of(update)
     )
-    if plan.can_overwrite(source) and not (overlaps and 2 * window.size > source.size):
+    if plan.can_overwrite(source) and not (overlaps and 2 * window.usual.size > source.usual.size):
         if overlaps:  # as in NumPy, all of the update is read before any of it is written
             plan.write(update, aside := View.empty(plan.shape(update), None, source.dtype))
             plan.copy(aside, window)
@@ -73,16 +81,16 @@ def update_slice(plan: Lowering, step: Step) -> bool:
 
 def _copy_around(plan: Lowering, source: View, target: View, window: Sequence[Any]) -> View:
     """Copy at least what lies outside a window, and give the target's window."""
-    spans = [range(size)[bounds] for size, bounds in zip(source.shape, window, strict=False)]
-    has_gaps = any(abs(span.step) > 1 for span in spans)
+    spans = [*map(span_of, source.shape, window)]
+    has_gaps = any(abs(step) > 1 for *_, step in spans)
     if has_gaps:
         plan.copy(source, target)
-    for axis, span in enumerate(spans):
-        low, high = sorted((span[0], span[-1]))
+    for axis, (first, count, step) in enumerate(spans):
+        low, high = (first, first + (count - 1) * step)[:: 1 if step > 0 else -1]
         for start, length in (0, low), (high + 1, source.shape[axis] - high - 1):
-            if length and not has_gaps:
+            if length != 0 and not has_gaps:
                 plan.copy(source.sliced(axis, start, length), target.sliced(axis, start, length))
-        source, target = (view.sliced(axis, span.start, len(span), span.step) for view in (source, target))
+        source, target = (view.sliced(axis, first, count, step) for view in (source, target))
     return target
 
 

@@ -9,9 +9,9 @@ def pack_at_run_time(plan: Lowering, weights: View) -> Filters:
     """From (groups, any axes of taps, channels, filters). What pads the last panel is never stored."""
     groups, *depth, filters = weights.shape
     packed, last = View.empty((groups, -(-filters // PANEL), *depth, PANEL)), len(depth) + 1
-    whole, rest = divmod(filters, PANEL)
+    whole, rest = filters // PANEL, filters % PANEL
     for first, panels, width in (0, whole, PANEL), (whole, 1, rest):
-        if panels and width and weights.size:
+        if 0 not in (panels, width, weights.size):
             part = weights.sliced(last, first * PANEL, panels * width).reshaped(
                 (groups, *depth, panels, width)
             )

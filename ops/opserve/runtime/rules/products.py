@@ -6,6 +6,8 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from opserve.base.arrays import FLOAT32
+from opserve.expr.sizes import has_names, usual
+from opserve.kernels.cpu.control import share
 from opserve.kernels.cpu.convolution import PANEL, convolve
 from opserve.kernels.cpu.reduction import reduce
 from opserve.kernels.cpu.target import LANES
@@ -13,7 +15,7 @@ from opserve.kernels.cpu.views import View, round_up
 from opserve.passes.fuse_elementwise import Chain
 from opserve.program.form import Step, Symbol
 from opserve.runtime.loops import PRECISIONS
-from opserve.runtime.lowering import Lowering
+from opserve.runtime.lowering import Lowering, common_shape
 from opserve.runtime.planner import parse
 from opserve.runtime.rules.fusion import Fused
 from opserve.runtime.rules.layers import as_pixels, dense_layer
@@ -38,16 +40,16 @@ def matmul(plan: Lowering, step: Step) -> bool:
     rows, depth = (1, *left_shape)[-2:]
     columns = right_shape[-1] if len(right_shape) > 1 else 1
     is_shared = math.prod(right_shape[:-2]) == 1  # by all the left's matrices, whose rows then run on
-    is_tiny = depth <= _MOST_UNROLLED and columns < LANES
-    if is_shared and columns > 1 and not is_tiny and (fused := Fused.of(plan, step, axis=-1)):
+    is_tiny = type(depth) is int and depth <= _MOST_UNROLLED and usual(columns) < LANES
+    if is_shared and columns != 1 and not is_tiny and (fused := Fused.of(plan, step, axis=-1)):
         dense_layer(plan, fused, fused.weight.reshape(depth, columns).T, plan.view(lhs))
         return True
     has_vector = columns == 1 or (math.prod(left_shape[:-1]) if is_shared else rows) == 1
-    if is_shared and has_vector and not is_tiny and math.prod(left_shape) * columns > _FOR_BLAS:
+    if is_shared and has_vector and not is_tiny and usual(math.prod(left_shape) * columns) > _FOR_BLAS:
         return False
     if depth > _DEEPEST and not has_vector:
         return False
-    batch = np.broadcast_shapes(left_shape[:-2], right_shape[:-2])
+    batch = common_shape(left_shape[:-2], right_shape[:-2])
     left = _as(plan.view(lhs), (*left_shape[:-2], rows, depth))
     right = _as(plan.view(rhs), (*right_shape[:-2], depth, columns))
     if is_tiny:
@@ -112,7 +114,7 @@ def _multiply_batches(plan: Lowering, left: View, right: View, target: View) -> 
         stacks = [x.reshaped((*batch[:split], -1, *x.shape[-2:])) for x in (left, right, target)]
         if None not in stacks:
             break
-    if math.prod(batch[:split]) > _MOST_LAUNCHES:
+    if has_names(batch[:split]) or math.prod(batch[:split]) > _MOST_LAUNCHES:
         result = target if target.reshaped((-1, *target.shape[-2:])) else View.empty(target.shape)
         left, right = (x if x.reshaped((-1, *x.shape[-2:])) else plan.dense(x) for x in (left, right))
         _multiply_batches(plan, left, right, result)
@@ -132,12 +134,11 @@ def _each_stack(view: View) -> Iterator[View]:
 def multiply_stacks(plan: Lowering, left: View, right: View, target: View) -> None:
     """`target = left @ right`, for stacks of matrices. The left's and the target's columns are adjacent."""
     count, depth, columns = right.shape
-    cached = plan.threads * _PACKED_FLOATS // (depth * round_up(columns, PANEL))
-    at_once = max(cached, plan.threads, -(-count // _MOST_LAUNCHES))
-    for first in range(0, count, at_once):
-        source, weights, result = (
-            x.sliced(0, first, min(at_once, count - first)) for x in (left, right, target)
-        )
+    cached = plan.threads * _PACKED_FLOATS // max(usual(depth * round_up(columns, PANEL)), 1)
+    parts = max(min(-(-usual(count) // max(cached, plan.threads)), _MOST_LAUNCHES), 1)
+    for part in range(parts):
+        first, end = share(part, parts, count)
+        source, weights, result = (x.sliced(0, first, end - first) for x in (left, right, target))
         filters, strides = pack_at_run_time(plan, weights), (left.strides[0], target.strides[0])
         source, result = (as_pixels(View(x.address, x.shape[1:], x.strides[1:])) for x in (source, result))
         plan.emit(convolve(source, filters, result, plan.threads, group_strides=strides))

@@ -8,6 +8,7 @@ import numpy as np
 
 from opserve.base.arrays import FLOAT32, FLOAT64
 from opserve.expr.nodes import FLOAT, Apply, FloatImm
+from opserve.expr.sizes import usual
 from opserve.kernels.cpu import sums
 from opserve.kernels.cpu.elementwise import apply_formula
 from opserve.kernels.cpu.reduction import reduce
@@ -51,7 +52,7 @@ def running_sum(plan: Lowering, step: Step) -> bool:
     source, output = plan.view(step.reads[0]), step.outputs[0]
     target, axis = plan.output(output, in_place=False), step.call.kwargs["axis"] % len(source.shape)
     length = source.shape[axis]
-    if source.strides[axis] < 0:  # as in its own gradient, where the result is turned back again
+    if usual(source.strides[axis]) < 0:  # as in its own gradient, where the result is turned back again
         target = plan.views[output] = target.sliced(axis, length - 1, length, -1)
     box = (math.prod(source.shape[:axis]), length, -1)
     rows = source.reshaped(box)
@@ -67,7 +68,9 @@ def overlap_add(plan: Lowering, step: Step) -> bool:
     if dtype not in PRECISIONS:
         return False
     axis = step.call.kwargs["axis"] % (len(shape) - 1)
-    short, long = sorted((axis, axis + 1), key=shape.__getitem__)
+    short, long = sorted((axis, axis + 1), key=usual(shape).__getitem__)
+    if type(shape[short]) is not int:
+        return False
     order = [short, *range(axis), long, *range(axis + 2, len(shape))]
     formula, operands = plan.loop_of(data, dtype)
     sources = {name: view.broadcast(shape).transposed(*order) for name, view in operands.items()}

@@ -3,6 +3,7 @@
 import numpy as np
 
 from opserve.dialects.mxnet.operators.sampling.resize import neighbours
+from opserve.expr.sizes import has_names
 from opserve.kernels.cpu import resampling, sliding
 from opserve.program.form import Step
 from opserve.runtime.lowering import Lowering
@@ -45,7 +46,7 @@ def pooling_gradient(plan: Lowering, step: Step) -> bool:
 
 def bilinear_resize(plan: Lowering, step: Step) -> bool:
     sizes = list(zip(plan.shape(step.inputs[0])[2:], plan.shape(step.outputs[0])[2:], strict=True))
-    if any(old == new for old, new in sizes):
+    if has_names(tuple(sizes)) or any(old == new for old, new in sizes):
         return False  # such an axis is left as it is, with its infinities
     like = np.zeros(0, "float32")
     rows, columns = (neighbours(like, *size, step.call.kwargs["align_corners"]) for size in sizes)

@@ -9,9 +9,9 @@ import numpy as np
 from opserve.base.arrays import Array
 from opserve.kernels.cpu import rows
 from opserve.kernels.cpu.convolution import Filters, convolve
+from opserve.kernels.cpu.elementwise import count_from
 from opserve.kernels.cpu.launch import Launch
 from opserve.kernels.cpu.views import View
-from opserve.primitives.layers.normalization import along
 from opserve.primitives.layers.rnn.weights import GATES, Layout, Weights
 from opserve.program.form import Step
 from opserve.runtime.lowering import Lowering
@@ -19,7 +19,6 @@ from opserve.runtime.rules.layers import as_pixels
 from opserve.runtime.rules.pointwise import compute
 from opserve.runtime.rules.products import multiply_stacks
 
-_MOST_CELL_STEPS = 8192  # each is a few launches in the plan
 _LARGEST_COUNT = 2**24  # up to which float32 holds every integer
 # x0, x1... are the gates' terms from the input, and h0, h1... those from the hidden state.
 _CANDIDATE = "tanh(x2 + sigmoid(x0 + h0) * h2)"
@@ -55,7 +54,8 @@ def softmax(plan: Lowering, step: Step) -> bool:
         return True
     lengths = plan.dense(plan.view(step.inputs[1])).reshaped((*shape[:axis], 1, *shape[axis + 1 :]))
     assert lengths is not None
-    counts = View.of(along(np.arange(1, shape[axis] + 1, dtype="float32"), axis, len(shape)))
+    counts = View.empty([size if at == axis else 1 for at, size in enumerate(shape)], None, np.dtype("int64"))
+    plan.emit(count_from(1, counts))
     masked = View.empty(shape, logits.order)
     compute(plan, "where(count <= length, x, -1e999)", masked, x=logits, count=counts, length=lengths)
     plan.views[step.outputs[0]] = result = over_rows(plan, rows.softmax, masked, axis)
@@ -115,8 +115,7 @@ def rnn(plan: Lowering, step: Step) -> bool:
         or kwargs["use_sequence_length"]
         or kwargs["lstm_state_clip_min"] is not None
     )
-    too_long = steps * layout.num_layers * layout.directions > _MOST_CELL_STEPS
-    if unusual or too_long or step.call.is_random or parameters not in plan.constants:
+    if unusual or step.call.is_random or parameters not in plan.constants:
         return False
     layers = layout.unpack(plan.constants[parameters], features)
     packed = plan.constants.derive(step.call, [parameters], lambda: [[*map(_pack_cell, x)] for x in layers])
@@ -129,7 +128,7 @@ def rnn(plan: Lowering, step: Step) -> bool:
             for first, state in zip(firsts, states, strict=True):
                 plan.copy(first.sliced(0, depth * layout.directions + direction, 1), state)
             part = output.sliced(2, direction * layout.state_size, layout.state_size)
-            _scan(plan, layout, filters, data, states, part, range(steps)[:: -1 if direction else 1])
+            _scan(plan, layout, filters, data, states, part, -1 if direction else 1)
         data = output
     plan.views.update(zip(step.outputs, [data, *lasts], strict=False))
     return True
@@ -142,7 +141,7 @@ def _scan(
     data: View,
     states: list[View],
     output: View,
-    times: range,
+    step: int,
 ) -> None:
     """One direction of one layer. `states` hold the first states, and afterwards the last."""
     size = layout.state_size
@@ -156,12 +155,19 @@ def _scan(
         return {f"{prefix}{gate}": terms.sliced(2, gate * size, size) for gate in range(GATES[layout.mode])}
 
     from_input = multiplied(data, filters[0], View.empty((*data.shape[:2], layout.gate_size)))
-    from_hidden, hidden = View.empty((1, data.shape[1], layout.gate_size)), states[0]
-    for time in times:
-        multiplied(hidden, filters[1], from_hidden)
+    from_hidden, length = View.empty((1, data.shape[1], layout.gate_size)), data.shape[0]
+    first = 0 if step > 0 else length - 1
+
+    def advance(time: int, previous: View) -> None:
+        multiplied(previous, filters[1], from_hidden)
         operands = gates("x", from_input.sliced(0, time, 1)) | gates("h", from_hidden)
         if layout.mode == "lstm":
             compute(plan, _NEXT_CELL, states[1], **operands, cell=states[1])
-        previous, hidden = hidden, output.sliced(0, time, 1)
+        hidden = output.sliced(0, time, 1)
         compute(plan, _NEXT_HIDDEN[layout.mode], hidden, **operands, hidden=previous, cell=states[-1])
-    plan.copy(hidden, states[0])
+
+    advance(first, states[0])
+    plan.repeat(
+        length - 1, lambda turn: advance(first + (turn + 1) * step, output.sliced(0, first + turn * step, 1))
+    )
+    plan.copy(output.sliced(0, first + (length - 1) * step, 1), states[0])

@@ -3,6 +3,7 @@
 from functools import partial
 
 from opserve.expr.nodes import Apply, FloatImm, Var
+from opserve.expr.sizes import usual
 from opserve.kernels.cpu import rows
 from opserve.kernels.cpu.target import LANES
 from opserve.operators.shapes import normalize_axes
@@ -56,7 +57,7 @@ def softmax(plan: Lowering, largest: Step) -> bool:
     if not (found := spelled_softmax(plan, largest)):
         return False
     (fit, axis), x = found, largest.reads[0]
-    if plan.shape(x)[axis] < 2 * LANES or not plan.view(x).has_adjacent(axis):
+    if usual(plan.shape(x)[axis]) < 2 * LANES or not plan.view(x).has_adjacent(axis):
         return False
     plan.absorbed.update(fit.calls)
     plan.views[fit.calls[0].outputs[0]] = over_rows(plan, rows.exact_softmax, plan.view(x), axis)
@@ -86,7 +87,7 @@ def layer_norm(plan: Lowering, mean: Step) -> bool:
     eps, vectors = _added_number(plan, fit), (fit.named["gain"], fit.named["shift"])
     if eps is None or fit.named["scores"].shape != x.shape:  # a constant of one element may add axes
         return False
-    if plan.shape(x)[axis] < LANES or not all(_is_vector(plan, vector, x, axis) for vector in vectors):
+    if usual(plan.shape(x)[axis]) < LANES or not all(_is_vector(plan, vector, x, axis) for vector in vectors):
         return False
     if not plan.view(x).has_adjacent(axis):
         return False

@@ -3,6 +3,7 @@
 import copy
 import functools
 import itertools
+import math
 import operator
 import sys
 from collections.abc import Callable, Sequence
@@ -13,6 +14,7 @@ from typing import Any
 
 import numpy as np
 
+from opserve.expr.sizes import has_names
 from opserve.tracing.owners import (
     NEVER_FOLLOWED,
     OWN,
@@ -34,7 +36,7 @@ from opserve.tracing.python.libraries import (
     is_plain,
     leaves,
 )
-from opserve.tracing.python.numbers import BUILTINS
+from opserve.tracing.python.numbers import BUILTINS, example
 from opserve.tracing.python.rewriting import is_rewritten, rewritten
 from opserve.tracing.python.sourceless import Proxy, with_substitutes
 from opserve.tracing.python.watching import GLOBAL_GENERATOR, Watching, unknown_like
@@ -72,6 +74,8 @@ class Following(Watching):
         return LibraryCall(real, traced, "a subscript", arguments, options).result()
 
     def binary(self, name: str, lhs: Any, rhs: Any) -> Any:
+        if name == "pow" and {*map(type, map(example, (lhs, rhs)))} == {int} and has_names((lhs, rhs)):
+            return math.prod([lhs] * rhs) if rhs >= 0 else lhs**rhs  # an expression's power is floating
         if type(lhs) not in _ORDINARY or type(rhs) not in _ORDINARY:
             for holder, method, other in (lhs, f"__{name}__", rhs), (rhs, f"__r{name}__", lhs):
                 is_followed = owner_of_class(type(holder)) not in (OWN, STANDARD, "numpy")
