@@ -77,7 +77,7 @@ def test_backward_keeps_only_what_is_declared_and_needed():
     inputs = {"data": floats(2, 3, 6, 6), "softmax_label": np.float32([0, 1])}
     model = opserve.compile(network())
     model.vjp(inputs, wrt=["dense"], is_train=True)
-    steps = model._runner.plans.values()[-1].plan.program.steps
+    steps = model._runner.plans.plans()[-1].plan.program.steps
     at = [step.op for step in steps].index("pause")
     made = {x: step.origin.name for step in steps[:at] for x in step.outputs}
     assert {made[x] for step in steps[at + 1 :] for x in step.reads if x in made} == {"softmax", "drop"}

@@ -216,7 +216,7 @@ def test_a_large_batch_goes_through_in_slices(threads):
     assert len(timed) == len(set(timed)) and {
         node.name for node in graph.nodes if node.op == "Pooling"
     } <= set(timed)
-    ((_, plan, *_),) = model._runner.plans.values()
+    ((_, plan, *_),) = model._runner.plans.plans()
     assert plan.arena_size < 4 * images.nbytes  # as many as the last Concat alone has
 
 

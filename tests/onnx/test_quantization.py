@@ -152,7 +152,8 @@ def test_mxnets_quantized_layers_pass_the_gradient_through_too():
 _BRANCHES = "If<then_branch = {0}, else_branch = {0}>(c)".format
 _THROUGH_BODIES = {
     "in": "q = QuantizeLinear(x, s)  y = " + _BRANCHES("b () => (float[2] z) { z = DequantizeLinear(q, s) }"),
-    "out": f"q = {_BRANCHES('b () => (uint8[2] z) { z = QuantizeLinear(x, s) }')}  y = DequantizeLinear(q, s)",
+    "out": f"""q = {_BRANCHES("b () => (uint8[2] z) { z = QuantizeLinear(x, s) }")}
+        y = DequantizeLinear(q, s)""",
     "carried": """first = QuantizeLinear(x, s)
         q = Loop<body = b (int64 i, bool go, uint8[2] p) => (bool on, uint8[2] r) {
             on = Identity(go)  z = DequantizeLinear(p, s)  r = QuantizeLinear(z, s) }>(n, c, first)

@@ -67,7 +67,7 @@ def test_a_violated_constraint_gives_its_message():
 
 
 def drawn(op, **kwargs):
-    return opserve.compile(one_node(op, size=(4000,), **kwargs)).run({}, seed=1).popitem()[1]
+    return opserve.compile(one_node(op, size=(4000,), **kwargs)).run({}, seed=2).popitem()[1]
 
 
 @pytest.mark.parametrize(

@@ -74,7 +74,7 @@ def assert_gradients(model, function, inputs, step=1e-6):
 
 def check_new_transforms(model, call, inputs):
     """Transforms take one primitive at a time, so a trace is checked only if it uses one in a new way."""
-    steps = model._runner.plans.values()[-1].stage.whole.steps
+    steps = model._runner.plans.plans()[-1].stage.whole.steps
     is_complex = any(x.dtype.kind == "c" for x in inputs)
     uses = {(x.op, is_complex, *(k for k in x.call.kwargs.values() if type(k) in (str, bool))) for x in steps}
     if not uses <= _transformed:

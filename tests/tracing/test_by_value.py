@@ -26,6 +26,7 @@ from scipy import optimize, spatial, special
 import opserve
 from opserve.base.limits import limits
 from opserve.composites.traced import why_by_value
+from opserve.operators.purposes import meant_to
 from tests.servers import Server
 from tests.tracing.compare import assert_gradients, assert_same, check_by_value, numpys, traced
 
@@ -630,7 +631,8 @@ def test_a_call_that_the_function_fails_on_leaves_larger_ones_compiled():
     call = traced(spread).outputs[0].node.bind()
     with pytest.raises(opserve.OpserveError, match="not enough values"):
         call.forward([np.ones(2)])
-    assert call.expect([np.ones(3)])[0].shape == ()
+    with meant_to("run"):
+        assert not why_by_value(call, [np.ones(3)])
 
 
 def taylor_series(x):

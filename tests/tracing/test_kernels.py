@@ -1,5 +1,7 @@
 """The primitives' compiled kernels against NumPy, and which steps are left to their references."""
 
+from unittest import mock
+
 import numpy as np
 import pytest
 from scipy import special
@@ -10,6 +12,7 @@ from opserve.kernels.cpu.launch import Launch
 from opserve.runtime import loops, lowering
 from opserve.runtime.device import Cpu
 from opserve.runtime.instructions import Reference
+from opserve.runtime.lowering import Lowering
 from tests.tracing.compare import assert_same, floats, named, numpys, several, traced
 
 EDGES = np.float32([0, -0.0, 1, -1, 0.5, -2.5, 3, 1e-40, 1e-20, 1e20, -3e38, 100, np.inf, -np.inf, np.nan])
@@ -29,12 +32,12 @@ def run(function, *inputs, references=()):
     """Our results, NumPy's, and the plan's instructions, in which only `references` may lack a kernel."""
     want, before = numpys(function, inputs), [x.copy() for x in inputs]
     model = opserve.compile(traced(function, len(inputs), len(want)), threads=2)
-    got = several(model(**named(inputs)))
+    with mock.patch.object(Lowering, "run", autospec=True, side_effect=Lowering.run) as lowered:
+        got = several(model(**named(inputs)))
     for x, copy in zip(inputs, before, strict=True):
         np.testing.assert_array_equal(x, copy)
         assert not any(np.shares_memory(x, result) for result in got)
-    ((_, plan, *_),) = model._runner.plans.values()
-    instructions = [instruction for _, instruction in plan._instructions]
+    instructions = [instruction for _, instruction in lowered.call_args.args[0].instructions]
     assert [x.step.op for x in instructions if isinstance(x, Reference)] == [*references]
     return got, want, instructions
 
@@ -375,7 +378,7 @@ def test_plans_share_packed_weights():
     model = opserve.compile(traced(lambda x: x @ weight))
     for rows in 3, 4:
         assert_same([model(x0=noise(rows, 20))], [noise(rows, 20) @ weight])
-    first, second = ({id(held) for held in planned.plan._held} for planned in model._runner.plans.values())
+    first, second = ({id(held) for held in planned.plan._held} for planned in model._runner.plans.plans())
     assert first == second and len(first) == 2
 
 

@@ -110,7 +110,8 @@ class Composite(Holder, Expanding):
             outputs = self._outputs_of_run(env, inputs) if is_run else self.expand(env, inputs).outputs
         if outputs is None:
             return [None] * count, [None] * count
-        return [x.shape for x in outputs[:count]], [x.dtype for x in outputs[:count]]
+        shapes = [Solver().take(x.shape, fillable=False) for x in outputs[:count]]
+        return shapes, [x.dtype for x in outputs[:count]]
 
     @cached_property
     def _known_outputs(self) -> PlanCache[_Outputs]:

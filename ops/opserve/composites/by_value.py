@@ -12,11 +12,11 @@ import numpy as np
 from opserve.base.arrays import Array
 from opserve.base.errors import OpserveError, PluginFailed
 from opserve.base.specs import differ
-from opserve.composites.base import Holder, engine_of
+from opserve.composites.base import Holder, backward_chain, engine_of
 from opserve.execution.recordings import recordings
 from opserve.operators.base import DTypes, EnvArguments, Shapes
 from opserve.operators.call import Call, Context
-from opserve.operators.differences import is_floating
+from opserve.operators.differences import any_weights, is_floating
 from opserve.operators.solver import Solver
 from opserve.program.form import Program, Symbol
 from opserve.program.interpreter import Interpreted
@@ -27,7 +27,7 @@ from opserve.tracing.python.following import Following
 from opserve.tracing.stand_in import StandIn, as_stand_in
 from opserve.tracing.trace import Trace
 from opserve.tracing.user_code import global_draws, located
-from opserve.transforms.chain import Chain, transformed
+from opserve.transforms.chain import Chain, Jvp, transformed
 
 _UNREPEATABLE = "so a later backward can't repeat its forward; ask for both at once with `grad`"
 _NUMPYS_OWN: dict[str, Any] = {"divide": "warn", "over": "warn", "invalid": "warn"}  # the engine ignores them
@@ -169,6 +169,8 @@ class ByValue(Holder):
         recording.is_used = True
         if isinstance(recording.program, OpserveError):
             raise recording.program
+        if isinstance(chain[0], Jvp) and recording.program.has_arbitrary_phases:
+            self.run_inner(env, inputs, *backward_chain(chain[0].wrt, any_weights(recording.outputs)))
         known = {
             f"\0value {at}": x
             for at, x in enumerate(x for step in recording.program.steps for x in step.results)

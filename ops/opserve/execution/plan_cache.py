@@ -15,7 +15,7 @@ from typing import Any, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 from opserve.base.budget import Cache, Cost
 from opserve.base.errors import OpserveError, note_fallback
-from opserve.expr.nodes import Undecidable, Var
+from opserve.expr.nodes import Var
 from opserve.expr.sizes import Evaluator, Sizes
 from opserve.operators.shapes import Dim
 
@@ -116,6 +116,13 @@ class PlanCache(Cache[Any], Generic[T]):
         _lookups["hit"] += 1
         return made  # type: ignore[no-any-return]
 
+    def plans(self) -> list[T]:
+        """The most recently used is last."""
+        groups = (
+            [x.made for x in entry.general] if type(entry) is Family else [entry] for entry in self.values()
+        )
+        return [made for group in groups for made in group]
+
     def _general(self, family: Family, key: Hashable, numbers: Numbers, inherited: Mapping[str, int]) -> Any:
         if (made := family.bound.get(key)) is not None:
             return made
@@ -199,10 +206,13 @@ def _with_names(
         with Sizes({**inherited, **{name: x for x, name in names.items()}}, inherited) as sizes:
             try:
                 made = make([x if type(x) is int else Var(x) for x in dims])  # type: ignore[arg-type]
-                guards = Evaluator(tuple(sizes.guards), sizes.parts)
-                return General(made, dims, guards, tuple(sizes.guards.values()))
-            except Undecidable:
-                names = {x: new for x, name in names.items() if (new := sizes.wanted.get(name, name))}
-                if not sizes.wanted or not (names or inherited or sizes.is_coincidence):
+            except Exception:
+                if not sizes.equal and not (sizes.needed and (inherited or {*names.values()} - sizes.needed)):
                     raise
+            else:
+                if not sizes.equal:  # or code has caught that, and gone a slower way
+                    guards = Evaluator(tuple(sizes.guards), sizes.parts)
+                    return General(made, dims, guards, tuple(sizes.guards.values()))
+        better = sizes.equal or dict.fromkeys(sizes.needed)
+        names = {x: new for x, name in names.items() if (new := better.get(name, name))}
     return None

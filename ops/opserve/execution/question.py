@@ -9,7 +9,7 @@ from opserve.base.arrays import Array, shown
 from opserve.base.bare import settle
 from opserve.base.errors import InvalidInput, ShapeMismatch, excerpt
 from opserve.execution.runner import Profile, Reached, Runner
-from opserve.operators.differences import is_floating, parts_of
+from opserve.operators.differences import any_weights, is_floating
 from opserve.program.form import Symbol
 from opserve.transforms.chain import Chain, Jvp, Map, Pick, Vjp
 from opserve.wire.calling import Outcome
@@ -64,8 +64,8 @@ class Question:
         """A tangent for each result follows them."""
         inputs = {name: self.input(name) for name in tangents}
         moving = tuple(name for name in tangents if is_floating(inputs[name]))
-        if moving and not self.chain and self.stage.has_arbitrary_phases:
-            self._check_phases(moving)
+        if moving and not self.chain and self.stage.whole.has_arbitrary_phases:
+            self.anew().backward(moving, any_weights(self.results)).answer()
         added = tuple(self._add(tangents[name], inputs[name], has_rows, "tangent", name) for name in moving)
         self.chain += (Jvp(moving, added),)
         self.results = self.results * 2
@@ -91,14 +91,6 @@ class Question:
         name = f"\0{kind} {len(self._added) + len(self.rows)}"  # as no input is named
         (self.rows if has_rows else self._added)[name] = tensor
         return name
-
-    def _check_phases(self, wrt: tuple[str, ...]) -> None:
-        """Raises if the outputs depend on complex vectors' arbitrary phases, which only backward can tell."""
-        rng, weights = np.random.default_rng(0), []
-        for y in self.results:
-            drawn = sum(part * rng.standard_normal(y.shape) for part in parts_of(y))
-            weights.append(np.asarray(drawn, y.dtype))
-        self.anew().backward(wrt, weights).answer()
 
     def answer(self, row: int = 0) -> Outcome:
         added = self._added | {name: x[row, ...] for name, x in self.rows.items()}

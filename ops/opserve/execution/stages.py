@@ -25,7 +25,7 @@ from opserve.tracing.expansion import Expanding, Expansion
 
 
 def streams(steps: Sequence[Step]) -> Iterable[int]:
-    """A number for each step that draws. Other steps don't count, since those differ with how it is traced."""
+    """A number for each step that draws. Others don't count, since they differ with how it is traced."""
     return itertools.accumulate((step.call.is_random for step in steps), initial=0)
 
 
@@ -70,11 +70,6 @@ class Stage:
     @cached_property
     def is_approximate(self) -> bool:
         return any(step.call.is_approximate for step in self._whole.steps)
-
-    @cached_property
-    def has_arbitrary_phases(self) -> bool:
-        steps = (step for step in self._whole.steps if step.call.traits.arbitrary_phases)
-        return any(spec.dtype.kind == "c" for step in steps for spec in step.specs)
 
     @cached_property
     def needs_gradients(self) -> list[bool]:

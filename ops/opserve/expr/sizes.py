@@ -5,6 +5,7 @@ answer that holds for those numbers, and becomes a *guard*. What has been made t
 which all guards give the same answers.
 """
 
+import itertools
 import marshal
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
@@ -33,6 +34,7 @@ from opserve.expr.nodes import (
 
 _USUAL = 64  # the least that a name is taken to be where only speed is at stake
 _INFIX = {"+", "-", "*", "//", "%", *COMPARISONS}
+_serials = itertools.count(1)
 _SCOPE = {"floating": lambda function, *operands: float(FUNCTIONS[function](*map(np.float64, operands)))}
 
 
@@ -42,10 +44,11 @@ class Sizes:
     def __init__(self, numbers: Mapping[str, int], fixed: Iterable[str] = ()) -> None:
         """The names that are `fixed` came with a program, and can't be replaced by their numbers."""
         self.numbers, self._fixed = dict(numbers), set(fixed)
+        self.serial = next(_serials)  # for caches of what has been decided with it
         self.guards: dict[PrimExpr, bool] = {}
         self.parts: dict[Var, PrimExpr] = {}  # names of our own, for long expressions
-        self.wanted: dict[str, str | None] = {}  # names that had better be another name, or their numbers
-        self.is_coincidence = False  # whether that is only because they are equal in this call
+        self.needed: set[str] = set()  # the names that code has last needed as numbers
+        self.equal: dict[str, str | None] = {}  # those found equal to another name, or to a number
         self._compares = True
         self._values: dict[PrimExpr, Any] = {Var(name): x for name, x in numbers.items()}
         self._usual: dict[PrimExpr, Any] = {Var(name): max(x, _USUAL) for name, x in numbers.items()}
@@ -83,13 +86,12 @@ class Sizes:
         free = [x for x in factors if isinstance(x, Var) and x.name not in self._fixed]
         is_alike = len(factors) == 2 and all(isinstance(x, Var) for x in factors)
         if free and (len(factors) == 1 or (is_alike and len({*map(self.value, factors)}) == 1)):
-            self.is_coincidence = True
-            self.refuse(free[0], next((x.name for x in factors if x is not free[0]), None))  # type: ignore[attr-defined]
+            self.equal[free[0].name] = next((str(x) for x in factors if x is not free[0]), None)
+            raise Undecidable(f"{left} is {right}")  # it is quicker to start again with that
         return True
 
-    def refuse(self, expr: PrimExpr, better: str | None = None) -> NoReturn:
-        names = {x.name for x in variables(expr)} & self.numbers.keys()
-        self.wanted = dict.fromkeys(names - self._fixed, better)
+    def refuse(self, expr: PrimExpr) -> NoReturn:
+        self.needed = {x.name for x in variables(expr)} - self._fixed
         raise Undecidable(f"{expr} is needed as a number")
 
     @contextmanager
@@ -131,7 +133,7 @@ def _spelled(function: str, is_floating: bool, operands: list[str]) -> str:
 
 
 class Evaluator:
-    """Nested tuples with expressions in them, as a function from the names' numbers to the same in numbers."""
+    """Nested tuples with expressions in them, as a function from the names' numbers to plain tuples."""
 
     def __init__(self, structure: Any, parts: Mapping[Var, PrimExpr] = {}) -> None:
         lines: list[str] = []

@@ -218,34 +218,36 @@ class Binding:
 
         return self.guard(infer)
 
-    def expect(self, inputs: Sequence[Any]) -> list[Spec]:
-        """The outputs that these inputs (tensors or specs) will give. Raises if they don't fit."""
-        key: Any = tuple([None if x is None else (x.shape, x.dtype) for x in inputs])
+    def expect(self, inputs: Sequence[Any], is_alone: bool = True) -> list[Spec]:
+        """The outputs that these inputs (tensors or specs) will give. Raises if they don't fit.
+
+        A step of a program isn't held to the memory limit here, since its tensors may never be stored.
+        """
+        key: Any = (is_alone, *[None if x is None else (x.shape, x.dtype) for x in inputs])
         if self.own.generation:
             key += (self.own.generation(),)
+        if sizes := current_sizes.get():  # another would lack the guards
+            key += (sizes.serial,)
         if (specs := self._signatures.get(key)) is None:
             inputs = self.guard(self.complete, inputs)
             shapes = [None if x is None else x.shape for x in inputs]
             with Solver() as solver, meant_to("run"):
                 _, outputs, dtypes = self.infer_all(shapes, [None if x is None else x.dtype for x in inputs])
             specs = list(map(Spec, map(solver.give, outputs), dtypes))
-            self.guard(lambda: limits.check_memory(self._bytes_needed(inputs, specs)))
+            if is_alone:
+                self.guard(
+                    lambda: limits.check_memory(byte_count([*inputs, *specs]) + self.scratch(inputs, specs))
+                )
             if len(self._signatures) >= _REMEMBERED_SIGNATURES:
                 self._signatures.clear()
-            if not current_sizes.get():  # or the next to ask would lack the guards
-                self._signatures[key] = specs
+            self._signatures[key] = specs
             self.largest_result = max(self.largest_result, byte_count(specs))
         return specs
 
-    def _bytes_needed(self, inputs: Sequence[Any], outputs: Sequence[Spec]) -> int:
-        """A primitive's inputs may be windows, which take less than their size. Programs count those."""
-        made = [] if self.traits.moves == "view" else outputs
-        return byte_count([*(() if self.op.startswith("np::") else inputs), *made]) + self.scratch(
-            inputs, outputs
-        )
-
     def scratch(self, inputs: Sequence[Any], outputs: Sequence[Spec]) -> int:
         """Bytes of temporary storage that the operator says it needs."""
+        if current_sizes.get():  # each run asks again, with its numbers
+            return 0
         env = self.make_env(shapes=[spec.shape for spec in outputs])
         itemsize = max([4, *(x.dtype.itemsize for x in inputs if x is not None)])
         return int(itemsize * self.own.scratch(env, [None if x is None else x.shape for x in inputs]))

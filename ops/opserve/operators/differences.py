@@ -115,3 +115,9 @@ class Differences:
 
 def _quotients(above: Sequence[Any], below: Sequence[Any], distance: float) -> list[Any]:
     return [a if a is None else (a - b) / distance for a, b in zip(above, below, strict=True)]
+
+
+def any_weights(outputs: Sequence[Any]) -> list[Array]:
+    """Gradients for the outputs, which favour no direction."""
+    rng = np.random.default_rng(0)
+    return [np.asarray(sum(x * rng.standard_normal(y.shape) for x in parts_of(y)), y.dtype) for y in outputs]

@@ -147,7 +147,7 @@ def _(
 ) -> list[Array]:
     taken = applied(gather, grad, *indices, axis=axis)
     if combine == "set":  # of several updates to one place, only the last stayed
-        end, common = axis + len(indices), np.broadcast_shapes(*(x.shape for x in indices))
+        end, common = axis + len(indices), broadcast(*(x.shape for x in indices))
         order = xp.arange(math.prod(common)).reshape(common)
         last = applied(
             gather, applied(scatter, xp.zeros(grad.shape[axis:end], order.dtype), order, *indices), *indices

@@ -19,6 +19,7 @@ from opserve.base.specs import Spec, byte_count, is_fixed
 from opserve.expr.nodes import PrimExpr
 from opserve.expr.sizes import Evaluator, evaluator, has_names, is_given
 from opserve.operators.call import Call, Context
+from opserve.operators.registry import registry
 from opserve.operators.solver import has_holes
 
 PAUSE = "pause"  # the one step that has an effect: the caller waits there between forward and backward
@@ -142,6 +143,8 @@ class Step:
         (call, specs), count = self.sized(context.sizes), len(self.call.arguments)
         if call.is_random:
             context = context._replace(stream=self.stream)
+        if context.sizes and not self.is_static and not all(is_fixed(x.shape) for x in specs):
+            specs = call.expect(inputs) if self.op in registry.builtins else specs  # numbers may tell more
         try:
             if specs is not self.specs and limits.is_memory_limited:
                 limits.check_memory(
@@ -177,6 +180,12 @@ class Program:
     def is_random(self) -> bool:
         return any(step.call.is_random for step in self.steps)
 
+    @cached_property
+    def has_arbitrary_phases(self) -> bool:
+        """Only backward can tell whether its outputs depend on them."""
+        steps = (step for step in self.steps if step.call.traits.arbitrary_phases)
+        return any(spec.dtype.kind == "c" for step in steps for spec in step.specs)
+
     def pruned(self) -> Program:
         """Without the steps that no result needs."""
         return replace(self, steps=needed(self.steps, self.results)[0])
@@ -203,7 +212,7 @@ class Program:
             kind = (step.call, *step.input_specs, *step.specs)
             if kind not in scratches or live + scratches[kind] > peak:
                 with blame(step.origin):
-                    is_sized = all(x.is_static for x in step.outputs)
+                    is_sized = step.is_static and all(x.is_static for x in step.outputs)
                     scratches[kind] = step.call.scratch(step.inputs, step.specs) if is_sized else 0
                     limits.check_memory(peak := max(peak, live + scratches[kind]), purpose)
             live -= sum([sizes.get(x, 0) for x in dead])

@@ -43,7 +43,7 @@ class Routine(Call):
         self.is_all_ours = all(call.is_all_ours for call in around)
         self.is_random = any(call.is_random for call in around)
 
-    def expect(self, inputs: Sequence[Any]) -> list[Spec]:
+    def expect(self, inputs: Sequence[Any], is_alone: bool = True) -> list[Spec]:
         return self.specs
 
     def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:

@@ -65,7 +65,7 @@ class Sizing:
             call = Call(call.operator, kwargs, is_train=call.is_train, input_count=len(call.inputs))
         # Kernels take their addresses from these shapes, so the operator's own rule has the last word.
         specs = []
-        for traced, ruled in zip(step.results, call.expect(inputs), strict=True):
+        for traced, ruled in zip(step.results, call.expect(inputs, is_alone=False), strict=True):
             shape = self.filled(traced.shape)
             if shape is not None and ruled.shape is not None:
                 merged = tuple(a if b is None else b for a, b in zip(shape, ruled.shape, strict=False))

@@ -6,6 +6,7 @@ from typing import ParamSpec
 
 from opserve.base.specs import fits
 from opserve.expr.nodes import PrimExpr, Var, variables
+from opserve.expr.sizes import is_given
 from opserve.operators.solver import has_holes
 from opserve.program.form import Program, Step, Symbol
 from opserve.program.printing import printed
@@ -56,12 +57,14 @@ def verify(program: Program) -> None:
     for step in program.steps:
         call = step.call
         require(defined.issuperset(step.reads), "reads a symbol that isn't defined", step)
-        unbound = {x for size in step.expressions for x in variables(size) if not has_holes(x)} - sizes
+        unbound = {
+            x for size in step.expressions for x in variables(size) if not (has_holes(x) or is_given(x))
+        } - sizes
         require(not unbound, f"reads the sizes {unbound}, which nothing has", step)
         require(len(step.inputs) == len(call.inputs), "has the wrong number of inputs", step)
         require(len(step.outputs) - len(call.outputs) in (0, len(call.aux)), "has other outputs", step)
         if step.is_static and (call.trusted or isinstance(call, Routine)):
-            for symbol, (shape, dtype) in zip(step.results, call.expect(step.inputs), strict=True):
+            for symbol, (shape, dtype) in zip(step.results, call.expect(step.inputs, False), strict=True):
                 is_right = fits(symbol.shape, shape) and dtype in (symbol.dtype, None)
                 require(is_right or not symbol.is_static, f"gives {dtype} {shape}", step)
         if isinstance(call, Routine) and call.body:

@@ -9,7 +9,7 @@ import numpy as np
 
 from opserve.base.arrays import Array, DType
 from opserve.expr.nodes import FLOAT, PrimExpr, Var
-from opserve.expr.sizes import usual
+from opserve.expr.sizes import has_names, usual
 from opserve.kernels.cpu import elementwise
 from opserve.kernels.cpu.launch import Launch, repeated
 from opserve.kernels.cpu.target import LANES, NARROW
@@ -45,6 +45,10 @@ def prefers_long_rows(step: Step) -> bool:
     if step.op in ("np::matmul", "np::reshape"):
         return False
     return step.op.startswith("np::") or step.op == "transpose"
+
+
+def _is_large(size: Any) -> bool:
+    return has_names(size) or size >= _WORTH_NO_COPY
 
 
 def _is_ascending(view: View) -> bool:
@@ -109,16 +113,11 @@ class Lowering(LoopPlanner):
         in_arena = [
             value for value in self.program.results if value in self.views and not self.is_array(value)
         ]
-        results = {x: self.views[x] if self._is_inner else self.dense(self.views[x]) for x in in_arena}
+        results = {x: self.views[x] if self._is_inner else self.dense(self._stored(x)) for x in in_arena}
         self._note_use(view.address.owner for view in results.values())
         for value, view in results.items():
             buffer, size = view.address.owner, view.size * view.dtype.itemsize
-            if (
-                not self._is_inner
-                and self._is_ours(view)
-                and buffer.size == size
-                and usual(size) >= _WORTH_NO_COPY
-            ):
+            if not self._is_inner and self._is_ours(view) and buffer.size == size and _is_large(size):
                 buffer.is_outside, self.owned[value] = True, view
         return results
 
@@ -140,7 +139,7 @@ class Lowering(LoopPlanner):
 
     def is_from_reference(self, value: Symbol | None) -> bool:
         """If so, NumPy rearranges it for less than a copy into the arena would cost."""
-        return self.is_array(value) and value not in self._inputs and value not in self.views
+        return value in self._arrays and value not in self._inputs and value not in self.views
 
     def is_ready(self, value: Symbol | None) -> bool:
         return self.is_array(value) or value in self.views or value in self.deferred
@@ -155,7 +154,7 @@ class Lowering(LoopPlanner):
         elif value not in self.views:
             view = View.empty(self.shape(value), self._likely_orders.get(value), self.dtype(value))
             self.views[value], buffer = view, view.address.owner
-            if value in self._inputs and usual(buffer.size) >= _WORTH_NO_COPY:
+            if value in self._inputs and _is_large(buffer.size):
                 buffer.is_outside, self.borrowed[value] = True, buffer
             else:
                 self._add(Import(value, view), [buffer])
@@ -348,8 +347,14 @@ class Lowering(LoopPlanner):
         scratch = Buffer(0)
         self._add(InSlices(step, views, scratch), [scratch, *(view.address.owner for view in views.values())])
 
+    def _stored(self, value: Symbol) -> View:
+        """In a buffer, also if it is a part of a constant."""
+        if not isinstance((view := self.view(value)).address.owner, Buffer):
+            self.copy(view, self.output(value, in_place=False))
+        return self.views[value]
+
     def leave_to_reference(self, step: Step) -> None:
-        views = {value: self.view(value) for value in step.reads if not self.is_array(value)}
+        views = {value: self._stored(value) for value in step.reads if not self.is_array(value)}
         self._add(Reference(step, views), (view.address.owner for view in views.values()))
         self._arrays.update(step.outputs)
         orders = (view.order for view in views.values())

@@ -140,6 +140,8 @@ def sizes_of(tensor: Any) -> list[Dim]:
     contents = contents_of(symbol)
     sizes = [] if contents is None else contents.ravel().tolist()
     if contents is None or any(isinstance(size, PrimExpr) and has_holes(size) for size in sizes):
+        if symbol.is_known and current_sizes.get():  # no run would tell more than the names' numbers do
+            raise Undecidable("a size can't be worked out from names")
         current_trace().wanted.append(symbol)
     if contents is None:
         raise Undecidable("the values of an input are needed, and aren't known")

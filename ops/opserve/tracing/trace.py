@@ -18,6 +18,7 @@ from opserve.base.budget import Cache, Cost
 from opserve.base.errors import PluginFailed, TooLarge
 from opserve.base.limits import limits
 from opserve.base.specs import Spec
+from opserve.expr.sizes import is_given
 from opserve.operators.base import Operator
 from opserve.operators.call import Call, Context
 from opserve.operators.kwargs import GraphValued
@@ -101,7 +102,7 @@ class Trace:
         if earlier := self._earlier.get((call, *inputs)):
             return earlier.results
         self.check_length()
-        specs = _inferred(Step(call, inputs, [])) if specs is None else specs
+        specs = _inferred(Step(call, inputs, []), self.on_values is not None) if specs is None else specs
         step = new_step(call, inputs, specs, self._origin, self._stream)
         is_known = step.is_pure and all(symbol.is_known for symbol in step.reads)
         for symbol in step.outputs:
@@ -164,9 +165,9 @@ class Trace:
         return self._constants[digest]
 
 
-def _inferred(step: Step) -> list[Spec]:
-    if step.is_static:
-        found: Iterable[Any] = step.call.expect(step.inputs)
+def _inferred(step: Step, is_run: bool) -> list[Spec]:
+    if all(x.is_given for x in step.reads) and all(map(is_given, step.expressions)):
+        found: Iterable[Any] = step.call.expect(step.inputs, is_run)
     else:
         given = [Symbol(None, None) if x is None else x for x in step.inputs]
         found = zip(*step.call.infer_all([x.shape for x in given], [x.dtype for x in given])[1:], strict=True)

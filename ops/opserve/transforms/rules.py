@@ -55,7 +55,14 @@ def _arguments(step: Step, names: Sequence[str]) -> list[Any]:
 
 
 def _program(rule: _Rule, step: Step, wrt: list[str], given: Sequence[Symbol]) -> Program:
-    key = (current_sizes.get(), rule, step.call, step.input_specs, *step.specs, *wrt)
+    key = (
+        (sizes := current_sizes.get()) and sizes.serial,
+        rule,
+        step.call,
+        step.input_specs,
+        *step.specs,
+        *wrt,
+    )
     return _made.get(key) or _made.put(key, _recorded(rule, step, wrt, given))
 
 

@@ -74,6 +74,9 @@ class Worker:
 
     @contextmanager
     def compiling(self) -> Iterator[None]:
+        if threading.current_thread() is not threading.main_thread():  # no call waits for it
+            yield
+            return
         start = time.monotonic()
         with self.off_the_clock() if self.compiling_seconds < _FREE_COMPILING_SECONDS else nullcontext():
             yield

@@ -143,7 +143,7 @@ def _repeat(task: Staged, count: Staged, launches: tuple[tuple[Staged, ...], ...
 
 
 def repeated(count: Any, firsts: Sequence[Launch], seconds: Sequence[Launch]) -> Launch:
-    """Some launches, `count` times over on one thread. Their arguments move on as from the first to the second."""
+    """Launches, `count` times over on one thread. Their arguments move on as from `firsts` to `seconds`."""
 
     def step(first: Any, second: Any) -> Any:
         return second.byte_offset - first.byte_offset if isinstance(first, Address) else second - first
@@ -156,7 +156,7 @@ def repeated(count: Any, firsts: Sequence[Launch], seconds: Sequence[Launch]) ->
 
 
 def task_count(work: int, threads: int, most: int) -> int:
-    """Several tasks for each thread, so that one which is held up doesn't hold up the rest. None for no work."""
+    """Several for each thread, so that one which is held up doesn't hold up the rest. 0 if `most` is."""
     if threads == 1:
         return smaller(1, most)  # type: ignore[no-any-return]
     wanted = smaller(work // (WORK_FOR_TASK * threads), _TASKS_PER_THREAD) * threads

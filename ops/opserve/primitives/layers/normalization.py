@@ -18,7 +18,7 @@ from opserve.primitives.sums import sum_except
 
 def along(vector: Array, axis: int, rank: int) -> Array:
     """A vector shaped to broadcast along one axis."""
-    return vector.reshape(with_dim((1,) * rank, axis % rank, len(vector)))
+    return vector.reshape(with_dim((1,) * rank, axis % rank, vector.shape[0]))
 
 
 def _mean(array: Array, axes: tuple[int, ...]) -> Array:
@@ -106,12 +106,12 @@ def _(output_grad: Array, data: Array, gamma: Array, *, axis: int, eps: float) -
 
 def _grouped(data: Array, groups: int) -> Array:
     """(batch, groups, the rest)."""
-    return data.reshape(len(data), groups, math.prod(data.shape[1:]) // max(1, groups))
+    return data.reshape(data.shape[0], groups, math.prod(data.shape[1:]) // max(1, groups))
 
 
 def _group_gradients(output_grad: Array, data: Array, gamma: Array, *, eps: float) -> Array:
-    standard = Standardized.of(_grouped(data, len(gamma)), (2,), eps)
-    data_grad, *parameter_grads = standard.gradients(_grouped(output_grad, len(gamma)), gamma, 1)
+    standard = Standardized.of(_grouped(data, gamma.shape[0]), (2,), eps)
+    data_grad, *parameter_grads = standard.gradients(_grouped(output_grad, gamma.shape[0]), gamma, 1)
     return data_grad.reshape(data.shape), *parameter_grads
 
 
@@ -148,7 +148,9 @@ group_norm.register_backward(_group_gradients)
 @builtin("InstanceNorm", keeps_rows=lambda: True)
 def instance_norm(data: Array, gamma: Array, beta: Array, *, eps: float = 1e-3) -> Array:
     """Standardize each channel of each sample, then scale by `gamma` and shift by `beta`."""
-    return Standardized.of(_grouped(data, len(gamma)), (2,), eps).affine(gamma, beta, 1).reshape(data.shape)
+    return (
+        Standardized.of(_grouped(data, gamma.shape[0]), (2,), eps).affine(gamma, beta, 1).reshape(data.shape)
+    )
 
 
 @instance_norm.register_shape

@@ -64,7 +64,7 @@ def _boxed(plan: Lowering, view: View, first: int, *middle: int) -> View:
 
 def gather(plan: Lowering, step: Step) -> bool:
     (data, *indices), output, first = step.reads, step.outputs[0], step.call.kwargs["axis"]
-    if plan.is_from_reference(data) and data not in plan.constants:
+    if plan.is_from_reference(data):
         return False
     if not (places := _checked(plan, step, indices)):
         return False

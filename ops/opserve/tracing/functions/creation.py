@@ -14,7 +14,7 @@ from opserve.tracing.dispatch import Tensor, elementwise, implements
 from opserve.tracing.functions.elements import promoted, result_type
 from opserve.tracing.functions.refusals import unless
 from opserve.tracing.functions.views import as_size, as_sizes, broadcast_arrays, broadcast_to
-from opserve.tracing.stand_in import StandIn, apply, as_stand_in, detached, is_number, is_traced
+from opserve.tracing.stand_in import FUNCTIONS, StandIn, apply, as_stand_in, detached, is_number, is_traced
 
 
 @implements(np.full, view=True)
@@ -175,6 +175,9 @@ class _Namespace:
         return self.full(shape, 1, dtype)
 
     empty = zeros
+
+    def arange(self, *bounds: Any, **options: Any) -> Tensor:
+        return (FUNCTIONS[np.arange] if is_traced(bounds) else np.arange)(*bounds, **options)
 
     def asarray(self, value: Any, dtype: Any = None) -> Tensor:
         if not is_traced(value):
