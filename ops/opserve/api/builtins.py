@@ -3,6 +3,7 @@
 import importlib
 import pkgutil
 
+from opserve.base.system import collector_paused
 from opserve.operators.registry import registry
 
 _FOLDERS = (
@@ -15,9 +16,10 @@ _FOLDERS = (
     "dialects.passes",
 )
 
-for _folder in _FOLDERS:
-    _package = importlib.import_module(f"opserve.{_folder}")
-    for _module in pkgutil.walk_packages(_package.__path__, f"{_package.__name__}."):
-        importlib.import_module(_module.name)
+with collector_paused():
+    for _folder in _FOLDERS:
+        _package = importlib.import_module(f"opserve.{_folder}")
+        for _module in pkgutil.walk_packages(_package.__path__, f"{_package.__name__}."):
+            importlib.import_module(_module.name)
 
 registry.has_all_builtins = True

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeAlias
@@ -14,6 +14,7 @@ from opserve.base.arrays import Array, read_only
 from opserve.base.errors import InvalidGraph
 from opserve.base.files import replacing
 from opserve.base.optional import full_install
+from opserve.base.system import collector_paused
 from opserve.dialects.mxnet.files.checkpoint import find_checkpoint, is_onnx
 from opserve.dialects.mxnet.files.params import FILE_MAGIC, read_params, write_params
 from opserve.dialects.mxnet.files.symbol import read_symbol, write_symbol
@@ -39,12 +40,25 @@ def load(symbol: FilePath, params: FilePath | None = None) -> Graph:
             return load(*find_checkpoint(model))
     if params is None and (not path.exists() or path.is_dir() or path.suffix.lower() == ".params"):
         path, params = find_checkpoint(path)
-    data = path.read_bytes()
+    paths = [path] if params is None else [path, Path(params)]
+    with collector_paused():
+        try:
+            from opserve.api.kept_models import kept, stamp
+        except ImportError:  # the light install has no cache
+            return _read(paths, lambda path: None)
+        if not all(x.is_file() for x in paths):  # a pipe
+            return _read(paths, lambda path: None)
+        return kept(paths, lambda stamps: _read(paths, lambda path: stamps.append(stamp(path))))
+
+
+def _read(paths: list[Path], before_reading: Callable[[Path], None]) -> Graph:
+    """`before_reading` hears of each further file."""
+    data, (path, *params) = paths[0].read_bytes(), paths
     is_mxnets = (
         path.suffix.lower() == ".json" or data.startswith(_PARAMS_START) or _text(data).startswith(b"{")
     )
     # The reader of ONNX is also the one that names other formats.
-    if params is None and (is_onnx(path) or data[:1] == _ONNX_START or not is_mxnets):
+    if not params and (is_onnx(path) or data[:1] == _ONNX_START or not is_mxnets):
         with full_install(f"{path} isn't MXNet's symbol JSON, and reading it as ONNX"):
             from opserve.dialects.onnx.files.parsing import parsed
             from opserve.dialects.onnx.files.reading import graph_of
@@ -52,8 +66,8 @@ def load(symbol: FilePath, params: FilePath | None = None) -> Graph:
 
         message = parsed(data)
         del data  # or the weights would be in memory three times
-        return graph_of(message, beside(path))
-    return read_model(data, None if params is None else Path(params).read_bytes())
+        return graph_of(message, beside(path, before_reading))
+    return read_model(data, params[0].read_bytes() if params else None)
 
 
 def save(

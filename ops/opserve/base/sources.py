@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import sys
 from contextlib import suppress
+from functools import cache, lru_cache
 from pathlib import Path
 
 _ROOT = Path(__file__).parents[1]
@@ -23,12 +25,28 @@ def _stamps() -> dict[str, tuple[int, int, int]]:
 _AT_IMPORT = _stamps()
 
 
+@cache
+def _digest() -> str:
+    digest = hashlib.sha256()
+    for path in map(Path, sorted(_AT_IMPORT)):
+        digest.update(hashlib.sha256(path.read_bytes()).digest())
+    return digest.hexdigest()
+
+
 def source_digest() -> str | None:
     """None once a file has changed, as in an upgrade: this process may then have old modules and new."""
-    digest = hashlib.sha256()
     try:
-        for path in map(Path, sorted(_AT_IMPORT)):
-            digest.update(hashlib.sha256(path.read_bytes()).digest())
+        digest = _digest()
     except OSError:
         return None
-    return digest.hexdigest() if _AT_IMPORT and _stamps() == _AT_IMPORT else None
+    return digest if _AT_IMPORT and _stamps() == _AT_IMPORT else None
+
+
+def imported_digest() -> str | None:
+    return _digest_with(len(sys.modules))
+
+
+@lru_cache(maxsize=1)
+def _digest_with(module_count: int) -> str | None:
+    """What was true of the imported modules stays so until there are more."""
+    return source_digest()

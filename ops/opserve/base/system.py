@@ -1,7 +1,9 @@
 """What this process may use of the machine. Limits come from its control group and those above it."""
 
+import gc
 import os
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from pathlib import Path, PurePosixPath
 
 MOUNT, MEMBERSHIP = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
@@ -74,3 +76,15 @@ def _numbers(file: Path) -> list[int]:
 def _statistics(group: Path) -> dict[str, int]:
     words = _text(group / "memory.stat").split()
     return dict(zip(words[::2], map(int, words[1::2]), strict=True))
+
+
+@contextmanager
+def collector_paused() -> Iterator[None]:
+    """For making very many objects that last, which the garbage collector would go over again and again."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()

@@ -11,7 +11,7 @@ from opserve.base.errors import OpserveError
 from opserve.base.specs import Spec
 from opserve.execution.engine import Engine
 from opserve.execution.interpreter import interpreted
-from opserve.execution.plan_cache import PlanCache
+from opserve.execution.plan_cache import Making, PlanCache
 from opserve.execution.runner import Request, Runner
 from opserve.expr.sizes import filled
 from opserve.operators.base import DTypes, EnvArguments, Shapes
@@ -128,9 +128,8 @@ class Composite(Holder, Expanding):
 
         ranks = [x and (len(x.shape), x.dtype) for x in inputs]
         kind = env.call.key[1:], self.generation and self.generation(), *ranks
-        return self._known_outputs.find(
-            kind, tuple([n for x in inputs if x for n in x.shape]), make, tuple
-        ).specs
+        numbers = tuple([size for x in inputs if x for size in x.shape])
+        return self._known_outputs.find(Making(make, kind, numbers)).specs
 
     def inner_names(self, env: EnvArguments) -> Sequence[str] | None:
         return cast(Env, env).input_names if self.differentiates_expansion else None

@@ -21,7 +21,7 @@ class _Plan(NamedTuple):
 
 
 class Interpreter:
-    takes_names = False
+    takes_names, identity = False, None
 
     def plan(self, program: Program, parameters: Mapping[str, Array]) -> _Plan:
         program.check_memory()

@@ -9,12 +9,13 @@ import itertools
 import sys
 import threading
 from collections import Counter, deque
-from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, Generic, NamedTuple, Protocol, Self, TypeAlias, TypeVar
 
 from opserve.base.budget import Cache, Cost
 from opserve.base.errors import OpserveError, note_fallback
+from opserve.base.system import collector_paused
 from opserve.expr.nodes import Var
 from opserve.expr.sizes import Evaluator, Sizes
 from opserve.operators.shapes import Dim
@@ -49,13 +50,17 @@ class NeedsNumbers(OpserveError):
     """A program that has names has met with what can't be planned for them. All of it must start again."""
 
 
+class Forgotten(OpserveError):
+    """A stage that was read from disk lacks its trace, and no plan that follows it fits."""
+
+
 class General(NamedTuple):
-    """Something made with names."""
+    """Something made, and the sizes that it serves."""
 
     made: Any
     dims: tuple[int | str, ...]  # each size's number or name
-    guards: Evaluator
-    answers: tuple[bool, ...]
+    guards: Evaluator | None = None  # None if it has no names
+    answers: tuple[bool, ...] = ()
 
     def fits(self, numbers: Numbers, inherited: Mapping[str, int]) -> dict[str, int] | None:
         """The names' numbers, if it serves them."""
@@ -64,7 +69,7 @@ class General(NamedTuple):
             if (dim if type(dim) is int else sizes.setdefault(dim, number)) != number:  # type: ignore[arg-type]
                 return None
         try:
-            return sizes if tuple(map(bool, self.guards(sizes))) == self.answers else None
+            return sizes if not self.guards or tuple(map(bool, self.guards(sizes))) == self.answers else None
         except ZeroDivisionError:
             return None
 
@@ -85,34 +90,49 @@ class Family:
         return Cost(1024 + 2 * sum(x.own_bytes for x in costs), [x for cost in costs for x in cost.arrays])
 
 
+class Job(Generic[T]):
+    """What a call needs to have planned. `make` takes its numbers, or names in place of some."""
+
+    def __init__(self, kind: Hashable, numbers: Numbers, inherited: Mapping[str, int] = {}) -> None:
+        """`inherited` has the numbers of any names that the kind comes with."""
+        self.kind, self.numbers, self.inherited = kind, numbers, inherited
+        self.key = (kind, numbers, *inherited.values())
+
+    def make(self, dims: Sequence[Dim]) -> T:
+        raise NotImplementedError
+
+    def expected(self) -> Iterable[int]:
+        """The places of the numbers that are known to vary."""
+        return ()
+
+    def may_tune(self, made: T) -> bool:
+        return False
+
+    def shelf(self) -> Any:
+        """Where such plans are kept on disk, if they are."""
+
+
+class Making(Job[T]):
+    def __init__(self, make: Callable[[Sequence[Dim]], T], *job: Any) -> None:
+        super().__init__(*job)
+        self.make = make  # type: ignore[assignment, method-assign]
+
+
 class PlanCache(Cache[Any], Generic[T]):
-    def __init__(self) -> None:
+    def __init__(self, takes_names: bool = True) -> None:
         super().__init__(lambda value: value.cost(), MAX_PLANS)
+        self.takes_names = takes_names
         self._planning = threading.RLock()  # it may take seconds, and calls whose plans are ready don't wait
         self._tuning: threading.Thread | None = None
 
-    def find(
-        self,
-        kind: Hashable,
-        numbers: Numbers,
-        make: Callable[[Sequence[Dim]], T],
-        expected: Callable[[], Collection[int]] | None = None,
-        inherited: Mapping[str, int] = {},
-        may_tune: Callable[[T], bool] = lambda made: False,
-    ) -> T:
-        """What `make` gives for these sizes. It must take names for them too, unless `expected` is None.
-
-        That tells the places of those that will vary. `inherited` has any names that `kind` comes with.
-        """
-        key = (kind, numbers, *inherited.values())
-        if (made := self.get(key)) is None:
-            family = None if expected is None else self.get((kind,))
-            made = family and self._general(family, key, numbers, inherited)
-            if made is None:
-                with self._planning:
-                    return self._planned(kind, key, numbers, make, expected, inherited)
-            if not inherited and may_tune(made):
-                self._tune(family, key, lambda: make(numbers))  # type: ignore[arg-type]
+    def find(self, job: Job[T]) -> T:
+        if (made := self.get(job.key)) is None:
+            family = self.get((job.kind,))
+            if (made := family and self._general(family, job)) is None:
+                with self._planning, collector_paused():
+                    return self.get(job.key) or self._planned(job)  # by another thread, perhaps
+            if job.may_tune(made):
+                self._tune(family, job)  # type: ignore[arg-type]
         _lookups["hit"] += 1
         return made  # type: ignore[no-any-return]
 
@@ -123,54 +143,55 @@ class PlanCache(Cache[Any], Generic[T]):
         )
         return [made for group in groups for made in group]
 
-    def _general(self, family: Family, key: Hashable, numbers: Numbers, inherited: Mapping[str, int]) -> Any:
-        if (made := family.bound.get(key)) is not None:
+    def _general(self, family: Family, job: Job[T]) -> Any:
+        if (made := family.bound.get(job.key)) is not None:
             return made
         for general in family.general:
-            if (sizes := general.fits(numbers, inherited)) is not None:
+            if (sizes := general.fits(job.numbers, job.inherited)) is not None:
                 if len(family.bound) >= _MOST_BOUND:
                     family.bound = {}
-                return family.bound.setdefault(key, general.made.at(sizes))
+                return family.bound.setdefault(job.key, general.made.at(sizes))
         return None
 
-    def _planned(
-        self,
-        kind: Hashable,
-        key: Hashable,
-        numbers: Numbers,
-        make: Callable[[Sequence[Dim]], T],
-        expected: Callable[[], Collection[int]] | None,
-        inherited: Mapping[str, int],
-    ) -> T:
-        if (made := self.get(key)) is not None:  # by another thread
+    def _planned(self, job: Job[T]) -> T:
+        shelf, numbers = job.shelf(), job.numbers
+        family = self.get((job.kind,)) or self.put((job.kind,), Family(numbers, {*job.expected()}))
+        family.varying |= {at for at, x in enumerate(numbers) if x != family.first[at]}
+        if (made := self._general(family, job)) is not None:
             return made  # type: ignore[no-any-return]
+        kept = [
+            x for x in (shelf.find(numbers) if shelf else ()) if x.fits(numbers, job.inherited) is not None
+        ]
+        _lookups["hit" if kept else "miss"] += 1
+        general = kept[0] if kept else self._made(family, job)
+        if shelf and not kept:
+            shelf.add(general)
+        if general.guards is None:
+            return self.put(job.key, general.made)  # type: ignore[no-any-return]
+        family.general = [general, *family.general[: _MOST_GENERAL - 1]]
+        return self._general(self.put((job.kind,), family), job)  # type: ignore[no-any-return]
+
+    def _made(self, family: Family, job: Job[T]) -> General:
         problem = None
-        if expected is not None:
-            family = self.get((kind,)) or self.put((kind,), Family(numbers, {*expected()}))
-            if (made := self._general(family, key, numbers, inherited)) is not None:
-                return made  # type: ignore[no-any-return]
-            family.varying |= {at for at, x in enumerate(numbers) if x != family.first[at]}
-            try:
-                places = set() if family.needs_numbers else family.varying
-                if general := _with_names(numbers, places, make, inherited):
-                    _lookups["miss"] += 1
-                    family.general = [general, *family.general[: _MOST_GENERAL - 1]]
-                    self.put((kind,), family)  # at its new cost
-                    return self._general(family, key, numbers, inherited)  # type: ignore[no-any-return]
-            except Exception as error:  # the numbers will do, or tell what is wrong
-                if inherited:
-                    raise NeedsNumbers(str(error)) from error
-                problem = f"{type(error).__name__}: {error}"
-        _lookups["miss"] += 1
+        try:
+            places = family.varying if self.takes_names and not family.needs_numbers else set()
+            if general := _with_names(job.numbers, places, job.make, job.inherited):
+                return general
+        except Forgotten:
+            raise
+        except Exception as error:  # the numbers will do, or tell what is wrong
+            if job.inherited:
+                raise NeedsNumbers(str(error)) from error
+            problem = f"{type(error).__name__}: {error}"
         with Sizes({}):
-            made = self.put(key, make(numbers))
+            general = General(job.make(job.numbers), job.numbers)
         if problem:
             family.needs_numbers = True
             note_fallback("it is planned again for each size", problem)
-        return made  # type: ignore[no-any-return]
+        return general
 
-    def _tune(self, family: Family, key: Hashable, make: Callable[[], T]) -> None:
-        family.recent.append(key)
+    def _tune(self, family: Family, job: Job[T]) -> None:
+        family.recent.append(key := job.key)
         if family.recent.count(key) < _OFTEN or (self._tuning and self._tuning.is_alive()):
             return
 
@@ -178,7 +199,9 @@ class PlanCache(Cache[Any], Generic[T]):
             interval = sys.getswitchinterval()
             sys.setswitchinterval(min(interval, _SWITCH_INTERVAL))
             try:
-                self.put(key, make())
+                made = self.put(key, job.make(job.numbers))
+                if shelf := job.shelf():
+                    shelf.add(General(made, job.numbers))
             except OpserveError as error:
                 note_fallback("a size that keeps coming has no plan of its own", str(error))
             finally:

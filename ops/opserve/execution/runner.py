@@ -3,22 +3,22 @@
 from collections.abc import Callable, Collection, Hashable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, partial
-from itertools import islice, repeat, zip_longest
+from itertools import repeat
 from typing import Any, NamedTuple, Protocol, TypeAlias, TypeVar, runtime_checkable
-
-import numpy as np
 
 from opserve.base.arrays import Array, DType, shown
 from opserve.base.bare import Bare, settle_named
 from opserve.base.budget import Cache, Cost
 from opserve.base.errors import InvalidInput, OpserveError, PluginFailed, note_fallback
 from opserve.base.specs import Spec, differ
-from opserve.execution.plan_cache import MAX_PLANS, NeedsNumbers, PlanCache
+from opserve.execution.plan_cache import MAX_PLANS, Forgotten, Making, NeedsNumbers, PlanCache
+from opserve.execution.shelf import Shelf
+from opserve.execution.stage_jobs import FirstStage, NextStage
 from opserve.execution.stages import CallStage, Stage
 from opserve.expr.nodes import current_sizes
-from opserve.expr.sizes import filled, has_names, is_given
+from opserve.expr.sizes import filled
 from opserve.operators.call import Call
-from opserve.operators.purposes import is_second_try, meant_to
+from opserve.operators.purposes import is_second_try
 from opserve.operators.resources import choose_seed
 from opserve.operators.shapes import Dim
 from opserve.program.form import Program, Symbol
@@ -29,7 +29,6 @@ from opserve.transforms.quantizing import straight_through
 from opserve.wire.calling import Outcome
 
 _BYTES_PER_STEP = 2048
-_MOST_SIZES = 16  # in one tensor
 
 T = TypeVar("T")
 Vet: TypeAlias = Callable[[Sequence[Any]], None]  # may refuse results by their specs, before any is computed
@@ -41,6 +40,7 @@ class Backend(Protocol):
     """One graph's place on a device. Arrays go in and come out on the host."""
 
     takes_names: bool  # whether it plans for named sizes
+    identity: str | None  # all that its plans depend on, if they can be kept on disk
 
     def plan(self, program: Program, parameters: Mapping[str, Array]) -> Any:
         """Something with the `program`, and the `arrays` that it has made and holds. With names, it runs
@@ -113,24 +113,31 @@ def accept(results: Sequence[Any]) -> None:
     pass
 
 
-def _holds_sizes(array: Array) -> bool:
-    return array.dtype.kind in "iu" and array.size <= _MOST_SIZES
-
-
 class Runner:
     """A subclass makes the first stage. Safe to call from several threads."""
 
     variables: Mapping[str, DType | None] = {}  # each with the dtype that it is meant to have
-    _varying_axes: Collection[tuple[str, int]] = ()  # of the inputs, as they are declared
+    varying_axes: Collection[tuple[str, int]] = ()  # of the inputs, as they are declared
+    _identity: str | None = None  # in any process, if its plans are worth keeping
     _watched: Sequence[Any] = ()  # the operators that have a `generation`
 
     def __init__(self, backend: Backend, parameters: Mapping[str, Array]) -> None:
-        self._backend, self.parameters, self.plans = backend, parameters, PlanCache[Planned]()
-        self._takes_names = backend.takes_names
+        self._backend, self.parameters, self.plans = (
+            backend,
+            parameters,
+            PlanCache[Planned](backend.takes_names),
+        )
+        self._reads_shelves = True
 
-    def _first_stage(self, inputs: Mapping[str, Any], request: Request) -> Stage:
+    def first_stage(self, inputs: Mapping[str, Any], request: Request) -> Stage:
         """From the inputs' specs."""
         raise NotImplementedError
+
+    def shelf(self, after: str | None, request: Request, kind: Any) -> Shelf | None:
+        """For the first stage, or for those after another."""
+        if request.wrt is not None or not self._backend.identity or not (identity := after or self._identity):
+            return None
+        return Shelf((identity, self._backend.identity, request, kind), self._reads_shelves)
 
     def settled(self, inputs: Mapping[str, Any]) -> Mapping[str, Array]:
         """The inputs, with a dtype for any bare numbers."""
@@ -158,12 +165,15 @@ class Runner:
         Where a compiled step fails, Python may have a result, such as a long integer. If not, its error has
         the user's line, and the values in its message.
         """
-        if isinstance(error, NeedsNumbers) and self._takes_names:
-            self._takes_names, self.plans = False, PlanCache()
+        if isinstance(error, Forgotten):
+            self._reads_shelves, self.plans = False, PlanCache(self.plans.takes_names)
+            return action(*arguments)
+        if isinstance(error, NeedsNumbers):
+            earlier, self.plans, self._reads_shelves = self.plans, PlanCache(takes_names=False), False
             try:
                 result = action(*arguments)
             except OpserveError:
-                self._takes_names = True  # the names weren't at fault
+                self.plans = earlier  # the names weren't at fault
                 raise
             note_fallback("it is planned again for each size", str(error))
             return result
@@ -181,29 +191,10 @@ class Runner:
         """The first stage. Nothing runs."""
         if self._watched:
             request = request._replace(generations=tuple([x.generation() for x in self._watched]))
-        names = sorted(inputs)
-        kind = (request, *[(name, inputs[name].ndim, inputs[name].dtype) for name in names])
-        numbers = tuple([size for name in names for size in inputs[name].shape])
-
-        def make(dims: Sequence[Dim]) -> Planned:
-            sizes = iter(dims)
-            specs = {name: Spec(tuple(islice(sizes, rank)), dtype) for name, rank, dtype in kind[1:]}
-            with meant_to("derive" if request.wrt else "run"):
-                return self._forward(self._first_stage(specs, request), specs, request, vet)
-
-        def expected() -> list[int]:
-            """A derivative waits to see its sizes change, since it earns no plan of its own later."""
-            axes = [(name, axis) for name, rank, _ in kind[1:] for axis in range(rank)]
-            return [at for at, x in enumerate(axes) if x in self._varying_axes and request.wrt is None]
-
-        def may_tune(planned: Planned) -> bool:
-            return planned.stage.is_last and request.wrt is None and not is_second_try.get()
-
-        planned = self.plans.find(kind, numbers, make, expected if self._takes_names else None, {}, may_tune)
-        return self._vetted(planned, vet)
+        return self._vetted(self.plans.find(FirstStage(self, inputs, request, vet)), vet)
 
     def _vetted(self, planned: Planned, vet: Vet) -> Planned:
-        if planned.sizes and planned.plan and planned.stage.is_last and vet is not accept:
+        if vet is not accept and planned.plan and planned.stage.is_last:
             vet([*map(planned.sized, planned.stage.whole.results)])
         return planned
 
@@ -224,44 +215,11 @@ class Runner:
                 return Reached(planned, tensors, used)
             results = self._backend.run(planned.plan, planned.given(tensors), used, profile)
             tensors = {**tensors, **dict(zip(stage.handed_on, results, strict=True))}
-            planned = self._vetted(self._next_stage(planned, results, inputs, request, vet), vet)
+            planned = self._vetted(
+                self.plans.find(NextStage(self, planned, results, inputs, request, vet)), vet
+            )
 
-    def _next_stage(self, before: Planned, results: list[Array], *rest: Any) -> Planned:
-        """Its new sizes are those that only the results tell, and the integers in those that are wanted."""
-        stage, kind, numbers = before.stage, list[Hashable](), list[int]()
-        for symbol, result, is_wanted in zip(stage.handed_on.values(), results, stage.wanted, strict=True):
-            if is_wanted and _holds_sizes(result):
-                kind.append((result.shape, result.dtype))
-                numbers += result.ravel().tolist()
-            elif is_wanted:
-                kind.append((result.shape, result.dtype, result.tobytes()))
-            elif not symbol.is_sized:
-                kind.append((result.ndim, result.dtype))
-                numbers += result.shape
-
-        def make(dims: Sequence[Dim]) -> Planned:
-            sizes, symbols = iter(dims), []
-            for symbol, result, is_wanted in zip(
-                stage.handed_on.values(), results, stage.wanted, strict=True
-            ):
-                if is_wanted:
-                    items = [*islice(sizes, result.size if _holds_sizes(result) else 0)]
-                    contents = (
-                        np.array(items, object).reshape(result.shape) if has_names(tuple(items)) else result
-                    )
-                    symbols.append(Symbol(result.shape, result.dtype, None, contents.copy()))
-                elif symbol.is_sized:
-                    symbols.append(symbol)
-                else:
-                    told = zip_longest(islice(sizes, result.ndim), symbol.shape or ())
-                    symbols.append(Symbol(tuple(x if is_given(x) else new for new, x in told), result.dtype))
-            with meant_to("derive" if rest[1].wrt else "run"):
-                return self._forward(stage.after(symbols), *rest)
-
-        expected = (lambda: range(len(numbers))) if self._takes_names else None
-        return self.plans.find((stage, *kind), tuple(numbers), make, expected, before.sizes)
-
-    def _forward(self, stage: Stage, inputs: Mapping[str, Any], request: Request, vet: Vet) -> Planned:
+    def planned_for(self, stage: Stage, inputs: Mapping[str, Any], request: Request, vet: Vet) -> Planned:
         if stage.is_last and request.wrt is not None:
             return Planned(stage, None, stage.whole.is_random, [])
         if stage.is_last and not current_sizes.get():
@@ -297,9 +255,7 @@ class Runner:
             return self._planned(stage, program, tensors)
 
         kind = (stage, with_counts(repeat(0)) if counts else chain)
-        planned = self.plans.find(
-            kind, counts, make, tuple if self._takes_names else None, reached.planned.sizes
-        )
+        planned = self.plans.find(Making(make, kind, counts, reached.planned.sizes))
         for name, x in more.items():  # kernels trust these
             symbol = planned.plan.program.inputs.get(name)
             if symbol and (wanted := planned.sized(symbol)).spec != (x.shape, x.dtype):
@@ -329,9 +285,7 @@ class Runner:
             program = paused(both, program.results, {x: rest.inputs[x] for x in seeds if x is not None})
             return self._planned(stage, program.given(stage.carried), tensors)
 
-        find = partial(
-            self.plans.find, (stage, wrt), (), make, tuple if self._takes_names else None, last.sizes
-        )
+        find = partial(self.plans.find, Making(make, (stage, wrt), (), last.sizes))
         if (planned := self._unless_refused((stage, wrt), find)) is None:
             return None
         live = {name: x.copy() for name, x in planned.live.items()}  # backward must see what forward saw
@@ -385,5 +339,5 @@ class CallRunner(Runner):
         self.call, self._expands = call, expands
         self._watched = [call.own] if call.own.generation else []
 
-    def _first_stage(self, inputs: Mapping[str, Any], request: Request) -> Stage:
+    def first_stage(self, inputs: Mapping[str, Any], request: Request) -> Stage:
         return CallStage(self.call, inputs, self._expands, request.wrt is not None)

@@ -44,6 +44,7 @@ class Stage:
         self.carried: dict[str, Symbol] = {}  # results of earlier stages
         self.handed_on: dict[str, Symbol] = {}
         self.is_last = False
+        self.identity: str | None = None  # on disk, where the plans that follow it are kept under this
 
     @property
     def subject(self) -> str:
@@ -106,6 +107,7 @@ class Stage:
             return replace(step, inputs=inputs, outputs=outputs)  # type: ignore[arg-type]
 
         stage, whole = copy.copy(self), self._whole
+        stage.identity = None
         stage._whole = Program(known(whole.inputs), [*map(sized, whole.steps)], [], known(whole.states))
         stage._values, stage.carried = known(self._values), known(self.carried | self.handed_on)
         stage._varying, stage._wanted = {*self._varying, *learned.values()}, set()

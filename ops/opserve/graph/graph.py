@@ -179,6 +179,28 @@ class Graph(Facade, GraphValued):
         twin.has_numpy_shapes = self.has_numpy_shapes
         return twin
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Its nodes are a flat table, since chains may be very long."""
+        places, rows = dict[Value, int](), []
+        for node in self.nodes:
+            rows.append((node.state(), [*map(places.__getitem__, node.inputs)]))
+            for value in node.outputs:
+                places[value] = len(places)
+        kept = {name: getattr(self, name) for name in ("args", "aux", "metadata", "has_numpy_shapes")}
+        return kept | {
+            "nodes": rows,
+            "outputs": [*map(places.__getitem__, self.outputs)],
+            "names": sorted(self._names),
+        }
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        Graph.__init__(self)
+        values: list[Value] = []
+        for node, inputs in state.pop("nodes"):
+            values += Node.restored(node, [*map(values.__getitem__, inputs)]).outputs
+        self.outputs, self._names = [*map(values.__getitem__, state.pop("outputs"))], set(state.pop("names"))
+        vars(self).update(state)
+
     def output_places(self) -> dict[Value, list[int]]:
         """Where each output is in `outputs`. Anyone may edit that list, but comparing beats searching it."""
         if self._indexed_outputs != self.outputs:

@@ -193,6 +193,21 @@ class Node(Facade):
             value.shape, value.dtype = source.shape, source.dtype
         return twin
 
+    def state(self) -> tuple[Any, ...]:
+        specs = [(x.shape, x.dtype) for x in self.outputs]
+        return self.name, self.op, self.kwargs, self.attrs, self.missing_op, self.stated, specs
+
+    @classmethod
+    def restored(cls, state: tuple[Any, ...], inputs: Sequence[Value]) -> Node:
+        """It is bound to its operator only when that is needed."""
+        node = object.__new__(cls)
+        node.name, node.op, node.kwargs, node.attrs, node.missing_op, node.stated, specs = state
+        node._inputs, node._bound = (), (None, {})
+        node.inputs, node.outputs = inputs, [Value(node, index) for index in range(len(specs))]
+        for value, spec in zip(node.outputs, specs, strict=True):
+            value.shape, value.dtype = spec
+        return node
+
     def timing(self, kind: str, seconds: float) -> dict[str, Any]:
         """One row of a profile."""
         return {"node": self.name, "op": self.shown_op, "kind": kind, "seconds": seconds}

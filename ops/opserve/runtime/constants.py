@@ -11,6 +11,7 @@ from weakref import WeakValueDictionary, finalize
 import numpy as np
 
 from opserve.base.arrays import Array, Namespace, placeholder
+from opserve.base.keeping import LARGE, in_shared_files
 from opserve.base.specs import byte_count
 from opserve.operators.call import Context
 from opserve.program.folding import folded
@@ -45,6 +46,7 @@ class Shared:
 
     def __init__(self, device: Hashable) -> None:
         self._stores = {True: _Store(), False: _by_device[device]}
+        self._is_on_host = device == "cpu"
         self._weights: dict[str, int] = {}
         self._allowance, self._spent = 0, [0]
 
@@ -56,6 +58,8 @@ class Shared:
         return self._stores[is_the_models].get(key)
 
     def add(self, key: Hashable, is_the_models: bool, content: Any) -> Held:
+        if is_the_models and self._is_on_host and any(x.nbytes >= LARGE for x in _arrays_in(content)):
+            content = in_shared_files(content)
         held = Held(content, [*_arrays_in(content)])
         size = sum(array.nbytes for array in held.charged)
         if is_the_models and self._spent[0] + size <= self._allowance:

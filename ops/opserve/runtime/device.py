@@ -10,11 +10,13 @@ from typing import Any, Protocol
 import numpy as np
 
 from opserve.base.arrays import Array
+from opserve.base.disk_cache import release
 from opserve.base.errors import InvalidInput, excerpt
 from opserve.base.system import available_cores
 from opserve.execution.engine import Engine
 from opserve.execution.runner import Backend, Resume
 from opserve.expr.nodes import current_sizes
+from opserve.kernels.cpu.compiler import TOOLCHAIN
 from opserve.kernels.cpu.elementwise import apply_formula
 from opserve.kernels.cpu.launch import Batch
 from opserve.kernels.cpu.views import View, aligned_empty
@@ -51,13 +53,16 @@ class Cpu:
     _idle: list[Arena] = []  # noqa: RUF012
 
     def __init__(self, threads: int) -> None:
-        self._threads = threads
+        self._threads, self.identity = threads, f"{TOOLCHAIN} {threads}"
         self._shared, self.engine = Shared("cpu"), Engine(partial(Cpu, threads))
 
     def plan(self, program: Program, parameters: Mapping[str, Array]) -> Plan:
         program = widened(program)
         with sizes.by_spelling() if (sizes := current_sizes.get()) else nullcontext():
-            return Plan(program, Constants(program, parameters, self._shared), self._threads)
+            plan = Plan(program, constants := Constants(program, parameters, self._shared), self._threads)
+        for array in constants.values():  # most have been packed, and aren't read again
+            release(array)
+        return plan
 
     def run(
         self,

@@ -88,6 +88,15 @@ class Plan:
         limits.check_memory(max(plan._numbers[1]))
         return plan
 
+    def __getstate__(self) -> dict[str, Any]:
+        """Only what runs. Its batches hold their weights."""
+        return vars(self) | {"program": Program({}, [], []), "_held": [], "arrays": []}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        if self._numbers:
+            limits.check_memory(max(self._numbers[1]))
+
     @property
     def arena_size(self) -> int:
         return self._numbers[0]  # type: ignore[no-any-return]

@@ -1,22 +1,18 @@
 """From a staged function to machine code, which is cached in memory and on disk."""
 
-import hashlib
-import os
-import sys
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
+from contextlib import AbstractContextManager, nullcontext
 from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
 import llvmlite
 import llvmlite.binding as llvm
-import platformdirs
 from llvmlite import ir
 
-from opserve.base.files import replacing
-from opserve.base.sources import source_digest
+from opserve.base import disk_cache
+from opserve.base.sources import imported_digest
 from opserve.kernels.cpu.staging import I64, VOID, building
 from opserve.kernels.cpu.target import TARGET
 
@@ -29,6 +25,8 @@ while_compiling: Callable[[], AbstractContextManager[Any]] = nullcontext
 # Kernels are unrolled and vectorized as written.
 _LEVEL, _TURNED_OFF = 2, ("loop_unrolling", "loop_interleaving", "loop_vectorization", "slp_vectorization")
 
+TOOLCHAIN = f"{llvmlite.__version__} {llvm.get_process_triple()} {TARGET} {_LEVEL} {_TURNED_OFF}"
+
 _lock = threading.RLock()
 
 
@@ -38,32 +36,40 @@ class Code:
     def __init__(self, key: str, build: Callable[[ir.Value, ir.Value], None]) -> None:
         """`key` must determine what `build` emits."""
         with _lock:
-            machine_code = _machine_code(key, build)
-            self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
-            self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
-            self._engine.finalize_object()
-            self.address: int = self._engine.get_function_address("kernel")
+            self._load(_machine_code(key, build))
+
+    def _load(self, machine_code: bytes) -> None:
+        self._machine_code = machine_code
+        self._engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), _machine())
+        self._engine.add_object_file(llvm.ObjectFileRef.from_data(machine_code))
+        self._engine.finalize_object()
+        self.address: int = self._engine.get_function_address("kernel")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _loaded, (self._machine_code,)
+
+
+@lru_cache(maxsize=512)
+def _loaded(machine_code: bytes) -> Code:
+    code = object.__new__(Code)
+    with _lock:
+        code._load(machine_code)
+    return code
 
 
 def _machine_code(key: str, build: Callable[[ir.Value, ir.Value], None]) -> bytes:
     """Found by its key and opserve's source; or else by its instructions, which take time to emit."""
-    source = _imported_source(len(sys.modules))
+    source = imported_digest()
     by_key = _cache_path("kernels", f"{source} {key}")
-    if source and (machine_code := _read(by_key)):
+    if source and (machine_code := disk_cache.read(by_key)):
         return machine_code
     with while_compiling():
         instructions = _emit(build)
-        if not (machine_code := _read(by_instructions := _cache_path("objects", instructions))):
-            _write(by_instructions, machine_code := _compile(instructions))
-    if source and source == _imported_source(len(sys.modules)):
-        _write(by_key, machine_code)
+        if not (machine_code := disk_cache.read(by_instructions := _cache_path("objects", instructions))):
+            disk_cache.write(by_instructions, machine_code := _compile(instructions))
+    if source and source == imported_digest():
+        disk_cache.write(by_key, machine_code)
     return machine_code
-
-
-@lru_cache(maxsize=1)
-def _imported_source(module_count: int) -> str | None:
-    """What was true of the imported modules stays so until there are more."""
-    return source_digest()
 
 
 def _machine() -> llvm.TargetMachine:
@@ -103,21 +109,4 @@ def _compile(instructions: str) -> bytes:
 
 
 def _cache_path(kind: str, key: str) -> Path:
-    toolchain = f"{llvmlite.__version__} {llvm.get_process_triple()} {TARGET} {_LEVEL} {_TURNED_OFF}"
-    folder = Path(os.environ.get("OPSERVE_CACHE_DIR") or platformdirs.user_cache_dir("opserve"))
-    return folder / kind / hashlib.sha256(f"{toolchain} {key}".encode()).hexdigest()
-
-
-def _read(path: Path) -> bytes | None:
-    with suppress(OSError):
-        stored = path.read_bytes()
-        if stored[:32] == hashlib.sha256(stored[32:]).digest():
-            return stored[32:]
-    return None
-
-
-def _write(path: Path, machine_code: bytes) -> None:
-    with suppress(OSError):  # on a read-only disk, each process compiles for itself
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with replacing(path, durable=False) as (draft,):  # the checksum shows what a power cut has damaged
-            draft.write_bytes(hashlib.sha256(machine_code).digest() + machine_code)
+    return disk_cache.folder() / kind / disk_cache.digest(f"{TOOLCHAIN} {key}")

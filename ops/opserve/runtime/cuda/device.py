@@ -61,7 +61,7 @@ class GpuPlan:
 
 
 class Gpu:
-    takes_names = False  # a captured run has its sizes
+    takes_names, identity = False, None  # a captured run has its sizes
     _lock = threading.RLock()  # there is one stream, and a captured plan has one set of buffers
     _captured: list["weakref.ref[GpuPlan]"] = []  # noqa: RUF012  (oldest first)
 

@@ -38,7 +38,7 @@ def from_text(kind: Any, text: str) -> Any:
         raise InvalidGraph(f"what the graph keeps of its ONNX file is damaged: {excerpt(text)}") from None
 
 
-def beside(model: Path) -> ExternalData:
+def beside(model: Path, before_reading: Callable[[Path], None] = lambda path: None) -> ExternalData:
     """Files inside the model's own folder. If the model is a link, as in a cache, so may its data be."""
     folders = model.parent.resolve(), model.resolve().parent
 
@@ -50,6 +50,7 @@ def beside(model: Path) -> ExternalData:
             raise InvalidGraph(f"the external data {excerpt(location)} is a link out of the model's folder")
         if not path.is_file():
             raise InvalidGraph(f"the model's external data {excerpt(location)} isn't in {model.parent}")
+        before_reading(model.parent / location)
         return np.fromfile(path, "uint8")
 
     return read
