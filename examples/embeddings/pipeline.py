@@ -14,7 +14,7 @@ MODEL = "Xenova/all-MiniLM-L6-v2"
 
 tokenizer = Tokenizer.from_file(hf_hub_download(MODEL, "tokenizer.json"))
 tokenizer.enable_truncation(256)
-tokenizer.enable_padding(pad_to_multiple_of=16)  # each new length is planned once, so keep them few
+tokenizer.enable_padding()
 
 
 @opserve.op(outputs=("ids", "mask", "types"), shape="(n)->(n,?),(n,?),(n,?)", dtypes="int64")

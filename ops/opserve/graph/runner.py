@@ -1,6 +1,6 @@
 """Running a graph."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -23,7 +23,7 @@ _MANY_NODES, _MANY_BYTES = 200, 1 << 20
 
 class GraphRunner(Runner):
     def __init__(
-        self, graph: Graph, backend: Backend, is_inner: bool = False, digest: str | None = None
+        self, graph: Graph, backend: Backend, is_inner: bool = False, digest: Callable[[], str] | None = None
     ) -> None:
         """An inner graph is an operator's, and may give it sequences and optionals."""
         with collector_paused():
@@ -41,7 +41,7 @@ class GraphRunner(Runner):
     def _identity(self) -> str | None:  # type: ignore[override]
         if not self.is_slow_to_plan or any(node.op == "Custom" or node.missing_op for node in self._nodes):
             return None  # a plugin may be another in the next process
-        return self._digest or content_digest(self.graph)
+        return self._digest() if self._digest else content_digest(self.graph)
 
     @cached_property
     def variables(self) -> dict[str, DType | None]:  # type: ignore[override]

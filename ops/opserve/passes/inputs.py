@@ -18,6 +18,7 @@ from opserve.passes.known import enforced_specs
 from opserve.passes.uses import Use, uses
 
 _SIZES_TO_TRY = (8, 32, 64, 224, 2)  # not every limit on a size is known as a constraint
+_LARGE = 160  # where five halvings leave more than 1
 _PHRASES = ("one two", "Three", "4 FIVE six, seven.", " na\u00efve  caf\u00e9 ", "a", "the quick brown fox")
 _WIDEST_COUNT = 100  # an integer of unknown use may be a size, or a number of steps
 
@@ -70,8 +71,8 @@ class SizeChooser:
             for name, shape in self._shapes.items()
         }
 
-    def first(self, rows: int | None = None) -> Layout:
-        for usual in _SIZES_TO_TRY:
+    def first(self, rows: int | None = None, is_large: bool = False) -> Layout:
+        for usual in (_LARGE, *_SIZES_TO_TRY)[not is_large :]:
             sizes = suitable_sizes(self._shapes.values(), self._constraints, usual)
             try:
                 return self._layout(self._shapes, sizes, rows)

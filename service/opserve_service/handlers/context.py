@@ -2,6 +2,7 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -29,7 +30,7 @@ from opserve_service.store.graphs import Record
 if TYPE_CHECKING:
     from opserve.runtime.device import Device
 
-_CALLS_KEPT, _GRAPHS_KEPT = 256, 16
+_CALLS_KEPT, GRAPHS_KEPT = 256, 16
 _LEAST_PATIENCE = 5  # seconds of waiting for the store's lock, however short --timeout is
 _JSON_GROWTH = 4  # roughly, how many times larger numbers are as text
 
@@ -68,6 +69,7 @@ class Context:
         self.catalog = Catalog()
         self.usage: dict[Model, Usage] = {}  # in the HTTP process
         self.set_timeout: Callable[[float], None] = lambda seconds: None  # a worker's, for the current call
+        self.off_the_clock: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.always_fits = settings.max_call_bytes // _JSON_GROWTH  # bytes of results, in either media type
         self.may_shift = False  # whether the current job's body may be changed in place
         self.ran_out_of_memory = False
@@ -112,7 +114,7 @@ class Context:
             self.forget_stale_graphs(name)
             record, graph = self.store.graphs.load(name)
             self._graphs[name] = Loaded(
-                record, graph, GraphRunner(graph, self._open_device()), _operators(record)
+                record, graph, self.runner(graph, lambda: record.digest), _operators(record)
             )
             while len(self._graphs) > 1 and self._holds_too_many_graphs():
                 self._graphs.popitem(last=False)
@@ -121,9 +123,12 @@ class Context:
             self.set_timeout(self.settings.timeout + more)
         return self._graphs[name]
 
+    def runner(self, graph: Graph, digest: Callable[[], str]) -> GraphRunner:
+        return GraphRunner(graph, self._open_device(), digest=digest)
+
     def _holds_too_many_graphs(self) -> bool:
         weights = [array for loaded in self._graphs.values() for array in loaded.graph.parameters().values()]
-        return len(self._graphs) > _GRAPHS_KEPT or byte_count(weights) > limits.memory
+        return len(self._graphs) > GRAPHS_KEPT or byte_count(weights) > limits.memory
 
     def forget_stale_graphs(self, *also: str) -> None:
         for name, loaded in list(self._graphs.items()):

@@ -26,7 +26,7 @@ TOLERANCE = 1e-3  # of an output's largest value
 _OWN_ROWS = (1, 1, 2)  # of the calls that are made up where there are no samples
 _MOST_JOINED = 8
 _TIMEOUTS_ALLOWED = 16  # a check is about so many runs
-_MAY_HANG_OR_CRASH = ("Custom", "onnx::Loop", "_while_loop")
+MAY_HANG_OR_CRASH = ("Custom", "onnx::Loop", "_while_loop")
 
 _looked_at: set[Record] = set()
 
@@ -151,7 +151,7 @@ def check_late(context: Context, name: str, loaded: Loaded) -> None:
 
 
 def _survives_any_input(graph: Graph) -> bool:
-    return not any(node.op in _MAY_HANG_OR_CRASH for node in with_inner(graph.nodes))
+    return not any(node.op in MAY_HANG_OR_CRASH for node in with_inner(graph.nodes))
 
 
 def log_unbatched(name: str, error: RowsMix) -> None:

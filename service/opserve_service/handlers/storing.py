@@ -1,6 +1,7 @@
 """Storing a new version under a name: the batching that it gets, and the check of that."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from opserve.base.arrays import Array
@@ -11,6 +12,7 @@ from opserve.graph.interface import input_dtypes
 from opserve_service.handlers.context import Context
 from opserve_service.handlers.independence import RowsMix, Undecided, check_graph, log_unchecked
 from opserve_service.handlers.jobs import Job
+from opserve_service.handlers.readiness import prepare
 from opserve_service.store.graphs import BATCHING, Conditions, Record
 
 _TURN_OFF = "batch_size=1 to turn batching off"
@@ -69,6 +71,10 @@ def store_version(
                 f"or batch_size={size} to promise that its rows are independent"
             ) from None
         log_unchecked(name, error)
+    runner = context.runner(graph, partial(context.store.graphs.digest_of, graph))
+    prepare(context, runner, samples)
     record = context.store.graphs.put(name, graph, conditions(job), batch_checked=checked, **settings)
     context.forget_stale_graphs()
+    if runner.is_slow_to_plan and not record.missing_ops:
+        prepare(context, context.graph(name).runner, samples)  # this one's weights outlive the request
     return record

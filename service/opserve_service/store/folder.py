@@ -45,6 +45,13 @@ def _take(lock: IO[bytes]) -> bool:
     return True
 
 
+def checksum_of(pieces: Iterable[Any]) -> str:
+    digest = hashlib.sha256()
+    for piece in pieces:
+        digest.update(piece)
+    return digest.hexdigest()
+
+
 def check_name(name: str) -> None:
     if not NAME.fullmatch(name):
         raise InvalidInput(
@@ -148,6 +155,8 @@ class Folder:
             data = b"" if empty else mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
             if _sha256(data) != digest:
                 raise OSError(0, f"the checksum of blob {digest[:12]} doesn't match")
+        if data:
+            data.madvise(mmap.MADV_DONTNEED)  # most of it is never read again, once it has been packed
         return data
 
     def keep_blobs(self, digests: set[str]) -> None:

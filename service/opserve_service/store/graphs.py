@@ -1,6 +1,6 @@
 """Stored graphs: a record per name, which points to a manifest and to the weights."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -18,7 +18,7 @@ from opserve.graph.nodes import with_inner
 from opserve.operators.registry import registry
 from opserve.wire.messages import GraphEntry
 from opserve.wire.tensors import dtype_name, to_bytes
-from opserve_service.store.folder import Folder, check_name
+from opserve_service.store.folder import Folder, check_name, checksum_of
 
 _KIND = "graphs"
 _ALIGNMENT = 64
@@ -167,7 +167,9 @@ class Graphs:
     ) -> Record:
         kept = {key: getattr(old, key) for key in _KEPT} if old else {}
         try:
-            record = msgspec.structs.replace(self._write(graph, symbol), **(kept | settings))
+            record = msgspec.structs.replace(
+                self._write(graph, symbol, self._folder.write_blob), **(kept | settings)
+            )
             self._folder.write(_KIND, name, record)
         finally:
             self._reclaim()
@@ -193,7 +195,11 @@ class Graphs:
                 raise NotFound(unknown_name("graph", name, self._folder.names(_KIND)))
             self._reclaim()
 
-    def _write(self, graph: Graph, symbol: dict[str, Any]) -> Record:
+    def digest_of(self, graph: Graph) -> str:
+        """The one that it will have when it is stored."""
+        return self._write(graph, write_symbol(graph), checksum_of).digest
+
+    def _write(self, graph: Graph, symbol: dict[str, Any], write_blob: Callable[[Any], str]) -> Record:
         args: list[_Placed] = []
         aux: list[_Placed] = []
 
@@ -208,14 +214,14 @@ class Graphs:
                     yield from (content, bytes(padding))
                     offset += len(content) + padding
 
-        weights = self._folder.write_blob(laid_out())
+        weights = write_blob(laid_out())
         manifest = msgspec.json.encode(_Manifest(symbol, weights, args, aux), order="deterministic")
         custom = {
             node.missing_op or node.kwargs["op_type"]
             for node in with_inner(graph.nodes)
             if node.missing_op or node.op == "Custom"
         }
-        return Record(self._folder.write_blob([manifest]), weights, tuple(sorted(custom)))
+        return Record(write_blob([manifest]), weights, tuple(sorted(custom)))
 
     def _reclaim(self) -> None:
         records = [self.intact(name) for name in self._folder.names(_KIND)]

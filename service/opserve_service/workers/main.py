@@ -26,6 +26,7 @@ from opserve_service.handlers.catalog import Catalog
 from opserve_service.handlers.context import Context
 from opserve_service.handlers.execute import execute
 from opserve_service.handlers.jobs import Job
+from opserve_service.handlers.readiness import prepare_stored
 from opserve_service.log import log, start_logging
 from opserve_service.settings import Settings
 from opserve_service.store import folder
@@ -96,6 +97,8 @@ class Worker:
             log("plugin loaded", source=source, defines=names)
         if settings.warm:
             warm_up(device)
+        prepare_stored(context)
+        context.off_the_clock = self.off_the_clock
         compiler.while_compiling, folder.while_on_disk = self.compiling, self.off_the_clock
         context.set_timeout = lambda seconds: self.send(frames.OwnTimeout(seconds))
         return context

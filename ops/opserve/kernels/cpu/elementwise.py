@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from functools import partial, reduce
+from functools import partial
 from itertools import repeat
 from typing import Any, NamedTuple
 
@@ -68,9 +68,9 @@ class Body(NamedTuple):
         return evaluate(self.formula, [*values, *numbers])
 
 
-def are_steady(steps: Sequence[Staged]) -> Staged:
-    """Whether each of these strides is 0 or 1."""
-    return reduce(operator.and_, [step.within(2) for step in steps])
+def are_steady(sources: Sequence[Operand]) -> bool:
+    """Whether each one's last stride is 0 or 1. A loop for those alone compiles in a third of the time."""
+    return all(x.strides[-1] in (0, 1) for x in sources)
 
 
 class Row:
@@ -115,13 +115,14 @@ def _apply_formula(
     shape: tuple[Staged, ...],
     piece: tuple[Staged, Staged],  # its rows and columns
     tasks: Staged,
+    steady: bool,
+    adjacent: bool,
 ) -> None:
     (*outer, height, length), (rows, columns) = shape, piece
     counts = (*outer, (height + rows - 1) // rows, (length + columns - 1) // columns)
     first, end = share(task, tasks, math.prod(counts))
     position = [Cell(first // math.prod(counts[axis + 1 :]) % count) for axis, count in enumerate(counts)]
     operands = (*sources, target)
-    is_usual = target.strides[-1].equals(1) & are_steady([x.strides[-1] for x in sources])
     for _ in loop(first, end):
         start = [
             *(cell.value for cell in position[:-2]),
@@ -129,14 +130,13 @@ def _apply_formula(
             position[-1].value * columns,
         ]
         places = [Cell(x.data + sum(map(operator.mul, start, x.strides))) for x in operands]
-        for steady in either(is_usual):
-            for _ in loop(0, at_most(height - start[-2], rows)):
-                row = Row(body, sources, [x.value for x in places[:-1]], steady)
-                for offset, count, result in row.results(at_most(length - start[-1], columns)):
-                    step = 1 if steady else target.strides[-1]
-                    store(places[-1].value, offset, step, count, as_stored(result, target.dtype))
-                for place, operand in zip(places, operands, strict=True):
-                    place.value += operand.strides[-2]
+        for _ in loop(0, at_most(height - start[-2], rows)):
+            row = Row(body, sources, [x.value for x in places[:-1]], steady)
+            for offset, count, result in row.results(at_most(length - start[-1], columns)):
+                step = 1 if adjacent else target.strides[-1]
+                store(places[-1].value, offset, step, count, as_stored(result, target.dtype))
+            for place, operand in zip(places, operands, strict=True):
+                place.value += operand.strides[-2]
         _advance(position, counts)
 
 
@@ -258,7 +258,19 @@ def apply_formula(
         work, threads, math.prod(shape[:-2]) * -(-shape[-2] // rows) * -(-shape[-1] // columns)
     )
     body = Body.of(formula, list(operands), precision)
-    yield Launch(_apply_formula, tasks, work, body, tuple(inputs), output, shape, (rows, columns), tasks)
+    yield Launch(
+        _apply_formula,
+        tasks,
+        work,
+        body,
+        tuple(inputs),
+        output,
+        shape,
+        (rows, columns),
+        tasks,
+        are_steady(inputs),
+        output.strides[-1] == 1,
+    )
 
 
 def _count(task: Staged, target: Staged, first: Staged, count: Staged) -> None:

@@ -3,7 +3,6 @@
 The kernel reduces one loop. Several reduced loops, or a very long one, go through partial results.
 """
 
-import functools
 import math
 import operator
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -14,7 +13,7 @@ import numpy as np
 from opserve.base.arrays import FLOAT32, FLOAT64, DType
 from opserve.expr.nodes import FLOAT, PrimExpr, Var, size
 from opserve.expr.sizes import usual
-from opserve.kernels.cpu.control import either, loop, share, vector_loop
+from opserve.kernels.cpu.control import loop, share, vector_loop
 from opserve.kernels.cpu.conversion import PRECISIONS, as_stored
 from opserve.kernels.cpu.elementary import maximum, minimum
 from opserve.kernels.cpu.elementwise import Body, Operand, Row, are_steady, load, merged_loops, store
@@ -64,19 +63,16 @@ class _Reduction(NamedTuple):
         )
 
 
-def _reduce(task: Staged, job: _Reduction, across_results: bool, tasks: Staged) -> None:
+def _reduce(task: Staged, job: _Reduction, across_results: bool, steady: bool, tasks: Staged) -> None:
     outer, middle, inner, _ = job.shape
-    pieces, is_usual = (inner + (_PIECE - 1)) // _PIECE, are_steady([x.strides[-1] for x in job.sources])
-    if across_results:
-        is_usual = functools.reduce(operator.and_, [x.strides[-2].equals(1) for x in job.sources])
+    pieces = (inner + (_PIECE - 1)) // _PIECE
     for piece in loop(*share(task, tasks, outer * middle * pieces)):
         start = (piece // pieces // middle, piece // pieces % middle, piece % pieces * _PIECE)
         *places, output = (
             x.data + sum(map(operator.mul, start, x.strides)) for x in (*job.sources, job.target)
         )
-        for steady in either(is_usual):
-            walk = _across_results if across_results else _along_rows
-            walk(job, places, steady, output, at_most(inner - start[-1], _PIECE))
+        walk = _across_results if across_results else _along_rows
+        walk(job, places, steady, output, at_most(inner - start[-1], _PIECE))
 
 
 def _along_rows(job: _Reduction, places: list[Staged], steady: bool, output: Staged, results: Staged) -> None:
@@ -195,4 +191,5 @@ def _launches(
             for slot, (view, own) in enumerate(zip(views, strides, strict=True), 1)
         )
         job = _Reduction(kind, body, tuple(inputs), output, shape, divisor)
-        yield Launch(_reduce, tasks, work, job, across_results, tasks)
+        steady = all(x.strides[-2] == 1 for x in inputs) if across_results else are_steady(inputs)
+        yield Launch(_reduce, tasks, work, job, across_results, steady, tasks)

@@ -1,0 +1,56 @@
+"""Planning a model before it gets traffic. Other workers, and later ones, read its plans from the cache."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+
+import numpy as np
+
+from opserve.base.arrays import Array
+from opserve.base.errors import OpserveError, note_fallback
+from opserve.execution.runner import Request
+from opserve.graph.nodes import with_inner
+from opserve.graph.runner import GraphRunner
+from opserve.graph.sizing import guessed_shapes
+from opserve.passes.inputs import SizeChooser, Style, drawn
+from opserve_service.handlers.context import GRAPHS_KEPT, Context
+from opserve_service.handlers.independence import MAY_HANG_OR_CRASH
+
+_ROWS = (1, 2)  # one row has a plan of its own
+
+
+def prepare(context: Context, runner: GraphRunner, samples: Sequence[Mapping[str, Array]] = ()) -> None:
+    """For the samples, and for any sizes that its inputs can have. A failure here is left to a real call."""
+    if not runner.is_slow_to_plan:
+        return
+    risky = {node.op for node in with_inner(runner.graph.nodes)}.intersection(MAY_HANG_OR_CRASH)
+    try:
+        with nullcontext() if risky else context.off_the_clock():
+            for sample in samples:
+                runner.execute(sample, seed=0)
+        if "Custom" not in risky:  # a user's code gets no inputs that are made up
+            with context.off_the_clock():
+                _prepare_for_any_size(runner, may_run=not risky)
+    except OpserveError as error:
+        note_fallback("a model is planned at its first call", str(error))
+
+
+def _prepare_for_any_size(runner: GraphRunner, may_run: bool) -> None:
+    shapes = guessed_shapes(runner.graph, {})
+    runner.varying_axes = {
+        (name, axis) for name, dims in shapes.items() for axis, x in enumerate(dims) if type(x) is not int
+    }
+    chooser, rng = SizeChooser(runner.graph, shapes), np.random.default_rng(0)
+    for rows in _ROWS:
+        inputs = drawn(chooser.first(rows, is_large=True), Style(sign=1, is_tame=True), rng)
+        if not runner.begin(inputs, Request()).stage.is_last and may_run:
+            runner.execute(inputs, seed=0)  # later stages need the values of earlier ones
+
+
+def prepare_stored(context: Context) -> None:
+    """For a worker that is starting."""
+    for entry in context.store.graphs.entries()[:GRAPHS_KEPT]:
+        try:
+            if entry.digest and not context.store.graphs.record(entry.name).missing_ops:
+                prepare(context, context.graph(entry.name).runner)
+        except OpserveError as error:
+            note_fallback(f"graph {entry.name!r} is planned at its first call", str(error))
