@@ -114,6 +114,10 @@ class Constants(dict[Symbol, Array]):
         self.held.append(held := self._shared.get(*place) or self._shared.add(*place, make()))
         return held.content  # type: ignore[no-any-return]
 
+    def let_go(self, value: Symbol) -> None:
+        """Of a constant that is needed only as what has been derived from it."""
+        self.held[:] = [held for held in self.held if held.content is not self[value]]
+
     def fold(self, program: Program, xp: Namespace = np) -> list[Step]:
         """Compute the steps that can be, and give those that the results still need."""
         foldable, others = list[Step](), list[Step]()

@@ -28,6 +28,7 @@ from opserve.runtime.constants import Constants, Shared
 from opserve.runtime.cuda import driver
 from opserve.runtime.cuda.device import Gpu
 from opserve.runtime.plan import Plan
+from opserve.transforms.narrowing import narrowed
 from opserve.transforms.widening import widened
 
 _WORTH_A_KERNEL = 4096  # elements; below this, NumPy is done before a launch is set up
@@ -59,6 +60,7 @@ class Cpu:
     def plan(self, program: Program, parameters: Mapping[str, Array]) -> Plan:
         program = widened(program)
         with sizes.by_spelling() if (sizes := current_sizes.get()) else nullcontext():
+            program = narrowed(program, parameters)
             plan = Plan(program, constants := Constants(program, parameters, self._shared), self._threads)
         for array in constants.values():  # most have been packed, and aren't read again
             release(array)

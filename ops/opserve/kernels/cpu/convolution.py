@@ -3,6 +3,8 @@
 Weights are packed in panels of a few filters. A register tile holds the sums of a few pixels by one panel;
 each step broadcasts one input channel of each pixel, and multiplies it by one row of the panel. With a
 1×1 window this is a plain matrix product, which FullyConnected, Winograd and attention use too.
+
+Narrower numbers go through the same loops, with a word of two or four channels in place of one float.
 """
 
 import math
@@ -14,10 +16,13 @@ import numpy as np
 
 from opserve.base.arrays import Array
 from opserve.expr.sizes import larger, shortened, smaller, usual
+from opserve.kernels.cpu import formats
+from opserve.kernels.cpu.blocks import Blocks
 from opserve.kernels.cpu.control import cases, either, loop, share, when
 from opserve.kernels.cpu.epilogue import Epilogue, Finish
-from opserve.kernels.cpu.launch import Launch, Static, task_count
-from opserve.kernels.cpu.staging import Cell, Int, PointerTable, Staged, Vector, at_most, fma, where
+from opserve.kernels.cpu.launch import Launch, Static, Subroutine, task_count
+from opserve.kernels.cpu.outlet import Sums
+from opserve.kernels.cpu.staging import Cell, Int, PointerTable, Staged, Vector, Words, at_most, fma, where
 from opserve.kernels.cpu.target import LANES, TARGET
 from opserve.kernels.cpu.views import ALIGNMENT, Address, Image, View, aligned_empty, round_up
 from opserve.operators.solver import plain
@@ -29,6 +34,7 @@ _TABLE_ENTRIES = 8192  # pointers that a task may keep on its stack
 _BLOCK_FLOATS = 48 * 1024  # the input that a block of pixels reads, which should stay in the second cache
 _SMALL_WEIGHTS = 24 * 1024  # floats of weights that stay there too,
 _SMALL_BLOCK_FLOATS = 3 * 1024  # so that blocks which fit the first cache cost nothing
+_OUTLET_ROWS = 8 * ROWS  # of sums that wait for their formula
 
 
 class Taps(NamedTuple):
@@ -48,10 +54,13 @@ class Filters:
     bias: Address | None
     zeros: Address  # at least `channels` of them, which stand for padding
     groups: int
-    channels: int  # of each group
+    channels: int  # of each group, in words
     filters: int  # of each group
     # Where small groups are joined to fill one vector: (channels, LANES), 1 for the filters that read each.
     readers: Address | None = None
+    # For bytes, `zeros` holds the data's zero point, and `bias` what each unit of that adds to the sums.
+    format: formats.Format = "floats"
+    blocks: Blocks | None = None  # if the weights are codes, which are unpacked a panel at a time
 
     @classmethod
     def pack(cls, weight: Array, scale: Array | None = None, bias: Array | None = None) -> "Filters":
@@ -91,6 +100,8 @@ class _Layer(NamedTuple):
     across: Taps
     padded: bool  # whether a window can reach outside the source
     readers: Staged
+    format: formats.Format
+    blocks: Blocks | None
 
 
 class _Split(NamedTuple):
@@ -102,14 +113,15 @@ class _Split(NamedTuple):
 
 
 def _convolve(
-    task: Staged, source: Image, target: Image, layer: _Layer, finish: Finish, split: _Split
+    task: Staged, source: Image, target: Image, layer: _Layer, split: _Split, finish: Finish | Subroutine
 ) -> None:
     run, rest = task % split.runs, task // split.runs
     block, group = rest % split.blocks, rest // split.blocks
     first_tile, end_tile = share(block, split.blocks, (split.pixels + (ROWS - 1)) // ROWS)
     first = first_tile * ROWS
     pixels = at_most(end_tile * ROWS, split.pixels) - first
-    table = _locate_pixels(source, target, layer, finish, group, first, pixels)
+    written = (target, finish.residual) if isinstance(finish, Finish) else ()
+    table = _locate_pixels(source, target, layer, written, group, first, pixels)
 
     # Tiles of nearly equal height: a tile of one row would take nearly as long as a full one.
     tiles = end_tile - first_tile
@@ -117,24 +129,52 @@ def _convolve(
     panels = (layer.filters + (PANEL - 1)) // PANEL
     depth = layer.down.count * layer.across.count * layer.channels
     most_vectors = TARGET.vectors if layer.readers is None else 1
+    unpacked = layer.blocks and layer.blocks.room(layer.weights, layer.format)
+    waiting = layer.weights.scratch((_OUTLET_ROWS + ROWS) * TARGET.vectors)
     for panel in loop(*share(run, split.runs, panels)):
         weights = layer.weights + (group * panels + panel) * depth * PANEL
+        if layer.blocks:
+            layer.blocks.unpack(layer.weights, panel, layer.format, weights := unpacked)
         filters = at_most(layer.filters - panel * PANEL, PANEL)
-        bias = layer.bias + (group * panels + panel) * layer.bias_stride
-        slope = finish.slope + (group * layer.filters + panel * PANEL)
-        pixel, ahead = Cell(Int.of(0)), Cell(weights + depth * PANEL)
+        bias = _first_sums(layer, layer.bias + (group * panels + panel) * layer.bias_stride)
+        column = group * layer.filters + panel * PANEL
+        pixel, sent, ahead = Cell(Int.of(0)), Cell(Int.of(0)), Cell(weights + depth * PANEL)
         for tile in loop(0, tiles):
             height = where(tile < tall_tiles, low_height + 1, low_height)
             for vectors in cases((filters + (LANES - 1)) // LANES, range(1, most_vectors + 1)):
                 for rows in cases(height, range(1, ROWS + 1)):
                     entries = [(pixel.value + row) * _entry_size(layer) for row in range(rows)]
                     tile_sums = _Tile(table, entries, vectors, panel * PANEL, bias)
-                    tile_sums.prefetch(0)
-                    with when(finish.has_residual > 0):
-                        tile_sums.prefetch(1)
-                    tile_sums.accumulate(source, layer, weights, ahead)
-                    tile_sums.write(finish, slope, filters)
+                    if isinstance(finish, Finish):
+                        tile_sums.prefetch(0)
+                        with when(finish.has_residual > 0):
+                            tile_sums.prefetch(1)
+                    if layer.blocks and layer.blocks.data_scales is not None:
+                        tile_sums.accumulate_blocks(layer, layer.blocks, weights, first + pixel.value)
+                    else:
+                        tile_sums.accumulate(source, layer, weights, ahead)
+                    if isinstance(finish, Finish):
+                        tile_sums.write(finish, finish.slope + column, filters)
+                    else:
+                        tile_sums.put(waiting + (pixel.value - sent.value) * PANEL)
             pixel.value += height
+            if isinstance(finish, Subroutine):
+                count = pixel.value - sent.value
+                with when((count >= _OUTLET_ROWS) | pixel.value.equals(pixels)):
+                    finish.call(Sums(waiting, PANEL, first + sent.value, count, column, filters))
+                    sent.value = pixel.value
+
+
+def _first_sums(layer: _Layer, bias: Staged) -> Staged:
+    if "bytes" not in layer.format or layer.blocks:
+        return bias
+    zero_point, room = (
+        formats.unsigned(layer.format, layer.zeros.broadcast()) & 0xFF,
+        bias.scratch(TARGET.vectors),
+    )
+    for start in range(0, PANEL, LANES):
+        (room + start).store((Words.inside((bias + start).load()) * zero_point).as_floats())
+    return room
 
 
 def _each_tap(taps: Taps) -> Iterable[Staged]:
@@ -146,7 +186,13 @@ def _entry_size(layer: _Layer) -> Staged:
 
 
 def _locate_pixels(
-    source: Image, target: Image, layer: _Layer, finish: Finish, group: Staged, first: Staged, pixels: Staged
+    source: Image,
+    target: Image,
+    layer: _Layer,
+    written: tuple[Image, ...],
+    group: Staged,
+    first: Staged,
+    pixels: Staged,
 ) -> PointerTable:
     """For each pixel: its output, its residual, and its input under each tap or, unpadded, the first."""
     size, down, across = _entry_size(layer), layer.down, layer.across
@@ -159,10 +205,10 @@ def _locate_pixels(
         shift, step = group * layer.source_group_stride, across.stride * source.pixel_stride
         walks = [
             (Cell(tensor.at(image, y, x) + group * layer.target_group_stride), tensor.pixel_stride)
-            for tensor in (target, finish.residual)
+            for tensor in written
         ] + [(Cell(source.at(image, top, left) + shift), step)] * (not layer.padded)
         for entry in loop(start, done.value * size, size):
-            for slot, (place, stride) in enumerate(walks):
+            for slot, (place, stride) in enumerate(walks, 2 - len(written)):
                 table[entry + slot] = place.value
                 place.value += stride
         for tap in loop(0, down.count * across.count) if layer.padded else ():
@@ -171,7 +217,7 @@ def _locate_pixels(
             place = Cell(source.at(image, line, column.value) + shift)
             for entry in loop(start, done.value * size, size):
                 is_inside = line.within(source.height) & column.value.within(source.width)
-                table[entry + 2 + tap] = where(is_inside, place.value, layer.zeros)
+                table[entry + 2 + tap] = where(is_inside, place.value, layer.zeros.like(source.data))
                 place.value, column.value = place.value + step, column.value + across.stride
     return table
 
@@ -206,18 +252,36 @@ class _Tile:
                         i * layer.down.dilation * source.row_stride
                         + j * layer.across.dilation * source.pixel_stride
                     )
-                    pixels = [self.table[entry + 2] + shift for entry in self.entries]
+                    starts = (self.table[entry + 2].like(source.data) for entry in self.entries)
+                    pixels = [(start + shift).like(weights) for start in starts]
                 for channel in loop(0, whole, _UNROLL):
                     for step in range(_UNROLL):
                         self.multiply(layer, pixels, channel + step, panel_row, sets[step % len(sets)])
-                    for _ in range(-(-PANEL // ALIGNMENT)):
+                    for _ in range(0 if layer.blocks else -(-PANEL // ALIGNMENT)):
                         ahead.value.prefetch(near=False)
                         ahead.value += ALIGNMENT
                 for channel in loop(whole, layer.channels):
                     self.multiply(layer, pixels, channel, panel_row, self.sums)
         for spare in sets[1:]:
             for cell, other in zip(self.sums, spare, strict=True):
-                cell.value += other.value
+                cell.value = formats.add(layer.format, cell.value, other.value)
+
+    def accumulate_blocks(self, layer: _Layer, blocks: Blocks, weights: Staged, first: Staged) -> None:
+        """Each block is summed in integers, and then scaled. `first` is the number of the first row."""
+        panel_row, words = Cell(weights), blocks.size // 4
+        pixels = [self.table[entry + 2] for entry in self.entries]
+        for block in loop(0, blocks.count):
+            starts, scales = panel_row.value, panel_row.value + PANEL
+            panel_row.value += 2 * PANEL
+            wholes = [Cell((starts + x * LANES).load()) for _ in pixels for x in range(self.vectors)]
+            for channel in loop(block * words, (block + 1) * words, _UNROLL):
+                for step in range(_UNROLL):
+                    self.multiply(layer, pixels, channel + step, panel_row, wholes)
+            for index, (cell, whole) in enumerate(zip(self.sums, wholes, strict=True)):
+                row, vector = divmod(index, self.vectors)
+                own = (blocks.data_scales + ((first + row) * blocks.count + block)).broadcast()
+                scaled = Words.inside(whole.value).converted() * (scales + vector * LANES).load()
+                cell.value = fma(scaled, own, cell.value)
 
     def multiply(
         self, layer: _Layer, pixels: list[Staged], channel: Staged, panel_row: Cell, into: list[Cell]
@@ -230,7 +294,11 @@ class _Tile:
             if layer.readers is not None:  # a weight of zero would let another group's NaN through
                 factor = where((layer.readers + channel * LANES).load() > 0, factor, 0)
             for weight, cell in zip(weights, sums, strict=False):
-                cell.value = fma(factor, weight, cell.value)
+                cell.value = formats.multiply_add(layer.format, factor, weight, cell.value)
+
+    def put(self, rows: Staged) -> None:
+        for index, cell in enumerate(self.sums):
+            (rows + (index // self.vectors * PANEL + index % self.vectors * LANES)).store(cell.value)
 
     def write(self, finish: Finish, slope: Staged, filters: Staged) -> None:
         for whole in either(filters.equals(self.vectors * LANES)):
@@ -258,11 +326,14 @@ def convolve(
     target: View,
     threads: int,
     window: tuple[Taps, Taps] = (Taps(), Taps()),
-    epilogue: Epilogue = Epilogue(),  # noqa: B008
+    epilogue: Epilogue | Launch = Epilogue(),  # noqa: B008
     group_strides: tuple[int, int] | None = None,
     padded: bool = False,
 ) -> Launch:
-    """Views are (batch, channels, height, width). By default a group's channels follow the group before."""
+    """Views are (batch, channels, height, width). By default a group's channels follow the group before.
+
+    An outlet may stand for the epilogue. That writes the result, and `target` gives only its shape.
+    """
     for taps, inputs, outputs in zip(window, source.shape[2:], target.shape[2:], strict=True):
         reach = (outputs - 1) * taps.stride - taps.pad + (taps.count - 1) * taps.dilation
         assert padded or (taps.pad <= 0 and reach < inputs), "the window would leave the source"
@@ -278,6 +349,8 @@ def convolve(
         *window,
         padded,
         filters.readers,
+        filters.format,
+        filters.blocks and filters.blocks.argument(),
     )
     pixels = plain(target.shape[0] * target.shape[2] * target.shape[3])
     depth = window[0].count * window[1].count * filters.channels
@@ -286,7 +359,7 @@ def convolve(
 
     read_per_pixel = usual(filters.channels) * math.prod(min(usual(x.count), x.stride) for x in window)
     floats = _SMALL_BLOCK_FLOATS if usual(depth * filters.filters) <= _SMALL_WEIGHTS else _BLOCK_FLOATS
-    block = max(floats // max(read_per_pixel, 1), 8 * ROWS)
+    block = max(floats // max(read_per_pixel, 1), (24 if filters.blocks else 8) * ROWS)
     block = min(block, _TABLE_ENTRIES // _entry_size(layer))
     blocks = -(-tiles // max(block // ROWS, 1))
     runs = 1
@@ -302,6 +375,8 @@ def convolve(
             down=window[0]._replace(count=Static(1)), across=window[1]._replace(count=Static(1))
         )
     tasks = filters.groups * blocks * runs
+    if isinstance(epilogue, Launch):
+        return Launch(_convolve, tasks, work, source.image(), target.extent(), layer, split, epilogue)
     return Launch(
-        _convolve, tasks, work, source.image(), target.image(), layer, epilogue.finish(target), split
+        _convolve, tasks, work, source.image(), target.image(), layer, split, epilogue.finish(target)
     )

@@ -11,6 +11,7 @@ from opserve.expr.nodes import COMPARISONS, Apply, PrimExpr, parts
 from opserve.kernels.cpu import elementary
 from opserve.kernels.cpu.conversion import WRAPPED, wrapped
 from opserve.kernels.cpu.elementary import maximum, minimum, per_lane
+from opserve.kernels.cpu.formats import bfloat16_bits
 from opserve.kernels.cpu.staging import Doubles, Staged, Vector, at_least, at_most, intrinsic, where
 from opserve.kernels.formulas import is_unrolled
 
@@ -82,6 +83,7 @@ _IN_SINGLE_PRECISION: dict[str, Callable[..., Staged]] = {
     "asin": lambda x: elementary.arctan2(x, _other_side(x)),
     "acos": lambda x: elementary.arctan2(_other_side(x), x),
     "hypot": _hypot,
+    "bfloat16_bits": bfloat16_bits,
 }
 # Many instructions, each of which waits for the last, and no branch.
 LONG_CHAINS = frozenset({"sigmoid", "exp", "exp2", "expm1", "log", "log1p", "erf", "tanh"})

@@ -52,6 +52,29 @@ class Static:
     value: Any
 
 
+class Subroutine:
+    """What a kernel gets for a launch as its last argument. In place of a task, it gives that some words."""
+
+    def __init__(self, code: Int) -> None:
+        self._code, self._arguments = code, _word(code.ir.operands[0], 1)  # they follow it in the table
+
+    def call(self, words: Sequence[Staged]) -> None:
+        builder = building.get()
+        with builder.goto_entry_block():
+            room = builder.alloca(I64, len(words))
+        for at, word in enumerate(words):
+            is_address = isinstance(word, Pointer)
+            builder.store(builder.ptrtoint(word.ir, I64) if is_address else Int.of(word).ir, _word(room, at))
+        function = builder.inttoptr(self._code.ir, SIGNATURE.as_pointer())
+        builder.call(function, [self._arguments, builder.ptrtoint(room, I64)])
+
+
+def words_at(address: Int, count: int) -> list[Int]:
+    """Those that a subroutine was given."""
+    words = _words(building.get().inttoptr(address.ir, I64.as_pointer()))
+    return [next(words) for _ in range(count)]
+
+
 def _flatten(argument: Any, leaves: list[Any]) -> Any:
     """Collect what is passed at run time, and give the structure that is left."""
     kind = type(argument)
@@ -68,6 +91,9 @@ def _flatten(argument: Any, leaves: list[Any]) -> Any:
     if isinstance(argument, PrimExpr | Code):
         leaves.append(argument)
         return int
+    if kind is Launch:
+        leaves += [argument.code, *argument.leaves]
+        return kind
     if kind is float:
         leaves.append(ctypes.c_uint32.from_buffer(ctypes.c_float(argument)).value)
         return kind
@@ -81,6 +107,8 @@ def _flatten(argument: Any, leaves: list[Any]) -> Any:
 def _staged(structure: Any, words: Iterator[Int]) -> Any:
     if structure is int:
         return next(words)
+    if structure is Launch:
+        return Subroutine(next(words))
     if structure is float:
         return splat_bits(next(words))
     if structure is np.float64:

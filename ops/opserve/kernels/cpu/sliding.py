@@ -10,14 +10,18 @@ import numpy as np
 from opserve.base.arrays import Array
 from opserve.expr.sizes import usual
 from opserve.kernels.cpu.control import loop, share, vector_loop
+from opserve.kernels.cpu.conversion import in_precision
 from opserve.kernels.cpu.convolution import Taps
 from opserve.kernels.cpu.elementary import maximum
 from opserve.kernels.cpu.epilogue import Epilogue, Finish, write_row
-from opserve.kernels.cpu.launch import Launch, Static, task_count
+from opserve.kernels.cpu.launch import Launch, Static, Subroutine, task_count
+from opserve.kernels.cpu.outlet import Sums
 from opserve.kernels.cpu.staging import (
+    POINTER,
     Cell,
     Int,
     LongSum,
+    Pointer,
     PointerTable,
     Staged,
     Vector,
@@ -43,6 +47,7 @@ class _Window(NamedTuple):
     channels: Staged
     weights: Staged  # depthwise: (vectors of channels, 1 + taps, LANES), with the bias first
     counted: tuple[Staged, ...]  # avg: the rows, then the columns, that count towards the divisor
+    dtype: str = "f"  # or that of codes, whose padding is their zero point
 
     def weight(self, tap: Staged, channel: Staged) -> Staged:
         if self.kind != "depthwise":
@@ -64,12 +69,15 @@ def _slide(
     source: Image,
     target: Image,
     window: _Window,
-    finish: Finish | None,
     rows: Staged,
     tasks: Staged,
+    finish: Finish | Subroutine | None,
 ) -> None:
     is_unrolled = isinstance(window.across.count, int)
     reader = _Strip(source, window) if is_unrolled else _Single(source, window)
+    if isinstance(finish, Subroutine):
+        vectors = (window.channels + (LANES - 1)) // LANES
+        waiting = Pointer(POINTER(None)).scratch(vectors * reader.pixels)
     for row in loop(*share(task, tasks, rows)):
         image, y = row // target.height, row % target.height
         for x in loop(0, target.width, reader.pixels):
@@ -79,7 +87,16 @@ def _slide(
                 reader.reduce(sums, channel, count)
                 if window.kind == "avg":
                     _divide_by_areas(sums, window, y, x)
-                write_row(sums, target, finish, (image, y, x), channel, count)
+                if isinstance(finish, Subroutine):
+                    for pixel, cell in enumerate(sums):
+                        (waiting + (vectors * (pixel * LANES) + channel)).store(cell.value)
+                else:
+                    write_row(sums, target, finish, (image, y, x), channel, count)
+            if isinstance(finish, Subroutine):
+                pixels = at_most(target.width - x, reader.pixels)
+                finish.call(
+                    Sums(waiting, vectors * LANES, row * target.width + x, pixels, 0, window.channels)
+                )
 
 
 class _Single:
@@ -89,6 +106,12 @@ class _Single:
 
     def __init__(self, source: Image, window: _Window) -> None:
         self.source, self.window = source, window
+        self.zero_point = in_precision(window.padding.broadcast(), window.dtype, "f")
+
+    def load(self, pixel: Staged, channel: Staged, count: Staged) -> Staged:
+        dtype = self.window.dtype
+        value = in_precision((pixel.like(self.source.data) + channel).load(count), dtype, "f")
+        return value if dtype == "f" else value - self.zero_point
 
     def move_to(self, image: Staged, y: Staged, x: Staged) -> None:
         down, across = self.window.down, self.window.across
@@ -105,11 +128,11 @@ class _Single:
         if window.kind in ("sum", "avg"):
             total = LongSum()
             for _, pixel in self._taps():
-                total.add((pixel + channel).load(count))
+                total.add(self.load(pixel, channel, count))
             sums[0].value = total.value
         else:
             for tap, pixel in self._taps():
-                window.add(sums[0], (pixel + channel).load(count), window.weight(tap, channel))
+                window.add(sums[0], self.load(pixel, channel, count), window.weight(tap, channel))
 
     def _taps(self) -> Iterator[tuple[Staged, Staged]]:
         down, across = self.window.down, self.window.across
@@ -144,7 +167,7 @@ class _Strip(_Single):
                 window.weight(i * window.across.count + j, channel) for j in range(window.across.count)
             ]
             for slot, users in enumerate(self.users.values()):
-                value = (self.table[i * len(self.users) + slot] + channel).load(count)
+                value = self.load(self.table[i * len(self.users) + slot], channel, count)
                 for pixel, tap in users:
                     window.add(sums[pixel], value, weights[tap])
 
@@ -165,7 +188,7 @@ def _padding(kind: str, source: View) -> Address:
 
 
 def _launch(
-    source: View, target: View, window: _Window, finish: Finish | None, threads: int, unroll: bool
+    source: View, target: View, window: _Window, finish: Finish | Launch | None, threads: int, unroll: bool
 ) -> Launch:
     across = window.across
     work = target.size * window.down.count * across.count * _WORK_PER_TAP
@@ -175,7 +198,8 @@ def _launch(
         )
     rows = target.shape[0] * target.shape[2]
     tasks = task_count(work, threads, rows)
-    return Launch(_slide, tasks, work, source.image(), target.image(), window, finish, rows, tasks)
+    image = target.extent() if isinstance(finish, Launch) else target.image()
+    return Launch(_slide, tasks, work, source.image(), image, window, rows, tasks, finish)
 
 
 def pack_depthwise(weight: Array, scale: Array, bias: Array) -> Address:
@@ -193,6 +217,21 @@ def depthwise(
 ) -> Launch:
     described = _Window("depthwise", *window, _padding("depthwise", source), source.shape[1], weights, ())
     return _launch(source, target, described, epilogue.finish(target), threads, unroll=True)
+
+
+def over_codes(
+    source: View,
+    zero_points: Address,
+    weights: Address | None,
+    target: View,
+    threads: int,
+    window: tuple[Taps, Taps],
+    outlet: Launch,
+) -> Launch:
+    """Depthwise sums of bytes less their zero point, which floats hold exactly. Without weights, maxima."""
+    kind = "depthwise" if weights else "max"
+    described = _Window(kind, *window, zero_points, source.shape[1], weights, (), source.dtype.char)
+    return _launch(source, target, described, outlet, threads, unroll=True)
 
 
 def pool(

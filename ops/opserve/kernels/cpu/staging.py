@@ -186,11 +186,38 @@ class Integers(Lanes):
         return Integers(building.get().neg(self.ir))
 
 
+class Words(Lanes):
+    """`LANES` 32-bit integers, which wrap around. `>>` keeps the sign."""
+
+    @classmethod
+    def of(cls, value: Staged) -> Staged:
+        return value if isinstance(value, _Register) else cls(INTS([int(value)] * LANES))
+
+    @classmethod
+    def inside(cls, vector: Lanes) -> Words:
+        """The same bits, as `as_floats` gives them back."""
+        return cls(building.get().bitcast(vector.ir, INTS))
+
+    __add__, __sub__, __mul__ = _instruction("add"), _instruction("sub"), _instruction("mul")
+    __and__, __xor__ = _instruction("and_"), _instruction("xor")
+    __lshift__, __rshift__ = _instruction("shl"), _instruction("ashr")
+
+    def as_floats(self) -> Vector:
+        return Vector(building.get().bitcast(self.ir, FLOATS))
+
+    def converted(self) -> Vector:
+        return Vector(building.get().sitofp(self.ir, FLOATS))
+
+
 class Pointer(_Register):
     """The address of elements, which are floats in most kernels. With a `count`, only so many are touched."""
 
     def __add__(self, elements: Staged) -> Pointer:
         return Pointer(building.get().gep(self.ir, [Int.of(elements).ir]))
+
+    def like(self, other: Pointer) -> Pointer:
+        """The same address, for the other's kind of elements."""
+        return Pointer(building.get().bitcast(self.ir, other.ir.type))
 
     @property
     def vector_type(self) -> ir.VectorType:
@@ -217,7 +244,7 @@ class Pointer(_Register):
         building.get().store(vector.lanes()[0], self.ir)
 
     def broadcast(self) -> Staged:
-        return Lanes.holding(_splat(building.get().load(self.ir)))
+        return Lanes.holding(_splat(building.get().load(self.ir, align=1)))
 
     def integer(self) -> Int:
         """The int32 that lies here in place of a float."""
@@ -296,7 +323,7 @@ class LongSum:
 
 
 class PointerTable:
-    """An array of pointers on the stack."""
+    """An array of pointers on the stack. They come back as pointers to floats."""
 
     def __init__(self, length: Int) -> None:
         self._slots = building.get().alloca(POINTER, length.ir)
@@ -305,7 +332,8 @@ class PointerTable:
         return Pointer(building.get().load(building.get().gep(self._slots, [index.ir])))
 
     def __setitem__(self, index: Int, pointer: Pointer) -> None:
-        building.get().store(pointer.ir, building.get().gep(self._slots, [index.ir]))
+        builder = building.get()
+        builder.store(builder.bitcast(pointer.ir, POINTER), builder.gep(self._slots, [index.ir]))
 
 
 def transposed(rows: Sequence[Staged]) -> list[Staged]:

@@ -191,6 +191,10 @@ class View:
             self.address, self.shape[2], self.shape[3], self.strides[0], self.strides[2], self.strides[3]
         )
 
+    def extent(self) -> Image:
+        """For a kernel that doesn't write these images itself."""
+        return Image(None, self.shape[2], self.shape[3], None, None, None)
+
 
 def _may_be_equal(left: Any, right: Any) -> bool:
     return usual(left) == usual(right) and are_equal(left, right)

@@ -2,30 +2,19 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple
 
 from opserve.base.arrays import FLOAT32
-from opserve.expr.nodes import FLOAT, Var
 from opserve.expr.sizes import usual
 from opserve.kernels.cpu.attention import MOST_FEATURES, MOST_KEYS, Adjustment, attend
 from opserve.kernels.cpu.views import View
-from opserve.passes.fuse_elementwise import Chain
 from opserve.program.form import Step, Symbol
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.rules.products import order_read_in
+from opserve.runtime.rules.runs import Run, runs_from
 from opserve.runtime.rules.spellings import spelled_softmax
 
 _FEWEST_QUERIES = 4  # they fill a vector's lanes
 _MOST_STEPS = 6  # on each side of the softmax
-
-
-class _Adjusted(NamedTuple):
-    """Elementwise steps, whose `chain` leads from `first` to `last`."""
-
-    first: Symbol
-    last: Symbol
-    steps: list[Step]
-    chain: Chain
 
 
 def attention(plan: Lowering, product: Step) -> bool:
@@ -51,26 +40,8 @@ def attention(plan: Lowering, product: Step) -> bool:
     return True
 
 
-def _adjusted(plan: Lowering, first: Symbol) -> _Adjusted:
-    """The longest run of formulas from a value, which ends in one value that alone is read afterwards."""
-    chains = {first: Chain(Var("arg0", FLOAT), [first])}
-    found, unread = _Adjusted(first, first, [], chains[first]), {first: plan.all_readers(first)}
-    steps: list[Step] = []
-    while len(steps) < _MOST_STEPS and all(unread.values()):
-        step = min((readers[0] for readers in unread.values()), key=plan.position)
-        formula = None if step in plan.absorbed else plan.formula(step)
-        output = step.outputs[0]
-        if not formula or formula.precision != FLOAT32 or plan.shape(output) != plan.shape(first):
-            break
-        chains[output] = Chain.link(
-            formula.tree, {name: chains.get(x, x) for name, x in formula.operands.items()}
-        )
-        steps.append(step)
-        unread = {x: rest for x, readers in unread.items() if (rest := [r for r in readers if r is not step])}
-        unread[output] = plan.all_readers(output)
-        if len(unread) == 1 and plan.dtype(output) == FLOAT32:
-            found = _Adjusted(first, output, steps[:], chains[output])
-    return found
+def _adjusted(plan: Lowering, first: Symbol) -> Run:
+    return next(x for x in reversed(runs_from(plan, first, _MOST_STEPS)) if plan.dtype(x.last) == FLOAT32)
 
 
 def _softmax_of(plan: Lowering, scores: Symbol) -> Sequence[Step]:
@@ -84,14 +55,14 @@ def _softmax_of(plan: Lowering, scores: Symbol) -> Sequence[Step]:
     return spelled[0].calls[::-1] if spelled and spelled[1] == axis else []
 
 
-def _emit(plan: Lowering, product: Step, before: _Adjusted, after: _Adjusted, last: Step) -> None:
+def _emit(plan: Lowering, product: Step, before: Run, after: Run, last: Step) -> None:
     output = last.outputs[0]
     batch = (1, 1, *plan.shape(output))[-4:-2]
 
     def stacked(view: View) -> View:
         return view.broadcast((*batch, *view.shape[-2:]))
 
-    def adjustment(adjusted: _Adjusted) -> Adjustment:
+    def adjustment(adjusted: Run) -> Adjustment:
         names = {value: f"arg{index}" for index, value in enumerate(adjusted.chain.inputs)}
         own = names.pop(adjusted.first, "unused")
         return Adjustment(

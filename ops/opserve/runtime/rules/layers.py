@@ -49,22 +49,31 @@ def _images(plan: Lowering, fused: Fused) -> tuple[View, Epilogue]:
     return image_output(plan, fused.output), fused.epilogue.narrowed(lambda view: plan.image(planar(view)))
 
 
-def _pack(weight: Array, scale: Array, bias: Array) -> Filters:
-    """From (groups, filters, taps, channels). Groups too small to fill a vector are joined, with zeros."""
+def joined_groups(weight: Array) -> Array:
+    """Of (groups, filters, taps, channels). Groups too small to fill a vector are joined, with zeros."""
     groups, filters, taps, channels = weight.shape
-    joined = math.gcd(groups, max(LANES // filters, 1))
-    readers = None
-    if joined > 1:
-        group_of_channel, group_of_lane = (
-            np.arange(joined * channels) // channels,
-            np.arange(LANES) // filters,
-        )
-        readers = Address(np.equal.outer(group_of_channel, group_of_lane).astype("float32"))
-        blocks = weight.reshape(groups // joined, joined, filters, taps, 1, channels)
-        diagonal = np.where(np.eye(joined, dtype=bool)[:, None, None, :, None], blocks, 0)
-        weight = diagonal.reshape(groups // joined, joined * filters, taps, joined * channels)
-    packed = Filters.pack(weight, scale.reshape(weight.shape[:2]), bias.reshape(weight.shape[:2]))
-    return replace(packed, readers=readers)
+    if (joined := math.gcd(groups, max(LANES // filters, 1))) == 1:
+        return weight
+    blocks = weight.reshape(groups // joined, joined, filters, taps, 1, channels)
+    diagonal = np.where(np.eye(joined, dtype=bool)[:, None, None, :, None], blocks, 0)
+    return diagonal.reshape(groups // joined, joined * filters, taps, joined * channels)
+
+
+def _pack(weight: Array, scale: Array, bias: Array) -> Filters:
+    joined, (_, filters, _, channels) = joined_groups(weight), weight.shape
+    packed = Filters.pack(joined, scale.reshape(joined.shape[:2]), bias.reshape(joined.shape[:2]))
+    if joined is weight:
+        return packed
+    readers = np.equal.outer(np.arange(joined.shape[3]) // channels, np.arange(LANES) // filters)
+    return replace(packed, readers=Address(readers.astype("float32")))
+
+
+def reads_runs(groups: int, channels: int, window: tuple[Taps, Taps]) -> bool:
+    """Whether a row of the window had better be one run of channels, in a padded copy of the data."""
+    is_modest = all(taps.pad <= taps.count for taps in window)
+    return (
+        groups == 1 and channels < _FEW_CHANNELS and window[1].count > window[1].dilation == 1 and is_modest
+    )
 
 
 def convolution(plan: Lowering, step: Step) -> bool:
@@ -107,8 +116,7 @@ def convolve_with(
             return
     by_tap = weight.reshape(groups, filters // groups, -1, down.count * across.count).swapaxes(2, 3)
     weights = packed(_pack, by_tap)
-    modest_padding = all(taps.pad <= taps.count for taps in window)
-    if groups == 1 and channels < _FEW_CHANNELS and across.count > across.dilation == 1 and modest_padding:
+    if reads_runs(groups, channels, window):
         sizes = (source.shape[2] + 2 * down.pad, source.shape[3] + 2 * across.pad)
         whole = View.empty((*source.shape[:2], *sizes), CHANNELS_LAST)
         pad_into(plan, source, whole, (0, 0, down.pad, across.pad))

@@ -74,9 +74,15 @@ def dequantize_linear(
     block_size: Count = 0,
     output_dtype: int = 0,
 ) -> Tensor:
-    scale = _spread(widened(x_scale), x, axis, block_size)
-    zero_point = None if x_zero_point is None else _spread(x_zero_point, x, axis, block_size)
-    y = _centered(x, zero_point, scale.dtype) * scale
+    scale = widened(x_scale)
+    if block_size and scale.size != 1 and x.shape[axis := normalize_axis(axis, x.ndim)] % block_size == 0:
+        count = same(scale.shape[axis], x.shape[axis] // block_size, "the blocks and their scales")
+        blocks = x.reshape(*x.shape[:axis], count, block_size, *x.shape[axis + 1 :])
+        zero_point = None if x_zero_point is None else np.expand_dims(x_zero_point, axis + 1)
+        y = (_centered(blocks, zero_point, scale.dtype) * np.expand_dims(scale, axis + 1)).reshape(x.shape)
+    else:
+        zero_point = None if x_zero_point is None else _spread(x_zero_point, x, axis, block_size)
+        y = _centered(x, zero_point, scale.dtype) * _spread(scale, x, axis, block_size)
     return y.astype(element_type(output_dtype) if output_dtype else x_scale.dtype, copy=False)
 
 
@@ -171,7 +177,7 @@ def qlinear_conv(
     *,
     window: Convolving,
 ) -> Tensor:
-    sums = _exact_conv(x, w, x_zero_point, w_zero_point, window)
-    sums = sums if B is None else sums + per_channel(B, sums).astype(sums.dtype)
+    sums = _exact_conv(x, w, x_zero_point, w_zero_point, window).astype(FLOAT32, copy=False)
+    sums = sums if B is None else sums + per_channel(B, sums).astype(FLOAT32)
     factor = x_scale.reshape(()) * _spread(w_scale, sums, 1) / y_scale.reshape(())
-    return _saturated(sums.astype(FLOAT32, copy=False) * factor, y_zero_point.reshape(()), y_zero_point.dtype)
+    return _saturated(sums * factor, y_zero_point.reshape(()), y_zero_point.dtype)

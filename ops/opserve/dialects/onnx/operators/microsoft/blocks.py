@@ -30,14 +30,12 @@ _CODE_BOOKS = (
 def _rounded_by_blocks(x: Tensor, block_size: int) -> Tensor:
     """To int8 and back, with a scale for each block of a row."""
     *rows, depth = x.shape
-    count = -(-depth // block_size)
-    x = np.pad(x, [*[(0, 0)] * len(rows), (0, -depth % block_size)]) if depth % block_size else x
-    blocks = x.reshape(*rows, count, block_size)
+    blocks = x.reshape(*rows, depth // block_size, block_size)
     largest = abs(blocks).max(-1, keepdims=True)
     codes = nearest_code(
         blocks * (_LARGEST_CODE / np.where(largest > 0, largest, 1)), -_LARGEST_CODE, _LARGEST_CODE
     )
-    return (codes * (largest / _LARGEST_CODE)).reshape(*rows, count * block_size)[..., :depth]
+    return (codes.astype("int8").astype(x.dtype) * (largest / _LARGEST_CODE)).reshape(x.shape)
 
 
 def block_product(
@@ -46,8 +44,10 @@ def block_product(
     """`packed` is (columns, blocks, bytes), and scales and zero points are floats of (columns, blocks)."""
     weights = (bit_fields(packed, bits).astype(scales.dtype) - zero_points[..., None]) * scales[..., None]
     columns, blocks, block_size = weights.shape
+    if lacking := blocks * block_size - x.shape[-1]:
+        x = np.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, lacking)])
     x = _rounded_by_blocks(x, block_size) if rounds else x
-    return x @ weights.reshape(columns, blocks * block_size)[:, : x.shape[-1]].T
+    return x @ weights.reshape(columns, blocks * block_size).T
 
 
 @onnx_op("com.microsoft::MatMulNBits")

@@ -72,8 +72,8 @@ def quantized_gemm(
     transB: int = 0,
 ) -> Tensor:
     """Without `y_scale` it gives floats."""
-    sums = biased(matmul_integer(A.T if transA else A, B.T if transB else B, a_zero_point, b_zero_point), C)
-    y = sums.astype(FLOAT32) * (alpha * a_scale * b_scale)
+    sums = matmul_integer(A.T if transA else A, B.T if transB else B, a_zero_point, b_zero_point)
+    y = biased(sums.astype(FLOAT32), None if C is None else C.astype(FLOAT32)) * (alpha * a_scale * b_scale)
     return y if y_scale is None else quantize_linear(y, y_scale, y_zero_point)
 
 
