@@ -8,6 +8,7 @@ from typing import Any, Self
 import httpx
 
 import opserve
+from opserve.base.arrays import Precision
 from opserve.wire import messages as m
 from opserve.wire.modes import Awaiting, Blocking, HasMode, Mode, in_mode
 from opserve_client.address import Address
@@ -120,15 +121,17 @@ class _Client(HasMode[Mode]):
         batch_size: int | None = None,
         batch_wait: float | None = None,
         samples: Sequence[Mapping[str, Any]] | None = None,
+        precision: Precision | None = None,
     ) -> RemoteGraph[Any]:
         """Store a graph, or a copy of a stored one.
 
         With `if_match`, only in place of that digest; without `replace`, only if the name is free.
-        Batching that isn't given stays as the name has it; a copy takes its source's. The server checks that
-        batching changes no result, on `samples` or else on random inputs.
+        Batching or a precision that isn't given stays as the name has it; a copy takes its source's. The
+        server checks that batching changes no result, on `samples` or else on random inputs.
         """
         source = {"copy_of": graph.name} if isinstance(graph, RemoteGraph) else sent_graph(graph)
         message = source | {"batch_size": batch_size, "batch_wait": batch_wait} | sent_samples(samples)
+        message |= {} if precision is None else {"precision": precision}
         headers = {} if if_match is None else {"if-match": if_match}
         if not replace:
             headers["if-none-match"] = "*"

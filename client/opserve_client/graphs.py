@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import opserve
-from opserve.base.arrays import TENSOR_DTYPES, Array, as_dtype
+from opserve.base.arrays import TENSOR_DTYPES, Array, Precision, as_dtype
 from opserve.base.bare import Bare, exact, settle_named
 from opserve.base.progress import Listener
 from opserve.base.specs import Spec
@@ -153,16 +153,17 @@ class RemoteGraph(GraphMethods[Mode]):
         samples: Sequence[Mapping[str, Any]] | None = None,
         batch_size: int | None = None,
         batch_wait: float | None = None,
+        precision: Precision | None = None,
     ) -> "RemoteGraph[Any]":
         """Apply passes, each a name or a name with options, and store the result. It has their `reports`.
 
-        Batching that isn't given is that of the graph which it replaces, or else this one's.
+        Batching or a precision that isn't given is that of the graph which it replaces, or else this one's.
         """
         choices = [
             {"name": x} if isinstance(x, str) else {"name": x[0], "options": natives(x[1])} for x in passes
         ]
         message = {"passes": choices, "save_as": save_as, "shapes": natives(shapes), "verify": verify}
-        batching = {"batch_size": batch_size, "batch_wait": batch_wait}
-        message |= {key: x for key, x in batching.items() if x is not None} | sent_samples(samples)
+        settings = {"batch_size": batch_size, "batch_wait": batch_wait, "precision": precision}
+        message |= {key: x for key, x in settings.items() if x is not None} | sent_samples(samples)
         stored = await self._post("passes", message, m.GraphInfo, repeatable=save_as != self.name)
         return RemoteGraph(self._transport, self.mode, save_as, stored)

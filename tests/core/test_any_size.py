@@ -22,14 +22,12 @@ WEIGHTS = {
     "w": floats(1, 24, 32) / 4,
     "r": floats(1, 24, 8) / 4,
     "table": floats(400, 32),
-    **{
-        "zero": [0],
-        "one": [1],
-        "two": [2],
-        "back": [-1],
-        "far": [-(2**63)],
-        "margins": [0, 0, 1, 2, 0, 0, 2, 1],
-    },
+    "zero": [0],
+    "one": [1],
+    "two": [2],
+    "back": [-1],
+    "far": [-(2**63)],
+    "margins": [0, 0, 1, 2, 0, 0, 2, 1],
     "double": np.float32([1, 1, 2, 2]),
 }
 IMAGES, ROWS = "N, 32, H, W", "N, T, 32"

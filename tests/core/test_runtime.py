@@ -443,6 +443,7 @@ def test_other_targets(target):
         pytest.skip("the host's own target")
     command = [sys.executable, "-m", "pytest", "-qx", "-p", "no:cacheprovider", __file__, "-k", "kernels"]
     command.append(str(Path(__file__).parents[1] / "tracing" / "test_layers.py"))
+    command.append(str(Path(__file__).parents[1] / "onnx" / "test_low_precision.py"))
     run = subprocess.run(command, env=os.environ | {"OPSERVE_CPU": target}, capture_output=True, text=True)
     assert run.returncode == 0, run.stdout[-3000:]
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.base.arrays import Array, as_dtype
+from opserve.base.arrays import Array, Precision, as_dtype
 from opserve.base.bare import as_tensor, settle_beside
 from opserve.base.progress import Listener, reporting
 from opserve.composites.base import Composite
@@ -43,8 +43,12 @@ class CompiledGraph(GraphMethods[Blocking]):
 
     mode = Blocking()
 
-    def __init__(self, graph: Graph, device: str = "cpu", threads: int | None = None) -> None:
-        self._runner = GraphRunner(graph, open_device(device, threads))
+    def __init__(
+        self, graph: Graph, device: str = "cpu", threads: int | None = None, precision: Precision = "float32"
+    ) -> None:
+        """`precision` becomes the one that it runs in: float32, where the device lacks the one asked for."""
+        opened = open_device(device, threads, precision)
+        self._runner, self.precision = GraphRunner(graph, opened), opened.precision
 
     async def execute(
         self, inputs: Named, on_progress: Listener | None, action: str, **fields: Any
@@ -94,10 +98,20 @@ class CompiledOperator(OperatorMethods[Blocking]):
     mode = Blocking()
 
     def __init__(
-        self, operator: Operator, kwargs: Named, device: str = "cpu", threads: int | None = None
+        self,
+        operator: Operator,
+        kwargs: Named,
+        device: str = "cpu",
+        threads: int | None = None,
+        precision: Precision = "float32",
     ) -> None:
         self.name, self.kwargs = operator.name, dict(kwargs)
-        self._operator, self._device, self._calls = operator, open_device(device, threads), dict[Any, Call]()
+        self._operator, self._device, self._calls = (
+            operator,
+            open_device(device, threads, precision),
+            dict[Any, Call](),
+        )
+        self.precision = self._device.precision
 
     def __repr__(self) -> str:
         return f"<CompiledOperator {self.name} {self.kwargs}>"

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, overload
 from opserve.api import builtins  # noqa: F401  (it registers them)
 from opserve.api.authoring import constant, get_op, op
 from opserve.api.models import load, read_model, save
+from opserve.base.arrays import Precision
 from opserve.base.errors import excerpt
 from opserve.base.optional import full_install
 from opserve.base.progress import Progress
@@ -53,7 +54,9 @@ __all__ = [
 
 
 @overload
-def compile(graph: Graph, device: str = "cpu", threads: int | None = None) -> "CompiledGraph": ...
+def compile(
+    graph: Graph, device: str = "cpu", threads: int | None = None, *, precision: Precision = "float32"
+) -> "CompiledGraph": ...
 @overload
 def compile(
     graph: Callable[..., Any],
@@ -61,12 +64,19 @@ def compile(
     threads: int | None = None,
     *,
     kwargs: Mapping[str, Any] | None = None,
+    precision: Precision = "float32",
 ) -> "CompiledOperator": ...
 def compile(
-    graph: Any, device: str = "cpu", threads: int | None = None, *, kwargs: Mapping[str, Any] | None = None
+    graph: Any,
+    device: str = "cpu",
+    threads: int | None = None,
+    *,
+    kwargs: Mapping[str, Any] | None = None,
+    precision: Precision = "float32",
 ) -> Any:
     """Prepare a graph, or an operator with its `kwargs`, to run here, on "cpu", "cuda" or "cuda:N".
 
+    With the `precision` "bfloat16", products may round their operands to that, where the processor has it.
     Later edits to a graph have no effect, but its arrays are shared and must not change.
     """
     with full_install("opserve.compile"):
@@ -75,9 +85,9 @@ def compile(
     if isinstance(graph, partial) and graph.func is call_operator:
         graph, kwargs = graph.args[0], {**graph.keywords, **(kwargs or {})}
     if isinstance(graph, Operator):
-        return CompiledOperator(graph, kwargs or {}, device, threads)
+        return CompiledOperator(graph, kwargs or {}, device, threads, precision)
     if not isinstance(graph, Graph) or kwargs:
         raise TypeError(
             f"compile takes a graph, or what @op or get_op returns with its kwargs; got {excerpt(graph)}"
         )
-    return CompiledGraph(graph, device, threads)
+    return CompiledGraph(graph, device, threads, precision)

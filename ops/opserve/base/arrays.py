@@ -3,13 +3,14 @@
 import importlib
 import sys
 from collections.abc import Sequence
-from typing import Any, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
 from opserve.base.optional import full_install
 
 Array: TypeAlias = Any  # a NumPy or CuPy array; the two have no common static type
+Precision: TypeAlias = Literal["float32", "bfloat16"]  # to which products may round their operands
 Namespace: TypeAlias = Any  # the module `numpy` or `cupy`
 DType: TypeAlias = np.dtype[Any]
 

@@ -27,6 +27,7 @@ class CustomPass(Facade):
 
     is_builtin = False
     keeps_outputs = True
+    is_lossy = False  # if so, its error is always measured, and on the samples alone if there are any
 
     def __init__(self, name: str) -> None:
         self.name = name

@@ -104,11 +104,13 @@ def run_pass(
 
     report: dict[str, Any] = {"pass": chosen.name, "before": _census(graph), "after": _census(result)}
     unseen: list[tuple[str, str]] = []
-    if verify is True or tolerance is not None:
+    if (is_asked := verify is True or tolerance is not None) or chosen.is_lossy:
         try:
-            report["verify"], unseen = verify_pass(graph, result, shapes, samples, tolerance)
+            report["verify"], unseen = verify_pass(graph, result, shapes, samples, tolerance, chosen.is_lossy)
         except OpserveError as error:
-            raise error.at(f"pass {chosen.name}") from error.__cause__
+            if is_asked:
+                raise error.at(f"pass {chosen.name}") from error.__cause__
+            unseen = [(listed(result.output_names), f"its error wasn't measured: {error}")]
     skipped = list(dict.fromkeys([*unseen, *unentered, *working.skipped]))[:_MOST_SKIPS_REPORTED]
     report["skipped"] = [{"node": node, "reason": reason} for node, reason in skipped]
     result.report = report

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,7 @@ from opserve.passes.trials import Trial, trials
 _LARGEST = float(np.finfo("float64").max)
 _MASKED = -1e8  # a score below this is a mask's filling, and no measure of the others
 _NUDGE, _NUDGES, _NOISE_MARGIN = 4, 3, 8
+_ORDINARY_TRIALS = 3  # the first, whose values are of the usual size
 _BRANCHES = {True: "then_branch", False: "else_branch"}
 
 
@@ -30,10 +32,13 @@ def verify_pass(
     shapes: Mapping[str, Any],
     samples: Sequence[Mapping[str, Array]],
     tolerance: float | None,
+    is_lossy: bool = False,
 ) -> tuple[dict[str, Any], list[tuple[str, str]]]:
     """How far the new outputs are from the old values of their names, and report lines on what was unseen."""
     comparison = _Comparison(before, after)
-    comparison.run(trials(before, after, shapes, samples))
+    chosen = trials(before, after, shapes, samples)
+    # Rounding shows on any input. Random ones would only leave the range that samples have calibrated.
+    comparison.run(islice(chosen, len(samples) or _ORDINARY_TRIALS) if is_lossy else chosen)
     summary, blank = comparison.summary(), comparison.blank_outputs()
     difference, magnitude = summary["max_difference"], summary["max_magnitude"]
     if tolerance is not None and (difference > tolerance * magnitude or difference == _LARGEST):

@@ -5,11 +5,11 @@ import re
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext, suppress
 from functools import partial
-from typing import Any, Protocol
+from typing import Any, Protocol, get_args
 
 import numpy as np
 
-from opserve.base.arrays import Array
+from opserve.base.arrays import Array, Precision
 from opserve.base.disk_cache import release
 from opserve.base.errors import InvalidInput, excerpt
 from opserve.base.system import available_cores
@@ -18,6 +18,7 @@ from opserve.execution.runner import Backend, Resume
 from opserve.expr.nodes import current_sizes
 from opserve.kernels.cpu.compiler import TOOLCHAIN
 from opserve.kernels.cpu.elementwise import apply_formula
+from opserve.kernels.cpu.formats import HAS_BFLOAT16
 from opserve.kernels.cpu.launch import Batch
 from opserve.kernels.cpu.views import View, aligned_empty
 from opserve.kernels.formulas import compilable_formula
@@ -39,6 +40,7 @@ class Device(Backend, Protocol):
     """It also runs an operator alone."""
 
     engine: Engine
+    precision: Precision  # that it has, which is float32 if the processor lacks the one asked for
 
     def forward(self, call: Call, inputs: Sequence[Array], seed: int | None) -> Forward: ...
 
@@ -53,15 +55,17 @@ class Cpu:
     # Arenas that no run is using. All graphs share them, so memory follows the largest plan.
     _idle: list[Arena] = []  # noqa: RUF012
 
-    def __init__(self, threads: int) -> None:
-        self._threads, self.identity = threads, f"{TOOLCHAIN} {threads}"
-        self._shared, self.engine = Shared("cpu"), Engine(partial(Cpu, threads))
+    def __init__(self, threads: int, precision: Precision = "float32") -> None:
+        self.precision: Precision = precision if HAS_BFLOAT16 else "float32"
+        self._threads, self.identity = threads, f"{TOOLCHAIN} {threads} {self.precision}"
+        self._shared, self.engine = Shared("cpu"), Engine(partial(Cpu, threads, precision))
 
     def plan(self, program: Program, parameters: Mapping[str, Array]) -> Plan:
         program = widened(program)
         with sizes.by_spelling() if (sizes := current_sizes.get()) else nullcontext():
             program = narrowed(program, parameters)
-            plan = Plan(program, constants := Constants(program, parameters, self._shared), self._threads)
+            constants = Constants(program, parameters, self._shared)
+            plan = Plan(program, constants, self._threads, self.precision)
         for array in constants.values():  # most have been packed, and aren't read again
             release(array)
         return plan
@@ -117,11 +121,13 @@ class Cpu:
         pass
 
 
-def open_device(name: str, threads: int | None = None) -> Device:
+def open_device(name: str, threads: int | None = None, precision: Precision = "float32") -> Device:
+    if precision not in get_args(Precision):
+        raise InvalidInput(f"precision must be float32 or bfloat16, got {excerpt(precision)}")
     if threads is not None and threads < 1:
         raise InvalidInput(f"threads must be at least 1, got {threads}")
     if name == "cpu":
-        return Cpu(threads or available_cores())
+        return Cpu(threads or available_cores(), precision)
     if found := re.fullmatch(r"cuda(?::(\d{1,3}))?", name):
         return Gpu(driver.open_driver(int(found[1] or 0)))
     raise InvalidInput(f"device must be cpu, cuda or cuda:N, got {excerpt(name)}")

@@ -7,7 +7,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
-from opserve.base.arrays import Array, DType
+from opserve.base.arrays import Array, DType, Precision
 from opserve.expr.nodes import FLOAT, PrimExpr, Var
 from opserve.expr.sizes import has_names, usual
 from opserve.kernels.cpu import elementwise
@@ -75,10 +75,13 @@ Rule: TypeAlias = Callable[["Lowering", Step], bool]
 class Lowering(LoopPlanner):
     """A CPU plan in the making. A value is a constant, an array at run time, or a view in the arena."""
 
-    def __init__(self, program: Program, constants: Constants, threads: int, outer: Views | None) -> None:
+    def __init__(
+        self, program: Program, constants: Constants, threads: int, precision: Precision, outer: Views | None
+    ) -> None:
         """A plan for slices takes inputs in the `outer` plan's layouts, and leaves results in its own."""
         super().__init__(program, constants, sliced(constants.fold(program), program, constants, threads))
-        self.threads = threads
+        self.threads, self.may_round = threads, precision == "bfloat16"
+        self.rounded: dict[Symbol, View] = {}  # copies in bfloat16, which products share
         self.instructions: list[tuple[Origin | None, Instruction]] = []
         self.buffers: set[Buffer] = set()
         self.views: dict[Symbol, View] = {}

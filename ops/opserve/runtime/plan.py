@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve.base.arrays import Array
+from opserve.base.arrays import Array, Precision
 from opserve.base.limits import limits
 from opserve.base.specs import byte_count
 from opserve.expr.nodes import current_sizes
@@ -48,14 +48,23 @@ class Plan:
     """
 
     def __init__(
-        self, program: Program, constants: Constants, threads: int, outer: Views | None = None
+        self,
+        program: Program,
+        constants: Constants,
+        threads: int,
+        precision: Precision,
+        outer: Views | None = None,
     ) -> None:
         program.check_memory(fuses=True)
-        lowering = Lowering(program, constants, threads, outer)
+        lowering = Lowering(program, constants, threads, precision, outer)
         result_views = lowering.run(lower)
         self.program, self._threads, self._results = program, threads, program.results
         instructions = lowering.instructions
-        slices = {x.step: _Slices(x, constants, threads) for _, x in instructions if isinstance(x, InSlices)}
+        slices = {
+            x.step: _Slices(x, constants, threads, precision)
+            for _, x in instructions
+            if isinstance(x, InSlices)
+        }
         arena_size = place(buffer for buffer in lowering.buffers if not buffer.is_outside)
         owned_bytes = sum(view.address.owner.size for view in lowering.owned.values())
         self.sizes: Mapping[str, int] = {}
@@ -223,13 +232,19 @@ class Plan:
 class _Slices:
     """The plans of a `Sliced` step: one that each thread runs on its slices, and one for the images left."""
 
-    def __init__(self, instruction: InSlices, constants: Constants, threads: int) -> None:
+    def __init__(
+        self, instruction: InSlices, constants: Constants, threads: int, precision: Precision
+    ) -> None:
         self._instruction, self._threads, step = instruction, threads, instruction.step
 
         def plan(images: int, threads: int) -> Plan:
             program, twins = step.program(images)
             return Plan(
-                program, constants, threads, {twins[x]: view for x, view in instruction.views.items()}
+                program,
+                constants,
+                threads,
+                precision,
+                {twins[x]: view for x, view in instruction.views.items()},
             )
 
         left = step.outputs[0].shape[0] - step.count * step.size

@@ -14,11 +14,10 @@ from opserve.base.arrays import FLOAT32, FLOAT64, DType
 from opserve.base.specs import Spec
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
-from opserve.primitives.layers.integers import INT32, MOST_DEPTH, MOST_TAPS
+from opserve.primitives.layers.integers import BYTES, INT32, MOST_DEPTH, MOST_TAPS
 from opserve.program.form import Origin, Program, Step, Symbol, new_step
 from opserve.program.verifier import transform
 
-_BYTES = (np.dtype("int8"), np.dtype("uint8"))
 _LAYERS = ("np::matmul", "FullyConnected", "Convolution")
 
 
@@ -51,7 +50,7 @@ def _number(number: int, dtype: Any) -> Symbol:
 @transform
 def narrowed(program: Program, parameters: Collection[str]) -> Program:
     """For the CPU's kernels, which need the weights to be constants."""
-    if not any(step.op == "np::cast" and step.reads[0].dtype in _BYTES for step in program.steps):
+    if not any(step.op == "np::cast" and step.reads[0].dtype in BYTES for step in program.steps):
         return program
     narrower = _Narrower(
         {*program.constants, *(x for name, x in program.inputs.items() if name in parameters)}
@@ -106,7 +105,7 @@ class _Narrower:
         if result.dtype not in (FLOAT32, FLOAT64) or first is None:
             return None
         if step.op == "np::cast":
-            return _Coded(first) if first.dtype in _BYTES else None
+            return _Coded(first) if first.dtype in BYTES else None
         if step.op in ("np::subtract", "np::multiply") and len(step.reads) == 2:
             for x, other in [step.reads, step.reads[::-1]][: 1 + (step.op == "np::multiply")]:
                 coded = self._coded.get(x)
@@ -139,7 +138,7 @@ class _Narrower:
         if coded.varies_only_along() and step.call.own.options.get("accepts") == "anything":  # type: ignore[attr-defined]
             moved = new_step(step.call, [coded.codes], [Spec(new, coded.codes.dtype)], self._origin)
             return coded._replace(codes=self._append(moved))
-        for axis in range(len(old) - 1) if step.call.traits.moves == "reshape" else ():
+        for axis in range(len(old) - 1)[::-1] if step.call.traits.moves == "reshape" else ():
             if new == (*old[:axis], old[axis] * old[axis + 1], *old[axis + 2 :]) and coded.varies_only_along(
                 *range(axis + 1), *range(axis + 2, len(old))
             ):
@@ -245,7 +244,7 @@ class _Narrower:
             coded
             and coded.scale
             and not coded.zero
-            and coded.codes.spec == (shape, _BYTES[0])
+            and coded.codes.spec == (shape, BYTES[0])
             and coded.split is not None
         ):
             inputs = [coded.codes, coded.scale]

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Generic, TypeAlias, TypeVar
 
 from msgspec import Meta, Struct
 
+from opserve.base.arrays import Precision
 from opserve.wire.tensors import DTypeName, Size
 
 T = TypeVar("T")
@@ -224,6 +225,7 @@ class GraphUpload(GraphBody[T], Generic[T]):
     copy_of: str | None = None
     batch_size: BatchSize | None = None
     batch_wait: BatchWait | None = None
+    precision: Precision | None = None
     samples: list[dict[str, T]] | None = None  # calls on which batching is checked
 
 
@@ -269,6 +271,7 @@ class StoredPasses(Request, Generic[T]):
     samples: list[dict[str, T]] | None = None
     batch_size: BatchSize | None = None
     batch_wait: BatchWait | None = None
+    precision: Precision | None = None
 
 
 class GraphEntry(Reply):
@@ -297,6 +300,8 @@ class GraphInfo(Reply, Generic[T]):
     batch_size: int = 1
     batch_wait: float = 0.002
     batch_checked: bool | None = None  # where batching is on, whether storing the graph could check it
+    precision: Precision = "float32"  # that it runs in
+    precision_asked: Precision | None = None  # if that is another, which this server's processor lacks
     symbol: dict[str, Any] | None = None
     args: dict[str, T] | None = None
     aux: dict[str, T] | None = None

@@ -1,7 +1,7 @@
 """`opserve inspect`, `run`, `optimize`, `convert` and `push`."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, cast
 
 import typer
 
@@ -18,6 +18,8 @@ Samples = Annotated[
 ]
 BatchSize = Annotated[int | None, typer.Option(help="Join up to this many calls into one run; 1 for none.")]
 BatchWait = Annotated[float | None, typer.Option(help="Seconds to wait for them.")]
+Precision = Annotated[str | None, typer.Option(help="float32; or bfloat16, to which products may round.")]
+_LACKS = "the processor lacks {}, so the model runs in float32"
 
 
 def inspect(
@@ -59,6 +61,7 @@ def run(
     scale: Annotated[str | None, typer.Option(metavar="X,Y,Z", help="Then multiply, as by 1/255.")] = None,
     bgr: Annotated[bool, typer.Option("--bgr", help="Put an image's blue channel first.")] = False,
     device: Annotated[str, typer.Option(help="cpu, cuda or cuda:N.")] = "cpu",
+    precision: Precision = None,
     plugin: Plugins = None,
     url: Url = None,
     json: Json = False,
@@ -73,8 +76,12 @@ def run(
     from opserve_service.cli.images import Preparation
     from opserve_service.cli.reports import print_results
 
+    if url and precision:
+        raise typer.BadParameter("a stored graph runs in the precision that it was pushed with")
     graph: Any = Client(url).graph(model) if url else load_graph(model, plugin)
-    runner = graph if url else opserve.compile(graph, device)
+    runner = graph if url else opserve.compile(graph, device, precision=cast(Any, precision or "float32"))
+    if precision and runner.precision != precision:
+        typer.echo(_LACKS.format(precision), err=True)
     images = Preparation(
         [*map(int, options.numbers(size))], options.numbers(mean), options.numbers(scale), bgr
     )
@@ -146,6 +153,7 @@ def optimize(
     samples: Samples = None,
     batch_size: BatchSize = None,
     batch_wait: BatchWait = None,
+    precision: Precision = None,
     plugin: Plugins = None,
     url: Url = None,
     json: Json = False,
@@ -169,10 +177,13 @@ def optimize(
             samples=calls,
             batch_size=batch_size,
             batch_wait=batch_wait,
+            precision=cast(Any, precision),
         )
         reports = stored.reports
     elif batch_size is not None or batch_wait is not None:
         raise typer.BadParameter("batching belongs to a stored graph, so it needs --url")
+    elif precision:
+        raise typer.BadParameter("a precision belongs to a stored graph, so it needs --url")
     else:
         require_prefix_free(out)
         original = load_graph(model, plugin)
@@ -229,10 +240,11 @@ def push(
     ] = None,
     batch_size: BatchSize = None,
     batch_wait: BatchWait = None,
+    precision: Precision = None,
     samples: Samples = None,
     json: Json = False,
 ) -> None:
-    """Store a model on a server. Batching that isn't given stays as the name has it."""
+    """Store a model on a server. Settings that aren't given stay as the name has them."""
     from opserve_client import Client
     from opserve_service.store.models import require_weights_kept
 
@@ -240,17 +252,27 @@ def push(
     require_weights_kept(name, graph, client.graph(name).download)
     calls = _samples(samples, graph)
     stored = client.put_graph(
-        name, graph, if_match=if_match, batch_size=batch_size, batch_wait=batch_wait, samples=calls
+        name,
+        graph,
+        if_match=if_match,
+        batch_size=batch_size,
+        batch_wait=batch_wait,
+        samples=calls,
+        precision=cast(Any, precision),
     )
     info = stored.info()
     missing = info.missing_ops
     if json:
-        batching = {key: getattr(info, key) for key in ("batch_size", "batch_wait", "batch_checked")}
-        print_json({"name": name, "digest": stored.digest, "missing_ops": missing, **batching})
+        settings = {
+            key: getattr(info, key) for key in ("batch_size", "batch_wait", "batch_checked", "precision")
+        }
+        print_json({"name": name, "digest": stored.digest, "missing_ops": missing, **settings})
     else:
         print(f"{name} {stored.digest}")
         if missing:
             print(printable(f"missing operators: {', '.join(missing)}"))
+        if info.precision_asked:
+            print(_LACKS.format(info.precision_asked))
         if info.batch_size > 1:
             state = "checked" if info.batch_checked else "not checked; --samples may help"
             print(f"batches of up to {info.batch_size}, {state}")

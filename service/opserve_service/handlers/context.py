@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from opserve.base.arrays import Array, is_text
+from opserve.base.arrays import Array, Precision, is_text
 from opserve.base.bare import Bare, settle
 from opserve.base.errors import DigestMismatch, InvalidInput, OpserveError, TooLarge, excerpt
 from opserve.base.limits import limits
@@ -78,13 +78,13 @@ class Context:
 
     @cached_property
     def device(self) -> "Device":
-        return self._open_device()
+        return self.open_device()
 
-    def _open_device(self) -> "Device":
+    def open_device(self, precision: Precision = "float32") -> "Device":
         from opserve.runtime.device import open_device  # loads LLVM, which the HTTP process does without
 
         assert self.device_name is not None
-        return open_device(self.device_name, self.settings.threads)
+        return open_device(self.device_name, self.settings.threads, precision)
 
     def call(self, name: str, env: Env, input_count: int | None = None) -> Call:
         kwargs: Mapping[str, Any] = as_map(env.kwargs) if env.kwargs else {}
@@ -114,7 +114,7 @@ class Context:
             self.forget_stale_graphs(name)
             record, graph = self.store.graphs.load(name)
             self._graphs[name] = Loaded(
-                record, graph, self.runner(graph, lambda: record.digest), _operators(record)
+                record, graph, self.runner(graph, record.precision, lambda: record.digest), _operators(record)
             )
             while len(self._graphs) > 1 and self._holds_too_many_graphs():
                 self._graphs.popitem(last=False)
@@ -123,8 +123,8 @@ class Context:
             self.set_timeout(self.settings.timeout + more)
         return self._graphs[name]
 
-    def runner(self, graph: Graph, digest: Callable[[], str]) -> GraphRunner:
-        return GraphRunner(graph, self._open_device(), digest=digest)
+    def runner(self, graph: Graph, precision: Precision, digest: Callable[[], str]) -> GraphRunner:
+        return GraphRunner(graph, self.open_device(precision), digest=digest)
 
     def _holds_too_many_graphs(self) -> bool:
         weights = [array for loaded in self._graphs.values() for array in loaded.graph.parameters().values()]

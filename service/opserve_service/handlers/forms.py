@@ -14,7 +14,7 @@ from opserve.wire.messages import GraphUpload
 
 MULTIPART = "multipart/form-data"
 _CHUNK = 1 << 20
-_SETTINGS = ("batch_size", "batch_wait", "samples")  # each is JSON
+_SETTINGS = ("batch_size", "batch_wait", "precision", "samples")  # each is JSON, but a word needs no quotes
 
 
 class Form(GraphUpload[Any]):
@@ -52,6 +52,7 @@ def read_upload(body: Any, content_type: str) -> Form:
 
 
 def _setting(key: str, text: bytes) -> Any:
+    text = b'"%b"' % text if key == "precision" and text.isalnum() else text
     message = b'{"%b": %b}' % (key.encode(), text.removeprefix(BOM_UTF8))
     try:
         return getattr(wire.decode(message, GraphUpload, wire.JSON), key)

@@ -29,7 +29,7 @@ from opserve_service.handlers.forms import Form
 from opserve_service.handlers.independence import check_late
 from opserve_service.handlers.jobs import Answer, Job, answer_with
 from opserve_service.handlers.routes import route
-from opserve_service.handlers.storing import batching_of, conditions, read_samples, store_version
+from opserve_service.handlers.storing import conditions, read_samples, settings_of, store_version
 from opserve_service.store.folder import check_name
 from opserve_service.store.graphs import Record
 
@@ -62,7 +62,7 @@ def _file_bytes(content: Any, kind: str) -> bytes:
         raise InvalidInput(f"`{kind}` must be the bytes of a .{kind} file; in JSON, as base64") from None
 
 
-def info(job: Job, name: str, record: Record, graph: Graph, **more: Any) -> Answer:
+def info(context: Context, job: Job, name: str, record: Record, graph: Graph, **more: Any) -> Answer:
     dtypes = input_dtypes(graph)
     inputs = [
         {"name": key, "dtype": dtype_name(spec.dtype), "shape": spec.shape}
@@ -70,7 +70,9 @@ def info(job: Job, name: str, record: Record, graph: Graph, **more: Any) -> Answ
         for key, spec in required_inputs(graph).items()
     ]
     fields = {"inputs": inputs, "output_names": graph.output_names, "missing_ops": graph.missing_ops}
-    fields |= batching_of(record) | ({"batch_checked": record.batch_checked} if record.batch_size > 1 else {})
+    fields |= settings_of(record) | ({"batch_checked": record.batch_checked} if record.batch_size > 1 else {})
+    if record.precision != "float32" and context.open_device(record.precision).precision == "float32":
+        fields |= {"precision": "float32", "precision_asked": record.precision}
     answer = answer_with({"name": name, "digest": record.digest, **fields, **more}, job.accept)
     answer.add_header("etag", f'"{record.digest}"')
     return answer
@@ -95,7 +97,7 @@ def put_graph(context: Context, job: Job, body: m.GraphUpload[Any]) -> Answer:
         source, graph = context.store.graphs.load(body.copy_of)  # so that a damaged one isn't promoted
     samples = read_samples(context, graph, body.samples)
     record = store_version(context, job, job.name, graph, body, samples, copy_of=source)
-    return info(job, job.name, record, graph)
+    return info(context, job, job.name, record, graph)
 
 
 @route("GET", "/v1/graphs/{name}", reply=m.GraphInfo)
@@ -109,7 +111,7 @@ def get_graph(context: Context, job: Job, body: None) -> Answer:
     if flag in ("true", "1"):
         parameters = {"args": graph.args, "aux": graph.aux}
         context.check_result(job, list(graph.parameters().values()), carries_graph=True)
-    return info(job, job.name, loaded.record, graph, symbol=write_symbol(graph), **parameters)
+    return info(context, job, job.name, loaded.record, graph, symbol=write_symbol(graph), **parameters)
 
 
 @route("GET", "/v1/graphs/{name}/file", reply=bytes)

@@ -116,15 +116,12 @@ def check_graph(
     context: Context, graph: Graph, batch_size: int, samples: Sequence[Inputs], shapes: Mapping[str, Any]
 ) -> None:
     """Raises RowsMix or Undecided, or the error of a sample that doesn't run."""
-    from opserve.runtime.device import open_device  # loads LLVM, which the HTTP process does without
-
     if draws(graph, is_train=False):
         raise Undecided("it draws random numbers")
-    assert context.device_name is not None
     calls = (node.call for node in with_inner(graph.nodes) if node.op == "Custom")
     own_timeouts = sum(call.operator.call_timeout or 0 for call in calls if call is not None)
     context.set_timeout((context.settings.timeout + own_timeouts) * _TIMEOUTS_ALLOWED)
-    trials = _Trials(GraphRunner(graph, open_device(context.device_name, context.settings.threads)))
+    trials = _Trials(GraphRunner(graph, context.open_device()))
     usual = trials.given(samples) if samples else trials.made_up(shapes)
     trials.check(usual, min(batch_size, _MOST_JOINED))
 

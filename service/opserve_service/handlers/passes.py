@@ -50,7 +50,7 @@ def apply_stored_passes(context: Context, job: Job, body: m.StoredPasses[Any]) -
     record = store_version(
         context, job, body.save_as, graph, body, samples, made_from=source.record, shapes=shapes
     )
-    return info(job, body.save_as, record, graph, reports=reports)
+    return info(context, job, body.save_as, record, graph, reports=reports)
 
 
 def _verify(body: m.PassCall[Any] | m.StoredPasses[Any]) -> bool | float:

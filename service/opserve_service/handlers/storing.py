@@ -1,4 +1,4 @@
-"""Storing a new version under a name: the batching that it gets, and the check of that."""
+"""Storing a new version under a name: the settings that it gets, and the check of its batching."""
 
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -13,7 +13,7 @@ from opserve_service.handlers.context import Context
 from opserve_service.handlers.independence import RowsMix, Undecided, check_graph, log_unchecked
 from opserve_service.handlers.jobs import Job
 from opserve_service.handlers.readiness import prepare
-from opserve_service.store.graphs import BATCHING, Conditions, Record
+from opserve_service.store.graphs import SETTINGS, Conditions, Record
 
 _TURN_OFF = "batch_size=1 to turn batching off"
 
@@ -25,9 +25,9 @@ def conditions(job: Job) -> Conditions:
     return Conditions(tags(job.extras.get("if-match")), tags(job.extras.get("if-none-match")))
 
 
-def batching_of(holder: Any) -> dict[str, Any]:
+def settings_of(holder: Any) -> dict[str, Any]:
     """The settings that a record has, or that a request gives."""
-    return {key: value for key in BATCHING if (value := getattr(holder, key, None)) is not None}
+    return {key: value for key in SETTINGS if (value := getattr(holder, key, None)) is not None}
 
 
 def read_samples(
@@ -52,8 +52,9 @@ def store_version(
 ) -> Record:
     """Settings that the request lacks are a copy's source's, or the name's, or those it was `made_from`."""
     current = context.store.graphs.matching(name, conditions(job))
-    settings = batching_of(copy_of or (None if current else made_from)) | batching_of(request)
-    size = (batching_of(current) | settings).get("batch_size", 1)
+    settings = settings_of(copy_of or (None if current else made_from)) | settings_of(request)
+    wanted = settings_of(current) | settings
+    size, precision = wanted.get("batch_size", 1), wanted.get("precision", "float32")
     checked = bool(copy_of and copy_of.batch_checked and not samples)
     inherits = f"graph {name!r} would inherit batch_size={size}"
     try:
@@ -71,7 +72,7 @@ def store_version(
                 f"or batch_size={size} to promise that its rows are independent"
             ) from None
         log_unchecked(name, error)
-    runner = context.runner(graph, partial(context.store.graphs.digest_of, graph))
+    runner = context.runner(graph, precision, partial(context.store.graphs.digest_of, graph))
     prepare(context, runner, samples)
     record = context.store.graphs.put(name, graph, conditions(job), batch_checked=checked, **settings)
     context.forget_stale_graphs()

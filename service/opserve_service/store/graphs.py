@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from opserve.api.models import read_model
-from opserve.base.arrays import TENSOR_DTYPES, Array, is_text
+from opserve.base.arrays import TENSOR_DTYPES, Array, Precision, is_text
 from opserve.base.errors import Conflict, DigestMismatch, NotFound, StoreFailed, excerpt, unknown_name
 from opserve.base.text import from_items
 from opserve.dialects.mxnet.files.symbol import write_symbol
@@ -22,8 +22,8 @@ from opserve_service.store.folder import Folder, check_name, checksum_of
 
 _KIND = "graphs"
 _ALIGNMENT = 64
-BATCHING = ("batch_size", "batch_wait")
-_KEPT = (*BATCHING, "model_files")  # from one version under a name to the next
+SETTINGS = ("batch_size", "batch_wait", "precision")
+_KEPT = (*SETTINGS, "model_files")  # from one version under a name to the next
 
 
 class Record(msgspec.Struct, frozen=True):
@@ -33,6 +33,7 @@ class Record(msgspec.Struct, frozen=True):
     batch_size: int = 1
     batch_wait: float = 0.002
     batch_checked: bool = False  # whether this version's rows were found to be independent
+    precision: Precision = "float32"
     model_files: str | None = None  # the checksum of the files that --model last had for this name
 
     @property

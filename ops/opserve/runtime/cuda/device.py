@@ -11,7 +11,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.base.arrays import Array, is_text
+from opserve.base.arrays import Array, Precision, is_text
 from opserve.base.errors import TooLarge
 from opserve.execution.engine import Engine
 from opserve.kernels.formulas import compilable_formula
@@ -62,6 +62,7 @@ class GpuPlan:
 
 class Gpu:
     takes_names, identity = False, None  # a captured run has its sizes
+    precision: Precision = "float32"
     _lock = threading.RLock()  # there is one stream, and a captured plan has one set of buffers
     _captured: list["weakref.ref[GpuPlan]"] = []  # noqa: RUF012  (oldest first)
 

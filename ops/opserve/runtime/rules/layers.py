@@ -9,14 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from opserve.base.arrays import Array
-from opserve.kernels.cpu import sliding, winograd
+from opserve.base.arrays import FLOAT32, Array
+from opserve.expr.nodes import FLOAT, Apply
+from opserve.kernels.cpu import formats, sliding, winograd
 from opserve.kernels.cpu.convolution import MAX_TAPS, Filters, Taps, convolve
+from opserve.kernels.cpu.elementwise import apply_formula
 from opserve.kernels.cpu.epilogue import Epilogue
 from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import Address, View
 from opserve.primitives.layers.windows import Slide, Window
-from opserve.program.form import Step
+from opserve.program.form import Step, Symbol
 from opserve.runtime.lowering import CHANNELS_LAST, Lowering, channels_last
 from opserve.runtime.planner import plane_of
 from opserve.runtime.rules.fusion import Fused
@@ -68,6 +70,25 @@ def _pack(weight: Array, scale: Array, bias: Array) -> Filters:
     return replace(packed, readers=Address(readers.astype("float32")))
 
 
+def _gains_by_rounding(plan: Lowering, channels: int, filters: int) -> bool:
+    """Channels go in pairs, and an odd one would take the next row's NaN in."""
+    return plan.may_round and channels % 2 == 0 and min(channels, filters) >= LANES
+
+
+def _pack_rounded(weight: Array, scale: Array, bias: Array) -> Filters:
+    words = formats.as_words(formats.bfloat16_of(weight * scale[:, None, None]))
+    return replace(Filters.pack(words, bias=bias), format="bfloat16")
+
+
+def _rounded(plan: Lowering, value: Symbol, order: Sequence[int] | None) -> View:
+    """In bfloat16. An activation before it is computed on the way."""
+    if value not in plan.rounded:
+        formula, operands = plan.loop_of(value, FLOAT32)
+        target = plan.rounded[value] = View.empty(plan.shape(value), order, np.dtype("uint16"))
+        plan.emit(apply_formula(Apply("bfloat16_bits", (formula,), FLOAT), operands, target, plan.threads))
+    return plan.rounded[value]
+
+
 def reads_runs(groups: int, channels: int, window: tuple[Taps, Taps]) -> bool:
     """Whether a row of the window had better be one run of channels, in a padded copy of the data."""
     is_modest = all(taps.pad <= taps.count for taps in window)
@@ -115,7 +136,10 @@ def convolve_with(
             plan.emit(winograd.convolve_3x3(plan.image(source), weights, target, plan.threads, pad, epilogue))
             return
     by_tap = weight.reshape(groups, filters // groups, -1, down.count * across.count).swapaxes(2, 3)
-    weights = packed(_pack, by_tap)
+    if groups == 1 and _gains_by_rounding(plan, channels, filters):
+        source, weights = _rounded(plan, plan.value_in(source), CHANNELS_LAST), packed(_pack_rounded, by_tap)
+    else:
+        weights = packed(_pack, by_tap)
     if reads_runs(groups, channels, window):
         sizes = (source.shape[2] + 2 * down.pad, source.shape[3] + 2 * across.pad)
         whole = View.empty((*source.shape[:2], *sizes), CHANNELS_LAST)
@@ -192,15 +216,17 @@ def as_pixels(matrix: View) -> View:
 def fully_connected(plan: Lowering, step: Step) -> bool:
     fused = Fused.of(plan, step, axis=-1)
     if fused is not None:
-        dense_layer(plan, fused, fused.weight, plan.view(step.inputs[0]))
+        dense_layer(plan, fused, fused.weight, step.reads[0])
     return fused is not None
 
 
-def dense_layer(plan: Lowering, fused: Fused, weight: Array, source: View) -> None:
+def dense_layer(plan: Lowering, fused: Fused, weight: Array, data: Symbol) -> None:
     """`weight` is (units, features)."""
     units, features = weight.shape
-    pack = partial(_pack, weight[None, :, None], fused.scale, fused.bias)
-    weights = plan.constants.derive(fused.key, fused.sources, pack)
+    rounds = _gains_by_rounding(plan, features, units)
+    pack = partial(_pack_rounded if rounds else _pack, weight[None, :, None], fused.scale, fused.bias)
+    weights = plan.constants.derive((*fused.key, rounds), fused.sources, pack)
+    source = _rounded(plan, data, None) if rounds else plan.view(data)
     target = plan.output(fused.output, in_place=len(plan.shape(fused.output)) == 2)
     source, target = (as_pixels(plan.matrix(*pair)) for pair in ((source, features), (target, units)))
     epilogue = fused.epilogue.narrowed(lambda view: as_pixels(plan.matrix(view, units)))

@@ -42,7 +42,7 @@ def matmul(plan: Lowering, step: Step) -> bool:
     is_shared = math.prod(right_shape[:-2]) == 1  # by all the left's matrices, whose rows then run on
     is_tiny = type(depth) is int and depth <= _MOST_UNROLLED and usual(columns) < LANES
     if is_shared and columns != 1 and not is_tiny and (fused := Fused.of(plan, step, axis=-1)):
-        dense_layer(plan, fused, fused.weight.reshape(depth, columns).T, plan.view(lhs))
+        dense_layer(plan, fused, fused.weight.reshape(depth, columns).T, lhs)
         return True
     has_vector = columns == 1 or (math.prod(left_shape[:-1]) if is_shared else rows) == 1
     if is_shared and has_vector and not is_tiny and usual(math.prod(left_shape) * columns) > _FOR_BLAS:

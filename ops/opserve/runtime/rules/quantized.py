@@ -223,7 +223,7 @@ def block_product(plan: Lowering, step: Step, run: Run) -> None:
     if plan.all_readers(codes) == [step]:
         constants.let_go(codes)  # they may have been unpacked, to a byte each
     source, shape, blocks = plan.view(data), plan.shape(data), filters.blocks
-    if source.dtype != FLOAT32 and fits and formats.HAS_BYTE_PRODUCTS:
+    if source.dtype == "int8" and plan.dtype(scales) == FLOAT32 and fits and formats.HAS_BYTE_PRODUCTS:
         assert blocks
         blocks = blocks._replace(
             data_scales=plan.dense(plan.view(scales).broadcast((*shape[:-1], 1))).address
@@ -231,7 +231,7 @@ def block_product(plan: Lowering, step: Step, run: Run) -> None:
         rows = plan.matrix(source, filters.channels)
         filters = replace(filters, channels=filters.channels // 4, format="signed bytes", blocks=blocks)
     else:
-        if source.dtype != FLOAT32:
+        if source.dtype != FLOAT32 or np.any(constants.get(scales) != 1):
             compute(plan, "x * scale", floats := View.empty(shape), x=source, scale=plan.view(scales))
             source = floats
         rows = plan.matrix(source, filters.channels)

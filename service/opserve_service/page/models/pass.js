@@ -105,7 +105,7 @@ function verdict({ pass, before, after, skipped, verify }, changes) {
   const more = (a, b) => Object.entries(a.ops).map(([op, number]) => [number - (b.ops[op] ?? 0), op.replace("onnx::", "")]).filter(([number]) => number > 0);
   const listed = (label, pairs) => pairs.length > 0 && h("li", {}, `${label} ${pairs.map((pair) => pair.join(" × ")).join(", ")}.`);
   const changed = [...changes.after.values()].filter((mark) => mark === "changed").length;
-  const [tone, answers] = agreement(verify);
+  const [tone, answers] = agreement(verify, pass);
   const isSame = !changes.before.size && !changes.after.size && before.parameter_bytes === after.parameter_bytes;
   const headline =
     after.nodes !== before.nodes ? `${pass} took the model from ${before.nodes.toLocaleString("en")} to ${count(after.nodes, "node")}.`
@@ -126,12 +126,13 @@ function verdict({ pass, before, after, skipped, verify }, changes) {
   ];
 }
 
-function agreement(verify) {
+function agreement(verify, pass) {
   if (!verify) return ["", "The outputs were not compared."];
   const { max_difference: difference, max_magnitude: magnitude, shapes } = verify;
   const on = `on random ${Object.entries(shapes).slice(0, 4).map(([name, shape]) => `${name} ${showShape(shape)}`).join(", ")}`;
   if (!difference) return ["good", `The outputs are exactly the same ${on}.`];
   if (difference > 1e300) return ["bad", `The outputs changed in shape, in text, or to or from NaN, ${on}.`];
   const figures = `by up to ${difference < 1e-3 ? difference.toExponential(1) : +difference.toPrecision(2)}, where the largest is ${+magnitude.toPrecision(2)}`;
+  if (pass === "quantize") return ["", `The outputs differ ${figures}, ${on}. Check the result on your own data.`];
   return difference <= ROUNDING * magnitude ? ["good", `The outputs are the same but for rounding ${on}: they differ ${figures}.`] : ["bad", `The outputs changed ${on}: they differ ${figures}.`];
 }
