@@ -19,11 +19,13 @@ from opserve.passes.fold_constants import fold_constants
 
 _OPSET, _OPSET_OF_BLOCKS = 13, 21
 _FLOAT, _INT4 = 1, 22  # as ONNX numbers them
-_LARGEST_CODE = 127
+_LARGEST_CODE = 127  # of a weight
 _CONVOLUTIONS, _DENSE = ("onnx::Conv", "Convolution"), ("onnx::MatMul", "onnx::Gemm", "FullyConnected")
 _OTHER_LAYERS = ("onnx::ConvTranspose", "onnx::LSTM", "onnx::GRU", "onnx::RNN", "onnx::Einsum")
 _SUMS = ("onnx::Add", "elemwise_add")
 _LEAST_TABLE = 1 << 12  # elements; a smaller one saves nothing worth its error
+_HEADROOM = 1.5  # for rows beyond the samples' range, since clipping their outliers does much harm
+_COARSEST = 0.5  # a code's step, as a share of a usual value
 _FAR_CODES = (8, 8.5, 9, 7.5, 7)  # for a block's largest weight. Clipping it a little often serves the rest.
 
 
@@ -67,13 +69,13 @@ def quantize(
     by_data: dict[Value, list[_Layer]] = defaultdict(list)
     for layer in _layers(graph, to, exclude):
         by_data[layer.node.inputs[0]].append(layer)
-    ranges = _ranges(graph, by_data, samples) if to == "int8" and samples and by_data else {}
+    seen = _observed(graph, by_data, samples) if to == "int8" and samples and by_data else {}
     for data, layers in by_data.items():
         if to == "int4":
             for layer in layers:
                 _set_weight(layer, _in_blocks(graph, layer, block_size))
         elif samples:
-            _calibrated(graph, layers, *ranges[data])
+            _calibrated(graph, layers, *seen[data])
         else:
             _scaled_at_run_time(graph, layers)
     for node in graph.nodes:
@@ -152,18 +154,19 @@ def _read_codes(graph: Graph, layer: _Layer, data: Value) -> None:
     ]
 
 
-def _ranges(
-    graph: Graph, by_data: dict[Value, list[_Layer]], samples: Samples
-) -> dict[Value, tuple[Array, Array]]:
-    """The least and the greatest that each value has been, 0 included. For rows, by column."""
+class _Seen(NamedTuple):
+    """What a value has been on the samples, 0 included. For rows, by column."""
+
+    low: Array = np.float32(0)
+    high: Array = np.float32(0)
+    size: Array = np.float32(0)  # on average
+
+
+def _observed(graph: Graph, by_data: dict[Value, list[_Layer]], samples: Samples) -> dict[Value, _Seen]:
     probe = graph.copy()
-    twins = {
-        x: y
-        for old, new in zip(graph.nodes, probe.nodes, strict=True)
-        for x, y in zip(old.outputs, new.outputs, strict=True)
-    }
-    probe.outputs = [twins[x] for x in by_data]
-    runner, ranges = GraphRunner(probe, Interpreter()), dict.fromkeys(by_data, (np.float32(0), np.float32(0)))
+    twins = dict(zip(graph.nodes, probe.nodes, strict=True))
+    probe.outputs = [twins[x.node].outputs[x.index] for x in by_data]
+    runner, seen = GraphRunner(probe, Interpreter()), dict.fromkeys(by_data, _Seen())
     for number, sample in enumerate(samples):
         try:
             arrays = runner.execute(
@@ -172,13 +175,17 @@ def _ranges(
         except OpserveError as error:
             raise error.at(f"samples[{number}]") from None
         for (value, layers), x in zip(by_data.items(), arrays, strict=True):
-            axes = tuple(range(x.ndim - all(layer.reads_rows for layer in layers)))
-            low, high = ranges[value]
-            ranges[value] = np.minimum(low, x.min(axes, initial=0)), np.maximum(high, x.max(axes, initial=0))
-    return ranges
+            axes, (low, high, size) = (
+                tuple(range(x.ndim - all(layer.reads_rows for layer in layers))),
+                seen[value],
+            )
+            if x.size:
+                size = size + abs(x).mean(axes) / len(samples)
+                seen[value] = _Seen(np.minimum(low, x.min(axes)), np.maximum(high, x.max(axes)), size)
+    return seen
 
 
-def _calibrated(graph: Graph, layers: list[_Layer], low: Array, high: Array) -> None:
+def _calibrated(graph: Graph, layers: list[_Layer], low: Array, high: Array, size: Array) -> None:
     if not (np.isfinite(high - low).all() and (high > low).any()):
         graph.skipped += [(x.node.name, "on the samples its data is all zero, or not finite") for x in layers]
         return
@@ -188,7 +195,13 @@ def _calibrated(graph: Graph, layers: list[_Layer], low: Array, high: Array) -> 
         weights = np.max([abs(x.weight).max(x.axis) for x in layers], 0)
         sizes = (np.maximum(x, x.max() / 1024 or 1) for x in (np.maximum(high, -low), weights))
         factors = np.sqrt(np.divide(*sizes))
-        data, low, high = _add(graph, "Mul", data, 1 / factors), low / factors, high / factors
+        low, high = low / factors * _HEADROOM, high / factors * _HEADROOM
+        if (high.max() - low.min()) / 255 > _COARSEST * np.mean(size / factors):
+            reason = "no one scale suits its data, so each row gets one at run time"
+            graph.skipped += [(x.node.name, reason) for x in layers]
+            _scaled_at_run_time(graph, layers)
+            return
+        data = _add(graph, "Mul", data, 1 / factors)
         layers = [x._replace(weight=x.weight * np.expand_dims(factors, x.axis)) for x in layers]
     step = (high.max() - low.min()) / np.float32(255)
     scale = graph.alloc_arg(f"{original.name}_scale", np.array(step, FLOAT32))
@@ -204,20 +217,23 @@ def _calibrated(graph: Graph, layers: list[_Layer], low: Array, high: Array) -> 
 def _scaled_at_run_time(graph: Graph, layers: list[_Layer]) -> None:
     """A product's rows each get a scale, which is more exact than one for all, and keeps them apart."""
     data = layers[0].node.inputs[0]
-    largest = _add(graph, "ReduceMax", _add(graph, "Abs", data), axes=(-1,))
-    steps = _add(graph, "Div", largest, np.float32(_LARGEST_CODE))
+    low, high = (_add(graph, op, data, axes=(-1,)) for op in ("ReduceMin", "ReduceMax"))
+    steps = _add(graph, "Div", _add(graph, "Sub", high, low), np.float32(255))
     steps = _add(graph, "Max", steps, np.finfo(FLOAT32).tiny)
-    zero = graph.alloc_arg("middle_code", np.uint8(128))
-    rows = _add(graph, "QuantizeLinear", _add(graph, "Div", data, steps), np.float32(1), zero)
+    rows = _add(
+        graph, "QuantizeLinear", _add(graph, "Div", _add(graph, "Sub", data, low), steps), np.float32(1)
+    )
     whole = _add(graph, "DequantizeLinear", *_add(graph, "DynamicQuantizeLinear", data, output_count=3))
     for layer in layers:
         node = layer.node
         if not layer.reads_rows or node.kwargs.get("alpha", 1) != 1 or node.kwargs.get("beta", 1) != 1:
             _read_codes(graph, layer, whole)
             continue
-        codes, scales = _bytes_and_scales(layer.weight if layer.axis else layer.weight.T, 1)
-        sums = _add(graph, "MatMulInteger", rows, _named_after(graph, node.inputs[1], codes), zero)
+        weight = layer.weight if layer.axis else layer.weight.T
+        codes, scales = _bytes_and_scales(weight, 1)
+        sums = _add(graph, "MatMulInteger", rows, _named_after(graph, node.inputs[1], codes))
         result = _add(graph, "Mul", _add(graph, "Mul", _add(graph, "Cast", sums, to=_FLOAT), scales), steps)
+        result = _add(graph, "Add", result, _add(graph, "Mul", low, codes.sum(0, dtype=FLOAT32) * scales))
         graph.replace(
             node.outputs[0], _add(graph, "Add", result, node.inputs[2]) if node.inputs[2:] else result
         )
