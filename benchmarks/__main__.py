@@ -3,12 +3,22 @@
 import argparse
 import importlib
 
-from benchmarks import derivatives, expressions, forests, models, onnx_models, scaling, traced, wire
+from benchmarks import (
+    derivatives,
+    expressions,
+    forests,
+    models,
+    onnx_models,
+    quantized,
+    scaling,
+    traced,
+    wire,
+)
 
 PARTS = {
     "onnx": onnx_models.main,
     "sentences": onnx_models.sentences,
-    "int8": onnx_models.int8,
+    "quantized": quantized.main,
     "forests": forests.main,
     "models": models.main,
     "training": lambda options: models.beside_mxnet(),

@@ -2,7 +2,7 @@
 
 python engine.py ENGINE FOLDER BATCH THREADS MODE RESULT. It saves its first answer to RESULT, prints its peak
 memory, and then answers each line of input with its best time over the next tenth of a second.
-MODE is infer, train or sentences; in the last, the first answer is to 500 texts of many lengths.
+MODE is infer, bfloat16, train or sentences; in the last, the first answer is to 500 texts of many lengths.
 """
 
 import importlib.util
@@ -27,7 +27,7 @@ def with_opserve(folder, inputs, batch, threads, mode):
 
     files = ["symbol.json", "model.params"] if (folder / "symbol.json").exists() else ["model.onnx"]
     graph = opserve.load(*(folder / name for name in files))
-    model = opserve.compile(graph, threads=threads)
+    model = opserve.compile(graph, threads=threads, precision="bfloat16" if mode == "bfloat16" else "float32")
     if mode != "train":
         return lambda inputs: list(model.run(inputs).values())
     names = sorted(graph.args)
@@ -85,7 +85,7 @@ def with_openvino(folder, inputs, batch, threads, mode):
     import openvino
 
     settings = {
-        "INFERENCE_PRECISION_HINT": "f32",  # by default it is bfloat16 wherever the processor has that
+        "INFERENCE_PRECISION_HINT": "bf16" if mode == "bfloat16" else "f32",  # by default, the least it can
         "PERFORMANCE_HINT": "LATENCY",
         "INFERENCE_NUM_THREADS": threads,
         "ENABLE_HYPER_THREADING": True,  # or two threads of one core would count as one

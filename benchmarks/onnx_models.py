@@ -14,8 +14,8 @@ NAMES = ("opserve", "onnxruntime", "openvino")
 PEERS = [ENGINES[name] for name in NAMES[1:]]
 
 
-def prepare():
-    command = [sys.executable, "-m", "benchmarks.onnx_zoo", MODELS]
+def prepare(*models):
+    command = [sys.executable, "-m", "benchmarks.onnx_zoo", MODELS, *models]
     subprocess.run(command, check=True, stdout=sys.stderr, env=environment(2))
     describe_peers()
 
@@ -31,7 +31,9 @@ def milliseconds(turns):
 def main(options):
     prepare()
     models = sorted(
-        x.name for x in MODELS.iterdir() if re.search(options.only, x.name) and "int8" not in x.name
+        x.name
+        for x in MODELS.iterdir()
+        if re.search(options.only, x.name) and not re.search("int8|trained", x.name)
     )
     settings = [(batch, threads) for batch in options.batch or (1, 8) for threads in (1, 2)]
     columns = "÷ the faster", "Peak MiB", "ONNX Runtime's", "Ratio"
@@ -70,22 +72,3 @@ def sentences(options):
         ours, theirs = (statistics.median(x.first_run for x in own) for own in zip(*rounds[1:], strict=True))
         memory = rounds[-1][0].peak / rounds[-1][1].peak
         row(threads, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}", f"{memory:.2f}")
-
-
-def int8(options):
-    prepare()
-    columns = (f"{peer}, {kind}" for kind in ("float32", "int8") for peer in PEERS)
-    heading(
-        "int8 at batch 1, in ms", "Model", "Threads", "opserve", *columns, "÷ the faster float32", "÷ int8"
-    )
-    for model, threads in ((x, threads) for x in ("minilm_128", "resnet50") for threads in (1, 2)):
-        with ExitStack() as stack:
-            ours, *peers = started(stack, NAMES, f"{model}_int8", 1, threads)
-            floats = started(stack, NAMES[1:], model, 1, threads)
-            # One rounding that goes the other way changes all that follow, so no two engines agree closely.
-            loss, usual = (engine.error_from(floats[0].answer) for engine in (ours, peers[0]))
-            assert loss <= 1.25 * usual, (
-                f"{model}: we are {loss:.2g} from float32, and ONNX Runtime {usual:.2g}"
-            )
-            turns = Turns([ours, *floats, *peers])
-        row(model, threads, *milliseconds(turns), *(f"{turns.ratio(ours, x):.2f}" for x in (floats, peers)))

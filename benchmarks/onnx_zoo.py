@@ -1,6 +1,7 @@
-"""Writes the benchmark's ONNX models: python -m benchmarks.onnx_zoo FOLDER [--old-exporter]
+"""Writes the benchmark's ONNX models: python -m benchmarks.onnx_zoo FOLDER [MODEL...] [--old-exporter]
 
-Each is a folder with model.onnx and inputs.npz. MiniLM is Hugging Face's; the rest have random weights.
+Each is a folder with model.onnx and inputs.npz. MiniLM and the trained ResNet are Hugging Face's; the rest
+have random weights.
 """
 
 import argparse
@@ -15,6 +16,7 @@ import torch
 import transformers
 from huggingface_hub import hf_hub_download
 from onnxruntime import quantization
+from onnxruntime.quantization.matmul_nbits_quantizer import MatMulNBitsQuantizer
 from torch import nn
 
 MINILM = "Xenova/all-MiniLM-L6-v2"
@@ -27,6 +29,15 @@ CLASSIFIERS = {
     ),
     "resnet50": ("resnet", {}),
 }
+
+
+class TrainedResNet(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.model = transformers.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50")
+
+    def forward(self, images):
+        return self.model(pixel_values=images).logits
 
 
 class Classifier(nn.Module):
@@ -106,14 +117,22 @@ class Detector(nn.Module):
         return torch.cat([(far - near) / 2, far + near, scores.sigmoid()], 1)
 
 
-def export(folder, module, side, dynamo):
-    for layer in module.modules():  # statistics from one batch, so that activations keep their size
+def settle(module, images):
+    """Statistics from one batch, so that activations keep their size."""
+    for layer in module.modules():
         if isinstance(layer, nn.BatchNorm2d):
             layer.momentum = 1.0
             nn.init.uniform_(layer.weight, 0.5, 1.0)
-    images = torch.randn(4, 3, side, side)
     with torch.no_grad():
         module.train()(images)
+
+
+def export(folder, module, side, dynamo):
+    images = torch.randn(4, 3, side, side)
+    if isinstance(module, TrainedResNet):  # smooth, as photographs are
+        images = nn.functional.interpolate(images[..., :14, :14], side, mode="bicubic")
+    else:
+        settle(module, images)
     old = {"dynamic_axes": {"images": {0: "N"}}, "opset_version": 17}
     new = {"dynamic_shapes": ({0: "N"},), "verbose": False, "external_data": False}
     options = {"input_names": ["images"], "dynamo": dynamo, **(new if dynamo else old)}
@@ -143,6 +162,14 @@ def quantized(folder, source):
     quantization.quantize_static(folder / "model.onnx", folder / "model.onnx", Samples(inputs), **options)
 
 
+def in_four_bits(folder, source):
+    shutil.copy(source / "inputs.npz", folder)
+    model = onnx.load(source / "model.onnx")
+    quantizer = MatMulNBitsQuantizer(model, block_size=32, is_symmetric=True, accuracy_level=4)
+    quantizer.process()
+    quantizer.model.save_model_to_file(str(folder / "model.onnx"))
+
+
 def note_names(folder):
     """Where each named size is found, for a peer to fix it without reading the model."""
     inputs = onnx.load(folder / "model.onnx").graph.input
@@ -154,6 +181,7 @@ def note_names(folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("folder", type=Path)
+    parser.add_argument("models", nargs="*", help="by default, all")
     parser.add_argument("--old-exporter", action="store_true", help="PyTorch's TorchScript one")
     options = parser.parse_args()
     root, dynamo = options.folder, not options.old_exporter
@@ -165,11 +193,13 @@ def main():
             for name, recipe in CLASSIFIERS.items()
         },
         "detector": lambda at: export(at, Detector(), 640, dynamo),
-        "resnet50_int8": lambda at: quantized(at, root / "resnet50"),
+        "minilm_128_4_bits_int8": lambda at: in_four_bits(at, root / "minilm_128"),
+        "trained_resnet50": lambda at: export(at, TrainedResNet(), 224, dynamo),
+        "trained_resnet50_int8": lambda at: quantized(at, root / "trained_resnet50"),
     }
     warnings.simplefilter("ignore")
     for name, write in writers.items():
-        if not (root / name / "named.json").exists():
+        if name in (options.models or writers) and not (root / name / "named.json").exists():
             (root / name).mkdir(parents=True, exist_ok=True)
             torch.manual_seed(0)
             write(root / name)

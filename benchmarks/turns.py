@@ -86,8 +86,8 @@ class Engine:
 class Turns:
     """Short turns, round after round, so that a spell in which the machine is slow hits all alike."""
 
-    def __init__(self, engines):
-        rounds, end = [], time.monotonic() + SECONDS_FOR_ROUNDS
+    def __init__(self, engines, seconds=SECONDS_FOR_ROUNDS):
+        rounds, end = [], time.monotonic() + seconds
         while len(rounds) < (ROUNDS if time.monotonic() < end else FEWEST_ROUNDS):
             rounds.append([engine.time() for engine in engines])
         self._times = dict(zip(engines, np.transpose(rounds), strict=True))
