@@ -155,6 +155,26 @@ def test_functions_of_two_operands(function):
     check_each(lambda x, y: function(x, y), x[:, None], x)
 
 
+@pytest.mark.parametrize(
+    "name",
+    "exp exp2 expm1 log log1p log2 log10 sin cos tan tanh sinh cosh arctan arcsin arccos".split(),  # noqa: SIM905
+)
+def test_float64_functions_of_one_operand(name):
+    sizes = np.concatenate([10 ** np.linspace(-323, 308, 999), np.arange(1, 9000, 7) * np.pi / 2])
+    x = np.concatenate([EDGES, sizes, -sizes, *(x * noise(999, dtype="float64") for x in (0.5, 4, 375))])
+    check_each(lambda x: getattr(np, name)(x), x, ulps=3)
+
+
+@pytest.mark.parametrize("function", [np.arctan2, np.power])
+def test_float64_functions_of_two_operands(function):
+    x = np.concatenate([EDGES, [5e-324, 1e308, 1.3, 2400], 10 ** noise(40, dtype="float64")])
+    check_each(lambda x, y: function(x, y), x[:, None], x, ulps=2)
+
+
+def test_float64_powers_and_logarithms_are_whole_where_they_should_be():
+    check_each(lambda x: (np.log10(10.0**x), np.log2(2.0**x), 3.0**x), np.arange(23.0), ulps=0)
+
+
 def test_float64_loops():
     check(
         lambda x: np.exp(-x * x) * special.ndtr(x) + np.sin(x) / 0.1, noise(37, dtype="float64"), launches=1

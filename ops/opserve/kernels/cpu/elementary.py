@@ -9,11 +9,11 @@ import numpy as np
 
 from opserve.kernels.cpu.control import when
 from opserve.kernels.cpu.staging import (
-    FLOATS,
     INTS,
     Cell,
     Condition,
     Doubles,
+    Integers,
     Staged,
     Vector,
     at_least,
@@ -35,21 +35,21 @@ _MANTISSA_BITS, _BIAS = 23, 127
 _ERF_END = 3.84  # from where it rounds to 1
 
 
-def _polynomial(x: Vector, coefficients: Sequence[float]) -> Staged:
+def polynomial(x: Vector, coefficients: Sequence[float]) -> Staged:
     """Coefficients go from the constant upwards."""
     return reduce(
         lambda total, next_lower: fma(total, x, next_lower), coefficients[-2::-1], x.of(coefficients[-1])
     )
 
 
-def _on_bits(x: Vector, instruction: str, operand: int) -> Vector:
-    builder = building.get()
-    bits = getattr(builder, instruction)(builder.bitcast(x.ir, INTS), INTS([operand] * LANES))
-    return Vector(builder.bitcast(bits, FLOATS))
+def on_bits(x: Vector, instruction: str, operand: int) -> Vector:
+    builder, words = building.get(), Integers.TYPE if type(x) is Doubles else INTS
+    bits = getattr(builder, instruction)(builder.bitcast(x.ir, words), words([operand] * LANES))
+    return type(x)(builder.bitcast(bits, x.TYPE))
 
 
 def _power_of_two(exponent: Staged) -> Vector:
-    return _on_bits(exponent + (_ROUNDER + _BIAS), "shl", _MANTISSA_BITS)
+    return on_bits(exponent + (_ROUNDER + _BIAS), "shl", _MANTISSA_BITS)
 
 
 def _reduced_exp(x: Vector) -> tuple[Staged, Staged]:
@@ -66,7 +66,7 @@ def _expm1_coefficients() -> list[float]:
 
 
 def _expm1_near_zero(x: Vector) -> Staged:
-    return x * _polynomial(x, _expm1_coefficients())
+    return x * polynomial(x, _expm1_coefficients())
 
 
 def _scaled(p: Staged, n: Staged) -> Staged:
@@ -86,7 +86,7 @@ def _normal_exp(x: Vector) -> Staged:
     biased = fma(x, 1 / math.log(2), _ROUNDER + _BIAS)
     n = biased - (_ROUNDER + _BIAS)
     r = fma(n, -_LN2_LOW, fma(n, -_LN2_HIGH, x))
-    return _polynomial(r, [1, *_expm1_coefficients()]) * _on_bits(biased, "shl", _MANTISSA_BITS)
+    return polynomial(r, [1, *_expm1_coefficients()]) * on_bits(biased, "shl", _MANTISSA_BITS)
 
 
 def weight_of(logit: Vector) -> Staged:
@@ -126,7 +126,7 @@ def erf(x: Vector) -> Staged:
         terms = np.hstack([powers, -wanted[:, None] * powers[:, 1:]]) * weights[:, None]
         fit = np.linalg.lstsq(terms / abs(terms).max(0), wanted * weights)[0] / abs(terms).max(0)
         above, below = fit[:6], np.array([1, *fit[6:]])
-    quotient = x * _polynomial(x * x, list(above)) / _polynomial(x * x, list(below))
+    quotient = x * polynomial(x * x, list(above)) / polynomial(x * x, list(below))
     return where(abs(x) > _ERF_END, intrinsic("copysign", 1, x), at_most(at_least(quotient, -1.0), 1.0))
 
 
@@ -134,8 +134,8 @@ def _split(x: Vector) -> tuple[Staged, Staged]:
     """`(n, m)` such that x == 2**n * m, with m as near to 1 as can be."""
     tiny = x < 2.0**-126
     normal = where(tiny, x * 2.0**30, x)
-    biased = _on_bits(_on_bits(normal, "lshr", _MANTISSA_BITS), "or_", 0x4B000000) - 2.0**23
-    mantissa = _on_bits(_on_bits(normal, "and_", 2**_MANTISSA_BITS - 1), "or_", _BIAS << _MANTISSA_BITS)
+    biased = on_bits(on_bits(normal, "lshr", _MANTISSA_BITS), "or_", 0x4B000000) - 2.0**23
+    mantissa = on_bits(on_bits(normal, "and_", 2**_MANTISSA_BITS - 1), "or_", _BIAS << _MANTISSA_BITS)
     high = mantissa > math.sqrt(2)
     exponent = where(high, biased + 1, biased) - where(tiny, Vector.of(_BIAS + 30), _BIAS)
     return exponent, where(high, mantissa * 0.5, mantissa)
@@ -143,18 +143,16 @@ def _split(x: Vector) -> tuple[Staged, Staged]:
 
 def _log_near_one(x: Vector, terms: int) -> Staged:
     s = (x - 1) / (x + 1)  # log(x) == 2 * atanh(s)
-    return s * _polynomial(s * s, [2 / odd for odd in range(1, 2 * terms, 2)])
+    return s * polynomial(s * s, [2 / odd for odd in range(1, 2 * terms, 2)])
 
 
-def _with_edges_of_log(x: Vector, result: Vector) -> Staged:
+def with_edges_of_log(x: Vector, result: Vector) -> Staged:
     return where(x < 0, math.nan, where(x.equals(0), -math.inf, where(x < math.inf, result, x)))
 
 
 def log(x: Vector) -> Staged:
     exponent, mantissa = _split(x)
-    return _with_edges_of_log(
-        x, fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, _log_near_one(mantissa, 5)))
-    )
+    return with_edges_of_log(x, fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, _log_near_one(mantissa, 5))))
 
 
 def _precise_log2(x: Vector) -> Staged:
@@ -164,7 +162,7 @@ def _precise_log2(x: Vector) -> Staged:
 
 def log_to_base(base: float, x: Vector) -> Staged:
     """Through float64, so that the base's powers give whole numbers."""
-    return _with_edges_of_log(x, (_precise_log2(x) * (1 / math.log2(base))).to(Vector))
+    return with_edges_of_log(x, (_precise_log2(x) * (1 / math.log2(base))).to(Vector))
 
 
 def exp2(x: Vector) -> Staged:
@@ -176,10 +174,10 @@ def exp2(x: Vector) -> Staged:
 
 def power(x: Vector, y: Vector) -> Staged:
     is_usual = (x > 0) & (x < math.inf) & (abs(y) < math.inf)
-    return _or_libm(~is_usual, exp2(y.to(Doubles) * _precise_log2(x)), "pow", x, y)
+    return or_libm(~is_usual, exp2(y.to(Doubles) * _precise_log2(x)), "pow", x, y)
 
 
-def _or_libm(is_unusual: Condition, usual: Vector, name: str, *operands: Vector) -> Staged:
+def or_libm(is_unusual: Condition, usual: Vector, name: str, *operands: Vector) -> Staged:
     result = Cell(usual)
     with when(is_unusual.in_any_lane()):
         result.value = where(is_unusual, per_lane(name)(*operands), usual)
@@ -202,10 +200,10 @@ def _wave(name: str, quarter_turns: int, x: Vector) -> Staged:
     turns = intrinsic("rint", fma(x, 1 / math.pi, quarter_turns / 2))
     taken = (turns - quarter_turns / 2).to(Doubles)
     rest = fma(taken, -_PI_LOW, fma(taken, -_PI_HIGH, x.to(Doubles))).to(Vector)
-    series = _polynomial(rest * rest, [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]) * rest
+    series = polynomial(rest * rest, [(-1) ** k / math.factorial(2 * k + 1) for k in range(7)]) * rest
     is_odd = intrinsic("rint", turns * 0.5).differs(turns * 0.5)
     result = where(x.equals(0), x if quarter_turns == 0 else x.of(1), where(is_odd, -series, series))
-    return _or_libm(abs(x) > 1e5, result, name, x)
+    return or_libm(abs(x) > 1e5, result, name, x)
 
 
 sin, cos = partial(_wave, "sin", 0), partial(_wave, "cos", 1)
@@ -216,7 +214,7 @@ def arctan2(y: Vector, x: Vector) -> Staged:
     fit = np.polynomial.polynomial.polyfit(grid**2, (np.arctan(grid) / grid - 1) / grid**2, 7, w=grid**2)
     rise, run = abs(y), abs(x)
     slope = where(rise.equals(run), where(run > 0, x.of(1), 0), minimum(rise, run) / maximum(rise, run))
-    angle = slope * _polynomial(slope * slope, [1, *fit])
+    angle = slope * polynomial(slope * slope, [1, *fit])
     angle = where(rise > run, math.pi / 2 - angle, angle)
     return intrinsic("copysign", where(intrinsic("copysign", 1, x) < 0, math.pi - angle, angle), y)
 
@@ -228,15 +226,15 @@ def _scaled_erfc(x: Vector) -> Staged:
     wanted = np.array([math.erfc(point) * math.exp(point * point) for point in grid]) / places
     fit = np.polynomial.polynomial.polyfit(places - 0.5, wanted, 10, w=1 / wanted)
     place = 1 / fma(x, 0.5, 1)
-    return place * _polynomial(place - 0.5, list(fit))
+    return place * polynomial(place - 0.5, list(fit))
 
 
 def erfc(x: Vector, scale: float = 1) -> Staged:
     """erfc(x * sqrt(scale)), accurate far out too. `scale` is a power of two."""
     size = at_most(abs(x), 11 / math.sqrt(scale))
-    high = _on_bits(size, "and_", 0x7FFFF000)  # whose square is exact
+    high = on_bits(size, "and_", 0x7FFFF000)  # whose square is exact
     excess = (high - size) * (high + size) * scale
-    bell = exp(high * high * -scale) * _polynomial(excess, [1, 1, 1 / 2, 1 / 6, 1 / 24])
+    bell = exp(high * high * -scale) * polynomial(excess, [1, 1, 1 / 2, 1 / 6, 1 / 24])
     tail = bell * _scaled_erfc(size * math.sqrt(scale))
     return where(x < 0, 2 - tail, tail)
 

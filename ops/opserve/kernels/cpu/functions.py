@@ -1,4 +1,4 @@
-"""All that a loop can compute. In float32 most functions are polynomials; the rest call libm per lane."""
+"""All that a loop can compute. Most functions are polynomials; the rest call libm per lane."""
 
 import math
 import operator
@@ -8,9 +8,9 @@ from functools import lru_cache, partial
 import numpy as np
 
 from opserve.expr.nodes import COMPARISONS, Apply, PrimExpr, parts
-from opserve.kernels.cpu import elementary
+from opserve.kernels.cpu import doubles, elementary
 from opserve.kernels.cpu.conversion import WRAPPED, wrapped
-from opserve.kernels.cpu.elementary import maximum, minimum, per_lane
+from opserve.kernels.cpu.elementary import maximum, minimum, or_libm, per_lane
 from opserve.kernels.cpu.formats import bfloat16_bits
 from opserve.kernels.cpu.staging import Doubles, Staged, Vector, at_least, at_most, intrinsic, where
 from opserve.kernels.formulas import is_unrolled
@@ -36,9 +36,22 @@ def _flag(comparison: Callable[[Staged, Staged], Staged]) -> Callable[..., Vecto
     return lambda x, y: where(comparison(x, y), x.of(1), 0)
 
 
-_FROM_LIBM = """exp exp2 expm1 log log1p log2 log10 erf erfc sin cos tan asin acos atan sinh cosh tanh cbrt
-    hypot""".split()  # noqa: SIM905
-_POLYNOMIALS = ("exp", "exp2", "expm1", "log", "log1p", "erf", "erfc", "sin", "cos", "tanh", "arctan2")
+def _angle(y: Vector, x: Vector) -> Staged:
+    return vector_function("arctan2", type(x))(y, x)
+
+
+def _sinh(x: Vector) -> Staged:
+    grown = vector_function("expm1", type(x))(abs(x))
+    result = intrinsic("copysign", 0.5 * (grown + grown / (grown + 1)), x)
+    return or_libm(grown.equals(math.inf), result, "sinh", x)
+
+
+def _cosh(x: Vector) -> Staged:
+    grown = vector_function("exp", type(x))(abs(x))
+    return or_libm(grown.equals(math.inf), 0.5 * (grown + 1 / grown), "cosh", x)
+
+
+_POLYNOMIALS = ("exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "tanh", "arctan2")
 _ROUNDINGS = ("floor", "ceil", "trunc", "rint")
 # Those that formulas lack have the names of NumPy's ufuncs.
 VECTOR_FUNCTIONS: dict[str, Callable[..., Staged]] = {
@@ -46,7 +59,7 @@ VECTOR_FUNCTIONS: dict[str, Callable[..., Staged]] = {
     "-": operator.sub,
     "*": operator.mul,
     "/": operator.truediv,
-    "**": per_lane("pow"),
+    "**": doubles.power,
     "neg": operator.neg,
     "==": _flag(lambda x, y: x.equals(y)),
     "!=": _flag(lambda x, y: x.differs(y)),
@@ -66,12 +79,19 @@ VECTOR_FUNCTIONS: dict[str, Callable[..., Staged]] = {
     "isfinite": lambda x: where(abs(x) < math.inf, x.of(1), 0),
     "logaddexp": _logaddexp,
     "times": lambda x, y: where(x.equals(0) | y.equals(0), x.of(0), x * y),
-    "arctan2": per_lane("atan2"),
+    "atan": lambda x: _angle(x, x.of(1)),
+    "asin": lambda x: _angle(x, _other_side(x)),
+    "acos": lambda x: _angle(_other_side(x), x),
+    "sinh": _sinh,
+    "cosh": _cosh,
+    "log2": partial(doubles.log_to_base, 2),
+    "log10": partial(doubles.log_to_base, 10),
+    **{name: getattr(doubles, name) for name in (*_POLYNOMIALS, "tan")},
     **{name: partial(intrinsic, name) for name in ("sqrt", "copysign", *_ROUNDINGS)},
-    **{name: per_lane(name) for name in _FROM_LIBM},
+    **{name: per_lane(name) for name in ("erf", "erfc", "hypot")},
 }
 _IN_SINGLE_PRECISION: dict[str, Callable[..., Staged]] = {
-    **{name: getattr(elementary, name) for name in _POLYNOMIALS},
+    **{name: getattr(elementary, name) for name in (*_POLYNOMIALS, "erf", "erfc")},
     "**": elementary.power,
     "sigmoid": elementary.sigmoid,
     **{f"as_{name}": partial(wrapped, np.dtype(name)) for name in WRAPPED},
@@ -79,9 +99,6 @@ _IN_SINGLE_PRECISION: dict[str, Callable[..., Staged]] = {
     "log10": partial(elementary.log_to_base, 10),
     "ndtr": lambda x: 0.5 * elementary.erfc(-x, 0.5),
     "tan": lambda x: elementary.sin(x) / elementary.cos(x),
-    "atan": lambda x: elementary.arctan2(x, x.of(1)),
-    "asin": lambda x: elementary.arctan2(x, _other_side(x)),
-    "acos": lambda x: elementary.arctan2(_other_side(x), x),
     "hypot": _hypot,
     "bfloat16_bits": bfloat16_bits,
 }
