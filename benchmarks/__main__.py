@@ -7,6 +7,7 @@ from benchmarks import (
     derivatives,
     expressions,
     forests,
+    library,
     models,
     onnx_models,
     quantized,
@@ -24,6 +25,7 @@ PARTS = {
     "training": lambda options: models.beside_mxnet(),
     "expressions": expressions.main,
     "traced": traced.main,
+    "functions": library.main,
     "gradients": derivatives.functions,
     "model-gradients": derivatives.models,
     "map": derivatives.rows,
@@ -45,6 +47,7 @@ parser.add_argument("--onnx", help="a folder of further .onnx files, for `passes
 parser.add_argument("--functions", help="a file of further NumPy functions, for `traced` and `gradients`")
 parser.add_argument("--programs", help="a file of other programs with loops, for `loops`")
 parser.add_argument("--only", default="", help="a regular expression over the names of models and functions")
+parser.add_argument("--dtype", default="float64", help="of the inputs, for `functions`")
 parser.add_argument("--batch", type=int, action="append", help="in place of 1 and 8")
 options = parser.parse_args()
 if set(options.parts or PARTS) & {"models", "training", "expressions", "replicas"}:

@@ -1,7 +1,9 @@
 """Convolutions, pools, normalizations, resizing and detection, beyond ONNX's own cases."""
 
 import numpy as np
+import onnx
 import pytest
+from onnx import helper
 
 import opserve
 from tests.onnx.models import check, runtimes, written
@@ -122,3 +124,22 @@ def test_bad_nodes_are_refused(op_type, constants, attributes, problem, tmp_path
     case = Case(op_type, 18, [floats(1, 2, 4, 4)], constants, attributes)
     with pytest.raises(opserve.OpserveError, match=problem):
         opserve.compile(opserve.load(case.save(tmp_path / "model.onnx"))).run(case.inputs)
+
+
+@pytest.mark.parametrize("scale", [0.6, 0.7, 1.3, 2])
+def test_one_plan_resizes_images_of_any_size(scale, caplog, tmp_path):
+    scales = helper.make_tensor("scales", onnx.TensorProto.FLOAT, [4], [1, 1, scale, scale])
+    x, y = (helper.make_tensor_value_info(name, scales.data_type, [1, 3, None, None]) for name in "xy")
+    node = helper.make_node("Resize", ["x", "", "scales"], ["y"], mode="linear")
+    graph = helper.make_graph([node], "g", [x], [y], [scales])
+    onnx.save(helper.make_model(graph, opset_imports=[helper.make_opsetid("", 19)]), tmp_path / "model.onnx")
+
+    def model():
+        return opserve.compile(opserve.load(tmp_path / "model.onnx"))
+
+    general = model()
+    with caplog.at_level("INFO"):
+        for height, width in (7, 9), (8, 11), (10, 20), (30, 13), (50, 90):
+            x = np.random.default_rng(0).random((1, 3, height, width), "float32")
+            np.testing.assert_allclose(general(x=x), model()(x=x), 1e-5, strict=True)
+    assert not caplog.records

@@ -5,6 +5,7 @@ import itertools
 
 import numpy as np
 import pytest
+from scipy import fft, signal
 
 import opserve
 from opserve.composites.formulas import DefinedOperator
@@ -222,3 +223,14 @@ def test_a_real_function_with_a_named_size(tmp_path, function, shapes):
     with pytest.raises(opserve.InvalidGraph, match=lacking) if lacking else contextlib.nullcontext():
         for got in through_onnx(graph, named(inputs), tmp_path, {shapes[0][0]: "N"}):
             assert_same(got, want)
+
+
+def test_primitives_that_are_written_as_several_others(tmp_path):
+    def several_ways(x, k):
+        transforms = fft.dct(x), fft.idst(x, 1, norm="ortho"), signal.fftconvolve(x, k, "same", 1)
+        spectra = abs(signal.oaconvolve(x * 1j, k))
+        return *transforms, spectra, np.isin(x, x[0]), *np.frexp(x), np.partition(x, 2)[:, 2]
+
+    inputs = [floats(3, 8), floats(1, 3)]
+    for results in through_onnx(traced(several_ways, 2, 8), named(inputs), tmp_path):
+        assert_same(results, numpys(several_ways, inputs))

@@ -10,8 +10,9 @@ from numpy.lib.stride_tricks import sliding_window_view
 from scipy.special import logsumexp
 
 import opserve
+from opserve.primitives.ranking import stable_order
 from opserve.tracing.stand_in import FUNCTIONS
-from tests.tracing.compare import check, check_by_value, floats, traced
+from tests.tracing.compare import assert_gradients, check, check_by_value, floats, traced
 
 X, Y = floats(5, 4, low=-2, high=2), floats(5, 4, seed=1)
 N = np.random.default_rng(0).integers(0, 4, (5, 4), "int32")
@@ -415,3 +416,24 @@ def test_bad_input(function, message):
 )
 def test_what_has_no_trace_runs_by_value(function, reason):
     check_by_value(function, X, reason=reason, gradient=False)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int32", "int64"])
+def test_long_sorts_are_stable(dtype):
+    rng = np.random.default_rng(0)
+    x = rng.integers(-40, 40, (50, 70)).astype(dtype)
+    if x.dtype.kind == "f":
+        x *= 1 + rng.integers(0, 3, x.shape) * np.finfo(dtype).eps
+        x[::3, ::5], x[1::7, 1::3], x[2::9] = np.nan, -np.nan, rng.choice([0, -0.0, np.inf, -np.inf], 70)
+    else:
+        x[0, :2] = np.iinfo(dtype).min, np.iinfo(dtype).max
+    for data in x, x[1:], abs(x[1:]), np.sort(x, None).reshape(x.shape)[:40]:
+        for axis in 0, 1:
+            np.testing.assert_array_equal(stable_order(data, axis), data.argsort(axis, kind="stable"))
+
+
+def test_whole_partitions_have_gradients():
+    def parted(x):
+        return np.partition(x, 100), x[np.argpartition(x, (3, -2))]
+
+    assert_gradients(opserve.compile(traced(parted, 1, 2)), parted, [floats(300, dtype="float64")], step=1e-8)

@@ -4,7 +4,7 @@ from unittest import mock
 
 import numpy as np
 import pytest
-from scipy import special
+from scipy import signal, special
 
 import opserve
 from opserve.kernels.cpu import launch
@@ -405,3 +405,53 @@ def test_plans_share_packed_weights():
 def test_what_is_left_to_blas():
     check(lambda x: x @ x[0], noise(300, 300), references=["np::matmul"])
     check(lambda x: x.T @ x, noise(5000, 3), references=["np::matmul"])
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int64"])
+@pytest.mark.parametrize("length", [1, 31, 32, 100, 1000])
+def test_searching(dtype, length):
+    table, values = (np.round(20 * noise(size)).astype(dtype) for size in (length, 203))
+    if dtype != "int64":
+        table[2:5], values[:3] = np.nan, (np.nan, np.inf, -np.inf)
+    values = np.concatenate([values, np.sort(values), np.sort(table)])
+    check(lambda a, v: (a.searchsorted(v), a.searchsorted(v, "right")), np.sort(table), values)
+
+
+@pytest.mark.parametrize("count", [1, 5, 18])
+def test_short_convolutions(count):
+    def convolved(x, taps):
+        return np.convolve(x, taps), np.convolve(taps, x, "valid")
+
+    x, taps = noise(300, dtype="float64"), noise(count, dtype="float64")
+    check(convolved, x, taps)
+    taps[0] = np.inf
+    check(convolved, x, taps)
+
+
+def test_recursive_filters():
+    b, a = signal.butter(4, 0.2)
+    check(lambda x: signal.lfilter(b, a, x), noise(3, 500, dtype="float64"))
+
+
+def test_counting_and_distances():
+    def counted(places):
+        totals = np.zeros_like(places, shape=7)
+        np.add.at(totals, places, 2**60 + 1)
+        return totals
+
+    check(counted, np.arange(20) % 6, references=["check indices"])
+    check(lambda a, b: abs(a[:, None] - b).sum(-1), noise(40, 13), noise(50, 13))
+
+
+def test_vectors_that_nothing_reads_are_not_computed():
+    a = noise(5, 5, dtype="float64")
+    check(lambda a: np.linalg.svd(a).S, a, references=["np::svd without vectors"])
+    check(lambda a: np.linalg.eigh(a, "U")[0], a, references=["np::eigh without vectors"])
+
+
+def test_sizes_with_names_are_operands_of_loops():
+    model = opserve.compile(traced(lambda x: np.where(x > 1, x / len(x), np.arange(len(x)) - len(x))))
+    for x in noise(5), noise(7), noise(40):
+        result = model.run({"x0": x}, profile=True)
+        assert_same([*result.values()], [np.where(x > 1, x / len(x), np.arange(len(x)) - len(x))])
+    assert "reference" not in {row["kind"] for row in result.profile}

@@ -3,6 +3,7 @@
 import importlib
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -78,6 +79,16 @@ def read_only(array: Array) -> Array:
         return array
     view = array.view()
     view.setflags(write=False)
+    return view
+
+
+def unguarded(array: Array) -> Array:
+    """For those of NumPy's functions that only read, yet copy an array that is `read_only`."""
+    if type(array) is not np.ndarray or array.flags.writeable:
+        return array
+    view = array.view()
+    with suppress(ValueError):  # the memory itself is read-only
+        view.setflags(write=True)
     return view
 
 

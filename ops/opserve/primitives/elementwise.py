@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.base.arrays import FLOAT32, Array, DType, is_recorded, sum_to_shape
+from opserve.base.arrays import FLOAT32, Array, DType, Namespace, is_recorded, sum_to_shape
 from opserve.base.errors import InvalidInput
 from opserve.expr.algebra import is_integer
 from opserve.expr.nodes import PrimExpr
@@ -175,3 +175,13 @@ def bitcast(data: Array, *, dtype: DType) -> Array:
 
 
 bitcast.flat()
+
+
+@builtin("np::frexp", outputs=["mantissa", "exponent"], maps=leading, dtypes=lambda data: [data, "int32"])
+def frexp(data: Array, *, xp: Namespace) -> list[Array]:
+    """Each element as `mantissa * 2**exponent`, with a mantissa from a half up to 1 in size."""
+    return list(xp.frexp(data))
+
+
+frexp.register_shape(lambda data: [data, data])
+frexp.register_backward(lambda grads, exponent, *, xp: xp.ldexp(grads[0], -exponent))

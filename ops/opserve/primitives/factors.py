@@ -11,12 +11,8 @@ from opserve.operators.builtin import builtin
 from opserve.operators.own import Traits
 from opserve.operators.shapes import Shape, minimum, require_rank
 from opserve.primitives.elementwise import times
-from opserve.primitives.matrices import own_dtype, real_dtype, side_of, solved
+from opserve.primitives.matrices import identity, own_dtype, real_dtype, side_of, solved
 from opserve.primitives.products import adjoint
-
-
-def identity(like: Array) -> Array:
-    return namespace(like).eye(like.shape[-1], dtype=like.real.dtype)
 
 
 def _diagonal(matrices: Array) -> Array:

@@ -188,7 +188,7 @@ def _(grad: Array, data: Array, updates: Array, output: Array, *indices: Array, 
 @builtin("np::nonzero", accepts="anything", dtypes=lambda: "int64")
 def nonzero(data: Array, *, xp: Namespace) -> Array:
     """The indices of the elements that aren't zero: a row for each axis, and a column for each element."""
-    return xp.stack(xp.nonzero(data))
+    return xp.nonzero(data)[0][None] if data.ndim == 1 else xp.stack(xp.nonzero(data))
 
 
 @nonzero.register_shape

@@ -14,8 +14,8 @@ from opserve.operators.call import applied
 from opserve.operators.own import Traits
 from opserve.operators.shapes import Shape, broadcast, require_rank, same
 from opserve.primitives.elementwise import times
-from opserve.primitives.factors import eigh_gradient, has_checks, identity
-from opserve.primitives.matrices import own_dtype, real_dtype, side_of, solution_shape, solved
+from opserve.primitives.factors import eigh_gradient, has_checks
+from opserve.primitives.matrices import identity, own_dtype, real_dtype, side_of, solution_shape, solved
 from opserve.primitives.products import adjoint
 
 

@@ -7,8 +7,9 @@ import numpy as np
 
 from opserve.base.arrays import Array, DType, Namespace, is_recorded, namespace, sum_to_shape
 from opserve.base.errors import InvalidInput
-from opserve.operators.batch import broadcasting, leading
+from opserve.operators.batch import Batch, broadcasting, leading
 from opserve.operators.builtin import builtin
+from opserve.operators.call import applied
 from opserve.operators.shapes import Dim, Shape, broadcast, require_rank, same, show
 from opserve.primitives.products import adjoint
 from opserve.primitives.slopes import product_of_others
@@ -27,6 +28,13 @@ def real_dtype(data: DType | None) -> Any:
 def side_of(data: Shape) -> Dim:
     require_rank(data, "data", at_least=2)
     return same(data[-2], data[-1], f"the sides of the matrices in {show(data)}")
+
+
+def identity(like: Array) -> Array:
+    side, xp = like.shape[-1], namespace(like)
+    if is_recorded(like):  # NumPy doesn't dispatch `eye`, and the side may be a name
+        return np.triu(np.tril(np.ones_like(like.real, shape=(side, side))))
+    return xp.eye(side, dtype=like.real.dtype)
 
 
 def solved(matrices: Array, right: Array) -> Array:
@@ -51,7 +59,7 @@ def _is_finite(data: Array) -> bool:
 
 
 def _inverse_adjoint(matrices: Array) -> Array:
-    return solved(adjoint(matrices), namespace(matrices).eye(matrices.shape[-1], dtype=matrices.dtype))
+    return solved(adjoint(matrices), identity(matrices).astype(matrices.dtype))
 
 
 @builtin("np::solve", maps=broadcasting, accepts="anything", dtypes=own_dtype)
@@ -129,7 +137,7 @@ pinv.register_map(lambda batch: batch.apply(batch.whole()[0], batch.padded(1, ba
 
 
 @pinv.gradient("data")
-def _(grad: Array, data: Array, output: Array) -> Array:
+def _pinv_gradient(grad: Array, data: Array, output: Array) -> Array:
     """Among matrices of the same rank. No product here has the longer side twice."""
     if data.shape[-2] < data.shape[-1]:
         return adjoint(_tall_pinv_gradient(adjoint(grad), adjoint(data), adjoint(output)))
@@ -140,3 +148,31 @@ def _tall_pinv_gradient(grad: Array, data: Array, inverse: Array) -> Array:
     turned = adjoint(inverse)
     left, right = adjoint(grad) @ (inverse @ turned), turned @ (inverse @ adjoint(grad))
     return left - data @ (inverse @ left) + right - right @ (inverse @ data) - turned @ (grad @ turned)
+
+
+@builtin("np::lstsq", accepts="anything", indices=["rcond"], dtypes=own_dtype)
+def lstsq(data: Array, right: Array, rcond: Array, *, xp: Namespace) -> Array:
+    """`np::pinv` of one matrix, times `right`."""
+    if xp is np and 0 < rcond < 1:  # LAPACK would replace any other
+        return np.linalg.lstsq(data, right, float(rcond))[0]
+    return xp.linalg.pinv(data, rcond) @ right
+
+
+@lstsq.register_shape
+def _(data: Shape, right: Shape, rcond: Shape) -> Shape:
+    for name, shape, rank in ("data", data, 2), ("right", right, 2), ("rcond", rcond, 0):
+        require_rank(shape, name, rank)
+    same(data[0], right[0], f"the rows of {show(data)} and {show(right)}")
+    return data[1], right[1]
+
+
+@lstsq.register_backward
+def _(grad: Array, data: Array, right: Array, rcond: Array) -> list[Array]:
+    inverse = applied(pinv, data, rcond)
+    return [_pinv_gradient(grad @ adjoint(right), data, inverse), adjoint(inverse) @ grad]
+
+
+@lstsq.register_map
+def _(batch: Batch) -> Array:
+    data, right, rcond = batch.inputs
+    return np.linalg.pinv(batch.whole()[0] if batch.is_mapped[2] else data, rcond) @ right

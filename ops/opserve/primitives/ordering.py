@@ -2,17 +2,22 @@
 
 from typing import Literal
 
-from opserve.base.arrays import Array, Namespace
+import numpy as np
+
+from opserve.base.arrays import Array, Namespace, unguarded
 from opserve.operators.batch import along
 from opserve.operators.builtin import builtin
+from opserve.operators.call import applied
+from opserve.operators.kwargs import Extent
 from opserve.operators.shapes import Shape, normalize_axis, require_rank
 from opserve.primitives.axes import require_elements
+from opserve.primitives.ranking import stable_order
 from opserve.primitives.reductions import reduced_shape
 
 
 def _position_of_extreme(name: str, doc: str) -> None:
     def forward(data: Array, *, axis: int, keepdims: bool = False) -> Array:
-        return getattr(data, name)(axis=axis, keepdims=keepdims)
+        return getattr(unguarded(data), name)(axis=axis, keepdims=keepdims)
 
     def shape(data: Shape, *, axis: int, keepdims: bool) -> list[Shape]:
         require_elements(data, (normalize_axis(axis, len(data)),))
@@ -34,9 +39,12 @@ def shape_along_axis(data: Shape, *, axis: int) -> Shape:
 
 
 @builtin("np::argsort", maps=along("axis"), accepts="anything", dtypes=lambda: "int64")
-def argsort(data: Array, *, axis: int = -1) -> Array:
-    """The positions that sort the data along an axis, smallest first. Equal elements keep their order."""
-    return data.argsort(axis=axis, kind="stable")
+def argsort(data: Array, *, axis: int = -1, kth: tuple[Extent, ...] = (), xp: Namespace) -> Array:
+    """The positions that sort the data along an axis, smallest first. Equal elements keep their order.
+
+    With `kth`, it need only be partitioned at those places.
+    """
+    return data.argpartition(kth, axis) if kth and xp is np else stable_order(data, axis)
 
 
 argsort.register_shape(shape_along_axis)
@@ -44,19 +52,26 @@ argsort.flat()
 
 
 @builtin("np::sort", maps=along("axis"), accepts="anything")
-def sort(data: Array, *, axis: int = -1, xp: Namespace) -> Array:
-    """The data in order along an axis, smallest first."""
-    return xp.sort(data, axis=axis)
+def sort(data: Array, *, axis: int = -1, kth: tuple[Extent, ...] = (), xp: Namespace) -> Array:
+    """The data in order along an axis, smallest first. With `kth`, it need only be partitioned there."""
+    return np.partition(data, kth, axis) if kth and xp is np else xp.sort(data, axis=axis)
 
 
 sort.register_shape(shape_along_axis)
 
 
-@sort.register_backward
-def _(grad: Array, data: Array, *, axis: int, xp: Namespace) -> Array:
+@sort.gradient(when=lambda kth: not kth)
+def _unsorted(grad: Array, data: Array, *, axis: int, xp: Namespace) -> Array:
     unsorted = xp.zeros(data.shape, grad.dtype)
-    xp.put_along_axis(unsorted, data.argsort(axis=axis, kind="stable"), grad, axis)
+    xp.put_along_axis(unsorted, applied(argsort, data, axis=axis), grad, axis)
     return unsorted
+
+
+@sort.gradient(when=lambda kth: bool(kth))
+def _(grad: Array, data: Array, output: Array, *, axis: int, xp: Namespace) -> Array:
+    return _unsorted(
+        xp.take_along_axis(grad, applied(argsort, output, axis=axis), axis), data, axis=axis, xp=xp
+    )
 
 
 @builtin("np::searchsorted", accepts="anything", dtypes=lambda: "int64")
@@ -75,3 +90,14 @@ def _(data: Shape, values: Shape) -> list[Shape]:
 
 searchsorted.flat()
 searchsorted.register_map(lambda batch: None if batch.is_mapped[0] else batch.apply(*batch.inputs))
+
+
+@builtin("np::isin", accepts="anything", mixed=["tests"], dtypes=lambda: "bool")
+def isin(data: Array, tests: Array, *, xp: Namespace) -> Array:
+    """Whether each element equals any of `tests`."""
+    return xp.isin(data, tests)
+
+
+isin.register_shape(lambda data: [data])
+isin.flat()
+isin.register_map(lambda batch: None if batch.is_mapped[1] else batch.apply(*batch.inputs))

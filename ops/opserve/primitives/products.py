@@ -4,7 +4,7 @@ from typing import Any, Literal
 
 import numpy as np
 
-from opserve.base.arrays import Array, DType, Namespace, sum_to_shape, widened
+from opserve.base.arrays import Array, DType, Namespace, sum_to_shape, unguarded, widened
 from opserve.operators.batch import Batch, broadcasting
 from opserve.operators.builtin import builtin
 from opserve.operators.call import applied
@@ -75,7 +75,7 @@ def _(grad: Array, lhs: Array, rhs_shape: tuple[int, ...]) -> Array:
 def _convolved(lhs: Array, rhs: Array, mode: str, xp: Namespace) -> Array:
     """CuPy's own takes floats through an FFT, which spreads a NaN and loses small values."""
     if xp is np or lhs.dtype.kind not in "fc":
-        return xp.convolve(lhs, rhs, mode)
+        return xp.convolve(unguarded(lhs), unguarded(rhs), mode)
     signal, taps = (lhs, rhs) if lhs.size >= rhs.size else (rhs, lhs)
     margin = taps.size - 1 if mode == "full" else 0
     count, parts = signal.size - taps.size + 1 + 2 * margin, []

@@ -40,7 +40,7 @@ def _(grad: Array, data: Array, *, axis: int, xp: Namespace) -> Array:
 def _carried_back(grad: Array, slopes: Array) -> Array:
     """Solves `total[i] = grad[i] + slopes[i] * total[i + 1]`, in steps that double and without dividing."""
     total, step = grad, 1
-    while step < len(total):
+    while step < total.shape[0]:
         total = np.concatenate([total[:-step] + slopes * total[step:], total[-step:]])
         slopes, step = slopes[:-step] * slopes[step:], 2 * step
     return total
@@ -50,7 +50,7 @@ def _accumulated(ufunc: np.ufunc, data: Array) -> Array:
     if namespace(data) is np:
         return ufunc.accumulate(data)
     result, step = data.copy(), 1  # CuPy accumulates only sums and products
-    while step < len(result):
+    while step < result.shape[0]:
         result[step:], step = ufunc(result[:-step], result[step:]), 2 * step
     return result
 

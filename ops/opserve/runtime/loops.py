@@ -7,8 +7,9 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from opserve.base.arrays import FLOAT32, FLOAT64, DType
+from opserve.expr.algebra import is_integer
 from opserve.expr.nodes import FLOAT, Apply, FloatImm, PrimExpr, Var, spliced
-from opserve.expr.sizes import usual
+from opserve.expr.sizes import is_given, usual
 from opserve.kernels.cpu.conversion import WRAPPED
 from opserve.kernels.cpu.functions import VECTOR_FUNCTIONS, cost_of
 from opserve.operators.call import Call
@@ -44,6 +45,10 @@ def is_real(dtype: DType) -> bool:
     return dtype.kind in "biuf" and dtype.itemsize <= 8
 
 
+def is_size(operand: Any) -> bool:
+    return isinstance(operand, PrimExpr) and is_integer(operand) and is_given(operand)
+
+
 class _Operand(NamedTuple):
     dtype: DType
     constant: bytes | None  # its one element, if that is known; as bytes, since 0.0 isn't -0.0
@@ -52,7 +57,7 @@ class _Operand(NamedTuple):
 def _number(operand: Any) -> Any:
     """A Python number, or a constant of one element."""
     if not isinstance(operand, _Operand):
-        return operand
+        return None if isinstance(operand, PrimExpr) else operand
     return None if operand.constant is None else np.frombuffer(operand.constant, operand.dtype)[0]
 
 
@@ -60,7 +65,7 @@ def _number(operand: Any) -> Any:
 def _ufunc_formula(
     call: Call, inputs: tuple[_Operand, ...], result: DType
 ) -> tuple[PrimExpr, dict[str, int], DType] | None:
-    """The formula, the position among the inputs of each of its names, and its precision."""
+    """The formula, the position among the inputs of each of its names but the sizes, and its precision."""
     operator: Any = call.operator
     name, row = operator.name.removeprefix("np::"), operator.row
     operands = dict(zip(row.operands, operator.operands(call.env, inputs), strict=True))
@@ -86,8 +91,8 @@ def _ufunc_formula(
 
 def _precision_of(name: str, operands: dict[str, Any], result: DType) -> DType | None:
     """In which of float32, float64 and int64 a ufunc gives NumPy's answer, if in any."""
-    numbers = [x for x in operands.values() if not isinstance(x, _Operand)]
-    if any(isinstance(x, complex | PrimExpr) for x in numbers) or (numbers and "logical" in name):
+    numbers = [1 if isinstance(x, PrimExpr) else x for x in operands.values() if not isinstance(x, _Operand)]
+    if any(isinstance(x, complex) for x in numbers) or (numbers and "logical" in name):
         return None
     if name == "where":
         condition = operands["condition"]
@@ -99,6 +104,8 @@ def _precision_of(name: str, operands: dict[str, Any], result: DType) -> DType |
     if all(np.can_cast(x, _INT64) for x in dtypes) and not any(isinstance(x, float) for x in numbers):
         if result == BOOL == np.result_type(*dtypes, *numbers):
             return FLOAT32
+        if any(isinstance(x, PrimExpr) for x in operands.values()) and result not in (BOOL, _INT64):
+            return None  # NumPy refuses a number that the dtype can't hold
         given = [x for x in map(_number, operands.values()) if x is not None]
         is_known = name in (_COMPARISONS if result == BOOL else _ON_INTEGERS)
         return _INT64 if is_known and all(abs(int(x)) <= _EXACT_INTEGERS for x in given) else None
@@ -114,6 +121,7 @@ class LoopPlanner(Planner):
         # For a step that can be part of a loop, the last of that loop.
         self._ends: dict[Step, Step | None] = {}
         self._formulas: dict[Step, Formula | None] = {}
+        self.sizes: dict[Symbol, PrimExpr] = {}
 
     def is_plain(self, step: Step) -> bool:
         """Whether it is our own operator, on numbers of any dtype, with known sizes of which none is 0."""
@@ -158,10 +166,19 @@ class LoopPlanner(Planner):
 
     def _ufunc(self, step: Step) -> Formula | None:
         operands = tuple(_Operand(self.dtype(x), self._number(x)) for x in step.reads)
+        if any(isinstance(x, PrimExpr) and not is_size(x) for x in step.call.kwargs.values()):
+            return None
         if not (found := _ufunc_formula(step.call, operands, self.dtype(step.outputs[0]))):
             return None
         tree, places, precision = found
-        return Formula(tree, {name: step.reads[place] for name, place in places.items()}, precision)
+        sizes = {name: self.value_of_size(x) for name, x in step.call.kwargs.items() if is_size(x)}
+        return Formula(tree, {name: step.reads[place] for name, place in places.items()} | sizes, precision)
+
+    def value_of_size(self, size: PrimExpr) -> Symbol:
+        """A value of the planner's own, which is made when it is first read."""
+        value = Symbol((), _INT64)
+        self.sizes[value] = size
+        return value
 
     def _number(self, value: Symbol) -> bytes | None:
         is_single = value in self.constants and self.constants[value].size == 1

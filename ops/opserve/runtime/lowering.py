@@ -88,6 +88,7 @@ class Lowering(LoopPlanner):
         self.borrowed: dict[Symbol, Buffer] = {}  # inputs that kernels read where they lie
         self.owned: dict[Symbol, View] = {}  # results that kernels write into arrays of their own
         self.for_backward: dict[Any, tuple[View, ...]] = {}  # what a forward rule leaves to its gradient
+        self.checked: set[tuple[Any, ...]] = set()  # indices, with the sizes that they lie within
         self._arrays = {*program.inputs.values()} - constants.keys()
         self._inputs = set() if outer is not None else set(self._arrays)
         self._position, self._positions = 0, {step: at for at, step in enumerate(self.steps)}
@@ -144,14 +145,19 @@ class Lowering(LoopPlanner):
         """If so, NumPy rearranges it for less than a copy into the arena would cost."""
         return value in self._arrays and value not in self._inputs and value not in self.views
 
+    def is_used(self, value: Symbol) -> bool:
+        return value in self._last_reads
+
     def is_ready(self, value: Symbol | None) -> bool:
-        return self.is_array(value) or value in self.views or value in self.deferred
+        return self.is_array(value) or value in self.views or value in self.deferred or value in self.sizes
 
     def view(self, value: Symbol | None) -> View:
         """Where kernels find a value, in whatever layout it has."""
         assert value is not None
         if value in self.deferred:
             self._compute(value, self.deferred.pop(value))
+        if value not in self.views and value in self.sizes:
+            self.views[value] = self.number(self.sizes[value])
         if value not in self.views and value in self.constants:
             self.views[value] = View.of(np.asarray(self.constants[value]))
         elif value not in self.views:

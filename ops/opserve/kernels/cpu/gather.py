@@ -6,7 +6,7 @@ from typing import NamedTuple
 from opserve.kernels.cpu.control import either, loop, share, vector_loop
 from opserve.kernels.cpu.elementwise import load
 from opserve.kernels.cpu.launch import Launch, task_count
-from opserve.kernels.cpu.staging import Staged, where
+from opserve.kernels.cpu.staging import Integers, Staged, Vector, where
 from opserve.kernels.cpu.views import View
 
 
@@ -53,18 +53,21 @@ def _scatter(
     updates: Staged,
     shape: tuple[Staged, Staged, Staged],
     adds: bool,
+    is_one_number: bool,
 ) -> None:
     """One thread does it all, in order, since two indices may be the same."""
     outer, count, length = shape
 
     def combined(old: Staged, new: Staged) -> Staged:
-        return old + new.to(type(old)) if adds else new
+        if not adds:
+            return new
+        return old + new.to(type(old)) if isinstance(old, Vector) else Integers(old.ir) + Integers(new.ir)
 
     for is_single in either(length.equals(1)):
         for block in loop(0, outer):
             for place in loop(0, count):
                 row = table + (block * stride + sum(index.offset(place) for index in indices))
-                update = updates + (block * count + place) * length
+                update = updates if is_one_number else updates + (block * count + place) * length
                 if is_single:
                     row.store_first(combined(row.broadcast(), update.broadcast()))
                     continue
@@ -77,10 +80,10 @@ def _places(table: View, indices: Sequence[View]) -> tuple[_Index, ...]:
     return tuple(_Index(index.address, index.dtype.kind == "i", size, stride) for index, size, stride in axes)
 
 
-def scatter(table: View, indices: Sequence[View], updates: View, adds: bool) -> Launch:
+def scatter(table: View, indices: Sequence[View], updates: View, adds: bool, is_one_number: bool) -> Launch:
     """The reverse of `gather`, in place. The table's last axis has no gaps."""
     arguments = table.address, table.strides[0], _places(table, indices), updates.address, updates.shape, adds
-    return Launch(_scatter, 1, 8 * updates.size, *arguments)
+    return Launch(_scatter, 1, 8 * updates.size, *arguments, is_one_number)
 
 
 def gather(source: View, indices: Sequence[View], target: View, threads: int) -> Launch:

@@ -1,6 +1,6 @@
 """Bilinear resizing, and the gradient of max pooling. Vectors run along the channels."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 
 import numpy as np
 
@@ -11,7 +11,7 @@ from opserve.kernels.cpu.elementary import maximum
 from opserve.kernels.cpu.launch import Launch, task_count
 from opserve.kernels.cpu.sliding import LOWEST
 from opserve.kernels.cpu.staging import Cell, Staged, Vector, fma, where
-from opserve.kernels.cpu.views import Address, Image, View
+from opserve.kernels.cpu.views import Image, View
 
 _WORK_PER_ELEMENT = 12
 
@@ -41,13 +41,16 @@ def _interpolate(
                 (target.at(image, y, x) + channel).store(_blend(upper, lower, down), count)
 
 
-def _table(before: Array, after: Array, part: Array) -> Address:
-    return Address(np.column_stack([before.astype("int32"), after.astype("int32"), part.view("int32")]))
+def table(before: Array, after: Array, part: Array) -> Array:
+    """For each new pixel of an axis: the old pixels before and after it, and the share of the latter."""
+    return np.column_stack(
+        [before.astype("int32").view("float32"), after.astype("int32").view("float32"), part]
+    )
 
 
-def interpolate(source: View, target: View, threads: int, *axes: Sequence[Array]) -> Launch:
-    """An axis gives, for each new pixel, the old pixels before and after it and the share of the latter."""
-    tables = tuple(_table(*axis) for axis in axes)
+def interpolate(source: View, target: View, threads: int, *axes: View) -> Launch:
+    """Each axis has a `table`."""
+    tables = tuple(axis.address for axis in axes)
     work, rows = target.size * _WORK_PER_ELEMENT, target.shape[0] * target.shape[2]
     tasks = task_count(work, threads, rows)
     return Launch(

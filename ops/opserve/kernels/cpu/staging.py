@@ -101,6 +101,9 @@ class Int(_Register):
     def to_vector(self) -> Vector:
         return Vector(_splat(building.get().sitofp(self.ir, F32)))
 
+    def to_integers(self) -> Integers:
+        return Integers(_splat(self.ir))
+
     def to_doubles(self) -> Doubles:
         return Doubles(_splat(building.get().sitofp(self.ir, F64)))
 

@@ -7,6 +7,8 @@ from opserve.runtime.loops import REDUCTIONS
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.rules import (
     attention,
+    factors,
+    filters,
     indexing,
     layers,
     layout,
@@ -51,6 +53,11 @@ _FOR_ANY_DTYPE: dict[str, Callable[[Lowering, Step], bool]] = {
     "np::update_slice": layout.update_slice,
     "np::gather": indexing.gather,
     "np::scatter": indexing.scatter,
+    "np::searchsorted": indexing.search,
+    "np::checked": layout.checked,
+    "np::convolve": filters.convolve,
+    "np::lfilter": filters.recursive_filter,
+    **dict.fromkeys(factors.WITHOUT_VECTORS, factors.without_vectors),
     "np::cumsum": reductions.running_sum,
     "np::overlap_add": reductions.overlap_add,
     "np::integer_product": quantized.integer_product,

@@ -1,4 +1,4 @@
-"""`np::gather` and `np::scatter`, whose indices are checked before their kernels run."""
+"""`np::gather` and `np::scatter`, whose indices are checked before their kernels run. And searching."""
 
 import math
 from collections.abc import Sequence
@@ -10,6 +10,7 @@ from opserve.base.specs import Spec
 from opserve.expr.nodes import FLOAT, Var
 from opserve.expr.sizes import filled, has_names
 from opserve.kernels.cpu import gather as kernels
+from opserve.kernels.cpu import searching
 from opserve.kernels.cpu.elementwise import apply_formula
 from opserve.kernels.cpu.views import View
 from opserve.operators.call import Context
@@ -45,7 +46,9 @@ def _checked(plan: Lowering, step: Step, indices: Sequence[Symbol]) -> list[View
     sizes = plan.shape(step.reads[0])[step.call.kwargs["axis"] :][: len(indices)]
     check = Step(_CheckIndices(sizes), indices, [], step.origin)
     if not all(index in plan.constants for index in indices):
-        plan.leave_to_reference(check)
+        if (key := (*indices, *sizes)) not in plan.checked:
+            plan.checked.add(key)
+            plan.leave_to_reference(check)
     elif not all(map(_are_within, (plan.constants[index] for index in indices), sizes)):
         return None
     common = common_shape(*map(plan.shape, indices))
@@ -78,12 +81,14 @@ def scatter(plan: Lowering, step: Step) -> bool:
     """In place if the data is dead."""
     (data, updates, *indices), output, first = step.reads, step.outputs[0], step.call.kwargs["axis"]
     adds, dtype, end = step.call.kwargs["combine"] == "add", plan.dtype(data), first + len(indices)
-    if not (dtype in PRECISIONS if adds else step.call.kwargs["combine"] == "set"):
+    if not (dtype in (*PRECISIONS, "int64") if adds else step.call.kwargs["combine"] == "set"):
         return False
     if not (places := _checked(plan, step, indices)):
         return False
     shape = plan.shape(data)
-    rows = plan.dense(plan.view(updates).broadcast((*shape[:first], *places[0].shape, *shape[end:])))
+    rows = plan.view(updates).broadcast((*shape[:first], *places[0].shape, *shape[end:]))
+    is_one_number = plan.shape(updates) == () == shape[end:]  # as in counting
+    rows = rows if is_one_number else plan.dense(rows)
     source, terms = plan.view(data), places[0].size
     is_widened = adds and dtype == FLOAT32 and (has_names(terms) or terms > _MOST_TERMS)
     target = View.empty(shape, None, FLOAT64 if is_widened else dtype)
@@ -96,9 +101,18 @@ def scatter(plan: Lowering, step: Step) -> bool:
         plan.copy(source, target)
     table, rows = (target, rows) if adds else (target.as_words(), rows.as_words())
     table, rows = _boxed(plan, table, first, *shape[first:end]), _boxed(plan, rows, first, places[0].size)
-    plan.emit(kernels.scatter(table, places, rows, adds))
+    plan.emit(kernels.scatter(table, places, rows, adds, is_one_number))
     if is_widened:
         plan.emit(apply_formula(_X, {"x": target}, plan.output(output), plan.threads))
     else:
         plan.views[output] = target
+    return True
+
+
+def search(plan: Lowering, step: Step) -> bool:
+    if plan.dtype(step.reads[0]) not in (*PRECISIONS, "int32", "int64"):
+        return False
+    table, values = (plan.dense(plan.view(x)) for x in step.reads)
+    target, is_right = plan.output(step.outputs[0], in_place=False), step.call.kwargs["side"] == "right"
+    plan.emit(searching.search(table, values, target, is_right, plan.threads))
     return True

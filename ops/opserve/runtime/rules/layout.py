@@ -11,7 +11,7 @@ from opserve.expr.sizes import usual
 from opserve.kernels.cpu.views import View
 from opserve.primitives.slices import span_of, window_of, window_shape
 from opserve.primitives.sliding import window_strides
-from opserve.program.form import Step
+from opserve.program.form import Step, Symbol
 from opserve.runtime.lowering import CHANNELS_LAST, Lowering
 
 _LARGE = 1 << 16  # elements
@@ -37,6 +37,16 @@ def view_of_input(plan: Lowering, step: Step) -> bool:
     results = step.call.operator.forward(env, [plan.view(step.inputs[0]), *step.inputs[1:]], [])
     for value, view in zip(step.outputs, results, strict=True):
         plan.views[value] = replace(view, shape=value.shape)  # as its readers spell it
+    return True
+
+
+def checked(plan: Lowering, step: Step) -> bool:
+    """The reference gets the flags in place of the data, of which its result would be a copy."""
+    (data, is_right), output = step.reads, step.outputs[0]
+    if plan.is_from_reference(data) or math.prod(usual(plan.shape(data))) < _LARGE:
+        return False
+    plan.leave_to_reference(Step(step.call, [is_right, is_right], [Symbol(*is_right.spec)], step.origin))
+    plan.views[output] = plan.view(data)
     return True
 
 

@@ -1,6 +1,7 @@
 """NumPy's reductions, which compute the elementwise chain before them on their way."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,6 +13,7 @@ from opserve.expr.sizes import usual
 from opserve.kernels.cpu import sums
 from opserve.kernels.cpu.elementwise import apply_formula
 from opserve.kernels.cpu.reduction import reduce
+from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import View
 from opserve.operators.shapes import normalize_axes
 from opserve.program.form import Step
@@ -37,6 +39,8 @@ def reduction(plan: Lowering, step: Step) -> bool:
     if result == BOOL != dtype:
         formula = Apply("!=", (formula, FloatImm(0)), FLOAT)
     axes = normalize_axes(step.call.kwargs["axis"], len(shape))
+    if axes == (len(shape) - 1,):
+        operands = _across_pairs(plan, operands, shape)
     kept = [1 if axis in axes else size for axis, size in enumerate(shape)]
     target = plan.output(output, plan.order_for(output, ())).reshaped(kept)
     assert target is not None  # axes of size 1 never need a copy
@@ -44,6 +48,20 @@ def reduction(plan: Lowering, step: Step) -> bool:
     count = math.prod(shape[axis] for axis in axes) if step.op == "np::mean" else 1
     plan.emit(reduce(kind, formula, operands, shape, target, plan.threads, precision, count))
     return True
+
+
+def _across_pairs(plan: Lowering, operands: dict[str, View], shape: Sequence[int]) -> dict[str, View]:
+    """Short rows that each meet many others, as for distances, are transposed, so that a lane has a pair."""
+    others, rows, length = (1, 1, *usual(shape))[-3:]
+    moving = {name: x for name, x in operands.items() if x.shape[-2:] == tuple(shape[-2:])}
+    is_shared = all(x.shape[-3:-2] in ((), (1,)) for x in moving.values())
+    if length > 4 * LANES or min(others, rows) < 2 * LANES or not is_shared:
+        return operands
+    return operands | {name: plan.dense(x, _turned(len(x.shape))) for name, x in moving.items()}
+
+
+def _turned(rank: int) -> list[int]:
+    return [*range(rank - 2), rank - 1, rank - 2]
 
 
 def running_sum(plan: Lowering, step: Step) -> bool:

@@ -1,11 +1,18 @@
 """Images at another size: pooling, its gradient, and resizing."""
 
+from collections.abc import Sequence
+
 import numpy as np
 
+from opserve.base.arrays import FLOAT32, Array
+from opserve.base.specs import Spec
 from opserve.dialects.mxnet.operators.sampling.resize import neighbours
-from opserve.expr.sizes import has_names
+from opserve.expr.sizes import are_equal, filled, has_names
 from opserve.kernels.cpu import resampling, sliding
-from opserve.program.form import Step
+from opserve.kernels.cpu.views import View
+from opserve.operators.call import Context
+from opserve.program.form import Step, Symbol
+from opserve.program.routines import Routine
 from opserve.runtime.lowering import Lowering
 from opserve.runtime.planner import pooling_plane
 from opserve.runtime.rules.layers import image_output, planar, taps_of
@@ -44,12 +51,35 @@ def pooling_gradient(plan: Lowering, step: Step) -> bool:
     return True
 
 
+class _Neighbours(Routine):
+    """The kernel's table for an axis whose sizes have names."""
+
+    def __init__(self, old: int, new: int, align_corners: bool) -> None:
+        super().__init__("neighbours", 0, [Spec((new, 3), FLOAT32)], [])
+        self.sizes, self.align_corners = (old, new), align_corners
+
+    def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:
+        return [_table(*filled(self.sizes, context.sizes), self.align_corners)]  # type: ignore[call-arg]
+
+
+def _table(old: int, new: int, align_corners: bool) -> Array:
+    return resampling.table(*neighbours(np.zeros(0, FLOAT32), old, new, align_corners))
+
+
+def _table_for(plan: Lowering, step: Step, old: int, new: int) -> View:
+    align_corners = step.call.kwargs["align_corners"]
+    if not has_names((old, new)):
+        return View.of(_table(old, new, align_corners))
+    call = _Neighbours(old, new, align_corners)
+    plan.leave_to_reference(Step(call, [], [table := Symbol(*call.specs[0])], step.origin))
+    return plan.view(table)
+
+
 def bilinear_resize(plan: Lowering, step: Step) -> bool:
     sizes = list(zip(plan.shape(step.inputs[0])[2:], plan.shape(step.outputs[0])[2:], strict=True))
-    if has_names(tuple(sizes)) or any(old == new for old, new in sizes):
+    if any(are_equal(old, new) for old, new in sizes):
         return False  # such an axis is left as it is, with its infinities
-    like = np.zeros(0, "float32")
-    rows, columns = (neighbours(like, *size, step.call.kwargs["align_corners"]) for size in sizes)
+    rows, columns = (_table_for(plan, step, *size) for size in sizes)
     source, target = plan.image(plan.view(step.inputs[0])), image_output(plan, step.outputs[0])
     plan.emit(resampling.interpolate(source, target, plan.threads, rows, columns))
     return True

@@ -44,24 +44,25 @@ def ediff1d(ary: Tensor, to_end: Any = None, to_begin: Any = None) -> Tensor:
     return concatenate([ravel(x).astype(steps.dtype) for x in (to_begin, steps, to_end) if x is not None])
 
 
-def _slopes(f: Tensor, spacing: Any, edge_order: int) -> Tensor:
-    """Along the last axis. Inside, that of the parabola through an element and its neighbours."""
-    require(f.shape[-1] > edge_order, f"np.gradient needs at least {edge_order + 1} elements along an axis")
-    result, spacing = full(f.shape, 0, f.dtype), spacing if is_number(spacing) else as_stand_in(spacing)
+def _slopes(f: Tensor, spacing: Any, axis: int, edge_order: int) -> Tensor:
+    """Inside, that of the parabola through an element and its neighbours."""
+    require(f.shape[axis] > edge_order, f"np.gradient needs at least {edge_order + 1} elements along an axis")
+    spacing = spacing if is_number(spacing) else as_stand_in(spacing)
+    first, last = slice(1), slice(-1, None)
     if is_number(spacing) or not spacing.ndim:
-        secants = diff(f) / spacing
-        result[..., 1:-1] = (f[..., 2:] - f[..., :-2]) / (2.0 * spacing)
+        inside = (along(f, axis, slice(2, None)) - along(f, axis, slice(-2))) / (2.0 * spacing)
+        ends = [diff(along(f, axis, pair), axis=axis) / spacing for pair in (slice(2), slice(-2, None))]
     else:
         require_rank(spacing.shape, "the coordinates", 1)
-        same(spacing.size, f.shape[-1], "the number of coordinates and the size of their axis")
-        secants = diff(f) / (steps := diff(spacing * 1.0))
-        left, right = _neighbours(steps, 0)
-        result[..., 1:-1] = (secants[..., :-1] * right + secants[..., 1:] * left) / (left + right)
-    for end, inner in (0, 1), (-1, -2):  # a parabola's secant is the mean of its slopes at the two ends
-        result[..., end] = (
-            secants[..., end] if edge_order == 1 else 2 * secants[..., end] - result[..., inner]
-        )
-    return result
+        same(spacing.size, f.shape[axis], "the number of coordinates and the size of their axis")
+        steps = diff(spacing * 1.0)[(..., *[None] * (f.ndim - 1 - axis))]
+        secants = diff(f, axis=axis) / steps
+        (left, right), (before, after) = _neighbours(steps, 0), _neighbours(secants, axis)
+        inside = (before * right + after * left) / (left + right)
+        ends = [along(secants, axis, end) for end in (first, last)]
+    if edge_order == 2:  # a parabola's secant is the mean of its slopes at the two ends
+        ends = [2 * x - along(inside, axis, end) for x, end in zip(ends, (first, last), strict=True)]
+    return concatenate([x.astype(f.dtype) for x in (ends[0], inside, ends[1])], axis)
 
 
 @implements(np.gradient)
@@ -75,8 +76,7 @@ def gradient(f: Tensor, *varargs: Any, axis: Any = None, edge_order: int = 1) ->
     if len(spacings) == 1 and not as_stand_in(spacings[0]).ndim:
         spacings *= len(axes)
     results = tuple(
-        np.moveaxis(_slopes(np.moveaxis(f, place, -1), spacing, edge_order), -1, place)
-        for place, spacing in zip(axes, spacings, strict=True)
+        _slopes(f, spacing, place, edge_order) for place, spacing in zip(axes, spacings, strict=True)
     )
     return results[0] if len(results) == 1 else results
 

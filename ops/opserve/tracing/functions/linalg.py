@@ -217,6 +217,11 @@ def cond(x: Tensor, p: Any = None) -> Tensor:
     return np.where(largest == 0, math.inf, smallest / largest if p == -2 else largest / smallest)
 
 
+def _least_squares(a: Tensor, b: Tensor, rcond: Any) -> Tensor:
+    a, b = promoted(a, b)
+    return apply("np::lstsq", a, b[:, None], rcond)[:, 0] if b.ndim == 1 else apply("np::lstsq", a, b, rcond)
+
+
 @implements(np.linalg.lstsq)
 def lstsq(a: Tensor, b: Tensor, rcond: Any = None) -> tuple[Tensor, ...]:
     a, b = promoted(inexact(a), inexact(b))
@@ -226,7 +231,7 @@ def lstsq(a: Tensor, b: Tensor, rcond: Any = None) -> tuple[Tensor, ...]:
     a, b = (x.astype(np.result_type(dtype, "float64")) for x in (a, b))
     if rcond is None or rcond < 0:
         rcond = _noise(a) if rcond is None else np.finfo(float).eps / 2
-    solution, rank = pinv(a, rcond) @ b, matrix_rank(a, rtol=rcond)
+    solution, rank = _least_squares(a, b, rcond), matrix_rank(a, rtol=rcond)
     errors = _squared(b - a @ solution).sum(0).ravel()
     has_residuals = (rank == a.shape[1]) & (rank < a.shape[0])
     residuals = errors[broadcast_to(has_residuals, errors.shape)]
@@ -239,9 +244,9 @@ def polyfit(x: Tensor, y: Tensor, deg: int, rcond: Any = None, *, w: Tensor = No
     require_rank(x.shape, "x", 1)
     if deg < 0:
         raise ValueError(f"deg can't be negative, got {deg}")
-    powers = x[:, None] ** np.arange(deg, -1, -1.0)
+    powers = np.stack([x.astype(np.result_type(x.dtype, float)) ** power for power in range(deg, -1, -1)], 1)
     if w is not None:
         powers, y = powers * as_stand_in(w)[:, None], (y.T * w).T
     scales = vector_norm(powers, axis=0)
     rcond = x.shape[0] * float(np.finfo(x.dtype).eps) if rcond is None else rcond
-    return (pinv(powers / scales, rcond) / scales[:, None]) @ y
+    return (_least_squares(powers / scales, y, rcond).T / scales).T

@@ -1,4 +1,4 @@
-"""Functions that sort and search. Sorting is always stable, and a partition is sorted throughout."""
+"""Functions that sort and search. Sorting is always stable."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,7 +10,6 @@ from opserve.tracing.dispatch import Tensor, implements
 from opserve.tracing.functions.creation import arange, full
 from opserve.tracing.functions.elements import concatenate, promoted
 from opserve.tracing.functions.refusals import unless
-from opserve.tracing.functions.shaping import roll
 from opserve.tracing.functions.taking import flatnonzero, not_negative, take, take_along_axis
 from opserve.tracing.functions.views import as_sizes, with_axis
 from opserve.tracing.stand_in import apply, as_stand_in
@@ -46,18 +45,22 @@ def _sort_in_place(a: Tensor, axis: int = -1, kind: Any = None, *, stable: Any =
     a[...] = sort(a, axis)
 
 
-@implements(np.argpartition, method="argpartition", keeps_order=True)
-def argpartition(a: Tensor, kth: Any, axis: int | None = -1, kind: Any = None) -> Tensor:
+def _partitioned(op: str, a: Tensor, kth: Any, axis: int | None) -> Tensor:
     a, axis = with_axis(a, axis)
     for place in as_sizes(kth):
         for room in a.shape[axis] + place, a.shape[axis] - 1 - place:
             require(room >= 0, f"kth {place} is out of bounds")
-    return argsort(a, axis)
+    return apply(op, a, axis=axis, kth=as_sizes(kth))
+
+
+@implements(np.argpartition, method="argpartition", keeps_order=True)
+def argpartition(a: Tensor, kth: Any, axis: int | None = -1, kind: Any = None) -> Tensor:
+    return _partitioned("np::argsort", a, kth, axis)
 
 
 @implements(np.partition, keeps_order=True)
 def partition(a: Tensor, kth: Any, axis: int | None = -1, kind: Any = None) -> Tensor:
-    return take_along_axis(a, argpartition(a, kth, axis), axis)
+    return _partitioned("np::sort", a, kth, axis)
 
 
 @implements(method="partition")
@@ -95,9 +98,8 @@ def digitize(x: Tensor, bins: Tensor, right: bool = False) -> Tensor:
 
 @implements(np.isin, keeps_order=True)
 def isin(element: Tensor, test_elements: Tensor, assume_unique: bool = False, invert: bool = False) -> Tensor:
-    element, tests = as_stand_in(element), sort(test_elements, None)
-    found = searchsorted(tests, element, "right") > searchsorted(tests, element)
-    return (found & ~np.isnan(element)) != bool(invert)
+    found = apply("np::isin", element, test_elements)
+    return ~found if invert else found
 
 
 @implements(np.unique)
@@ -112,16 +114,19 @@ def unique(
 ) -> Any:
     data, place = with_axis(ar, axis)
     size, rows = data.shape[place], np.moveaxis(data, place, 0)
-    rows = rows.reshape(size, product(rows.shape[1:]))
-    order = lexsort(list(rows.T)[::-1])
-    rows = take(rows, order, 0)
-    previous = roll(rows, 1, 0)
-    differs = rows != previous
-    if equal_nan and data.ndim == 1 and data.dtype.kind in "fc":
-        differs = differs & ~(np.isnan(rows) & np.isnan(previous))
-    is_first = differs.any(1) | (arange(size) == 0)
+    if data.ndim == 1:
+        order = argsort(data)  # dropped if no index is asked for
+        rows = data[order] if return_index or return_inverse else sort(data)
+        differs = rows[1:] != rows[:-1]
+        differs = differs & ~np.isnan(rows[:-1]) if equal_nan and data.dtype.kind in "fc" else differs
+    else:
+        rows = rows.reshape(size, product(rows.shape[1:]))
+        rows = take(rows, order := lexsort(list(rows.T)[::-1]), 0)
+        differs = (rows[1:] != rows[:-1]).any(1)
+    is_first = full(size, True)
+    is_first[1:] = differs
     starts = flatnonzero(is_first)
-    results = [take(data, order[starts], place)]
+    results = [rows[starts] if data.ndim == 1 else take(data, order[starts], place)]
     if return_index:
         results.append(order[starts])
     if return_inverse:
@@ -136,5 +141,8 @@ def unique(
 @implements(np.unravel_index)
 def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
     sizes = as_sizes(shape)
-    flat = take(arange(product(sizes)), not_negative(indices))  # which checks the bounds
-    return tuple(flat // product(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes))
+    rest, found = take(arange(product(sizes)), not_negative(indices)), []  # which checks the bounds
+    for size in sizes[:0:-1]:
+        quotient = rest // size
+        rest, found = quotient, [rest - quotient * size, *found]
+    return (rest, *found) if sizes else ()

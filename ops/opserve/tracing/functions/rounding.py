@@ -77,12 +77,7 @@ def modf(x: Tensor) -> tuple[Tensor, Tensor]:
 
 @implements(np.frexp, keeps_order=True)
 def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
-    x = inexact(x)
-    size = np.where(np.isfinite(x) & (x != 0), abs(x), 0.5)
-    guess = np.floor(np.log2(size)).astype("int32")  # next to a power of 2, it may be one off
-    scaled = np.ldexp(size, -guess)
-    exponent = guess + (scaled >= 1) + (scaled >= 2)
-    return np.ldexp(x, -exponent), exponent
+    return tuple(apply("np::frexp", inexact(x)))
 
 
 @implements(np.isclose, keeps_order=True)

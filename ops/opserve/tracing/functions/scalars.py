@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 # These register what is wrapped here.
-from opserve.tracing.functions import ordering, products, rounding, statistics  # noqa: F401
+from opserve.tracing.functions import ordering, products, rounding, shaping, statistics  # noqa: F401
 from opserve.tracing.stand_in import FUNCTIONS, METHODS, detached, is_stand_in
 
 _ARRAYS = (

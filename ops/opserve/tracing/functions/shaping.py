@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opserve.expr.sizes import is_given
 from opserve.operators.shapes import Dim, exact_quotient, maximum, minimum, require, require_rank, with_dim
 from opserve.tracing.decisions import is_exactly
 from opserve.tracing.dispatch import Tensor, implements
@@ -101,6 +102,10 @@ def insert(arr: Tensor, obj: Any, values: Any, axis: int | None = None) -> Tenso
 def delete(arr: Tensor, obj: Any, axis: int | None = None) -> Tensor:
     arr, axis = with_axis(arr, axis)
     size = arr.shape[axis]
+    if _is_one_position(obj) and is_given(size):
+        require(-size <= obj < size, f"index {obj} is out of bounds")
+        at = size + obj if obj < 0 else obj
+        return concatenate([along(arr, axis, slice(at)), along(arr, axis, slice(at + 1, None))], axis)
     if _is_one_position(obj):
         kept = arange(size - 1)
         return take(arr, kept + (kept >= arange(size)[obj]), axis)
@@ -201,9 +206,10 @@ def resize(a: Tensor, new_shape: Any) -> Tensor:
 
 def _rolled(a: Tensor, shift: Any, axis: int) -> Tensor:
     size = a.shape[axis]
-    if not isinstance(size, int) or is_traced(shift):
+    if not is_given(size) or is_stand_in(shift):
         return take(a, arange(size) - shift, axis, mode="wrap")
-    cut = -as_size(shift) % max(size, 1)
+    cut = -as_size(shift)  # counted from the end if it is negative
+    cut = cut if -size < cut < size else cut % maximum(size, 1)
     return concatenate([along(a, axis, slice(cut, None)), along(a, axis, slice(cut))], axis) if cut else a
 
 
@@ -264,7 +270,9 @@ def pad(array: Tensor, pad_width: Any, mode: str = "constant", *, constant_value
         if mode in _SOURCES:
             size = array.shape[axis]
             require(size > 0, f"an empty axis can't be padded in the mode {mode!r}")
-            array = take(array, _SOURCES[mode](arange(size + sum(widths)) - widths[0], size), axis)
+            margins = arange(widths[0]) - widths[0], arange(widths[1]) + size
+            before, after = (take(array, _SOURCES[mode](places, size), axis) for places in margins)
+            array = concatenate([x for x in (before, array, after) if x.shape[axis] != 0], axis)
             continue
         fills = constants[axis]
         if mode in _STATISTICS:

@@ -62,12 +62,12 @@ class _Ranked:
         self.last = as_stand_in(size - 1)
         if a.dtype.kind in "fc" and skips_nan:
             self.last = np.maximum(self.last - np.isnan(self.rows).sum(-1), 0)
-        elif a.dtype.kind in "fc":
-            self.rows = np.where(np.isnan(self.rows).any(-1, keepdims=True), np.nan, self.rows)
+        self._spreads_nan = a.dtype.kind in "fc" and not skips_nan
 
     def at(self, ranks: Tensor) -> Tensor:
         ranks = with_rank(not_negative(ranks)[..., None], self.rows.ndim)
-        return take_along_axis(with_rank(self.rows, ranks.ndim), ranks)[..., 0]
+        found = take_along_axis(with_rank(self.rows, ranks.ndim), ranks)[..., 0]
+        return np.where(np.isnan(self.rows[..., -1]), np.nan, found) if self._spreads_nan else found
 
 
 def _median(skips_nan: bool) -> Callable[..., Tensor]:
@@ -147,9 +147,8 @@ def cov(
     turned = [not rowvar and x.ndim == 2 for x in parts]
     if y is not None and turned[1]:
         turned[1] = not is_exactly(parts[1].shape[0], 1)
-    rows: Tensor = np.concatenate(
-        [with_rank(x.T if turns else x, 2) for x, turns in zip(parts, turned, strict=True)]
-    )
+    parts = [with_rank(x.T if turns else x, 2) for x, turns in zip(parts, turned, strict=True)]
+    rows: Tensor = parts[0] if y is None else np.concatenate(parts)
     rows = rows.astype(dtype or result_type(rows, float))
     ones = full(rows.shape[1], 1, rows.real.dtype)
     frequencies, trust = (ones if x is None else _weights_like(ones, x) for x in (fweights, aweights))
@@ -157,9 +156,11 @@ def cov(
         frequencies = unless(frequencies % 1 != 0, frequencies, "fweights must be integer", TypeError)
     weights, is_weighted = frequencies * trust, fweights is not None or aweights is not None
     mean, total = average(rows, 1, weights if is_weighted else None, returned=True, keepdims=True)
-    freedom = total.real - (int(not bias) if ddof is None else ddof) * (weights * trust).sum() / total.real
+    share = 1 if aweights is None else (weights * trust).sum() / total.real
+    freedom = total.real - (int(not bias) if ddof is None else ddof) * share
     gaps = rows - mean
-    return (gaps @ (gaps * weights).T.conj() / np.maximum(freedom, 0)).squeeze()
+    weighted = gaps * weights if is_weighted else gaps  # BLAS does half the work for a matrix by itself
+    return (gaps @ weighted.T.conj() / np.maximum(freedom, 0)).squeeze()
 
 
 @implements(np.corrcoef)
@@ -188,8 +189,9 @@ def bincount(x: Tensor, weights: Any = None, minlength: Any = 0) -> Tensor:
     require_rank(x.shape, "x", 1)
     if x.dtype.kind not in "iub":
         raise TypeError(f"np.bincount counts integers, got {x.dtype}")
-    places = unless(as_stand_in(minlength) < 0, not_negative(x), "minlength must not be negative")
-    bins = apply("np::count_to", np.maximum(places.max(initial=-1) + 1, as_stand_in(minlength)))
+    places = unless(as_stand_in(minlength) < 0, x.astype("int64"), "minlength must not be negative")
+    length = np.maximum(places.max(initial=-1) + 1, as_stand_in(minlength))
+    bins = apply("np::count_to", np.where(places.min(initial=0) < 0, -1, length))  # which refuses that
     return _added_into(bins * (0 if weights is None else 0.0), places, weights)
 
 

@@ -51,10 +51,11 @@ def _over(top: Tensor, bottom: Tensor) -> Tensor:
 @implements(integrate.simpson)
 def simpson(y: Tensor, x: Tensor = None, *, dx: Any = 1.0, axis: int = -1) -> Tensor:
     y, steps = _samples(y, x, dx, axis)
-    count = int(y.shape[-1])
+    count = y.shape[-1]
+    is_odd = bool(count % 2)
     if count == 2:
         return (0.5 * steps * (y[..., :1] + y[..., 1:])).sum(-1)
-    end = count - 1 - (count - 1) % 2
+    end = count - 1 if is_odd else count - 2
     left, middle, right = y[..., 0:end:2], y[..., 1:end:2], y[..., 2 : end + 1 : 2]
     if x is None:
         area = (left + 4.0 * middle + right).sum(-1) * (dx / 3.0)
@@ -66,7 +67,7 @@ def simpson(y: Tensor, x: Tensor = None, *, dx: Any = 1.0, axis: int = -1) -> Te
             left * (2 - _over(1.0, ratio)) + middle * width * _over(width, first * last) + right * (2 - ratio)
         )
         area = (width / 6 * sums).sum(-1)
-    if count % 2:
+    if is_odd:
         return area
     if x is not None:
         first, last = steps[..., -2].astype(float), steps[..., -1].astype(float)

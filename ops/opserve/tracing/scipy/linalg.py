@@ -12,7 +12,7 @@ from opserve.primitives.lapack import adjoint_bands
 from opserve.primitives.matrices import side_of
 from opserve.tracing.dispatch import F, Tensor, implements
 from opserve.tracing.functions import linalg as dense
-from opserve.tracing.functions.creation import arange
+from opserve.tracing.functions.creation import full
 from opserve.tracing.functions.elements import promoted
 from opserve.tracing.functions.linalg import adjoint, identity_like, mirrored, value_of
 from opserve.tracing.functions.products import conjugated
@@ -335,24 +335,30 @@ def _vector(x: Tensor) -> Tensor:
     return x.ravel()
 
 
+def _antidiagonals(column: Tensor, last_row: Tensor) -> Tensor:
+    """The matrix that is constant along them. The corner is the column's."""
+    whole = np.concatenate([column, last_row[1:]])
+    if 0 in (column.size, last_row.size):
+        return full((column.size, last_row.size), 0, whole.dtype)
+    return apply("np::windows", whole, width=last_row.size, axis=0)
+
+
 @implements(linalg.toeplitz)
 def toeplitz(c: Tensor, r: Tensor = None) -> Tensor:
     c = _vector(c)
     r = conjugated(c) if r is None else _vector(r)
-    return np.concatenate([c[::-1], r[1:]])[arange(r.size) + (c.size - 1) - arange(c.size)[:, None]]
+    return _antidiagonals(c[::-1], r)[::-1]
 
 
 @implements(linalg.hankel)
 def hankel(c: Tensor, r: Tensor = None) -> Tensor:
     c = _vector(c)
-    r = np.zeros_like(c) if r is None else _vector(r)
-    return np.concatenate([c, r[1:]])[arange(r.size) + arange(c.size)[:, None]]
+    return _antidiagonals(c, np.zeros_like(c) if r is None else _vector(r))
 
 
 @implements(linalg.circulant)
 def circulant(c: Tensor) -> Tensor:
-    places = arange((c := _vector(c)).size)
-    return c[places[:, None] - places]
+    return toeplitz(c, np.roll(_vector(c)[::-1], 1))
 
 
 @implements(linalg.block_diag)

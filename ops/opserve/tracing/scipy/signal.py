@@ -6,13 +6,16 @@ from typing import Any
 import numpy as np
 from scipy import signal
 
-from opserve.operators.shapes import require, require_rank, same
+from opserve.expr.sizes import is_given
+from opserve.operators.shapes import maximum, require, require_rank, same
 from opserve.tracing.dispatch import Tensor, implements
 from opserve.tracing.scipy.checks import demanded
 from opserve.tracing.scipy.sliding import along_rows, convolved
 from opserve.tracing.stand_in import apply, as_stand_in
 from opserve.tracing.symbolic import numpy as symbolic
 from opserve.tracing.trace import refuse
+
+_MOST_DIRECT = 512  # taps, where sizes have names and SciPy can't be asked
 
 
 def _together(*tensors: Tensor, least: Any = bool) -> list[Tensor]:
@@ -150,6 +153,8 @@ def _direct(in1: Tensor, in2: Tensor, mode: str, lean: int = 0, **padding: Any) 
     """With a `lean` of 1, a kernel of even length has the other of its two middles for its centre."""
     if mode == "valid":
         return np.convolve(in1, in2, "valid") if in1.ndim == 1 else convolved(*_larger_first(in1, in2))
+    if in1.ndim == 1 and mode == "full":
+        return np.convolve(in1, in2)
     widths = [(m - 1, m - 1) if mode == "full" else ((m - lean) // 2, (m - 1 + lean) // 2) for m in in2.shape]
     return convolved(np.pad(in1, widths, padding.pop("edges", "constant"), **padding), in2)
 
@@ -161,8 +166,10 @@ def convolve(in1: Tensor, in2: Tensor, mode: str = "full", method: str = "auto")
     sizes = [x.shape for x in (in1, in2)]
     if method == "auto" and all(type(size) is int for shape in sizes for size in shape):
         method = signal.choose_conv_method(*(np.broadcast_to(np.ones((), in1.dtype), x) for x in sizes), mode)
+    elif method == "auto" and is_given(in1.size) and is_given(in2.size):
+        method = "fft" if in1.size > _MOST_DIRECT and in2.size > _MOST_DIRECT else "direct"
     if method == "fft" and in1.dtype.kind in "fc":
-        return fftconvolve(in1, in2, mode).astype(in1.dtype)
+        return _by_fft(in1, in2, mode).astype(in1.dtype)
     return _direct(in1, in2, mode)
 
 
@@ -171,16 +178,12 @@ def correlate(in1: Tensor, in2: Tensor, mode: str = "full", method: str = "auto"
     return convolve(in1, np.flip(as_stand_in(in2)).conj(), mode, method)
 
 
-@implements(signal.fftconvolve, signal.oaconvolve)
-def fftconvolve(in1: Tensor, in2: Tensor, mode: str = "full", axes: Any = None) -> Tensor:
+def _by_fft(in1: Tensor, in2: Tensor, mode: str, axes: Any = None, in_blocks: bool = False) -> Tensor:
     in1, in2 = (x if x.dtype.kind in "fc" else x.astype(float) for x in map(as_stand_in, (in1, in2)))
     in1, in2 = _operands(in1, in2, mode)
     axes = [int(axis) % in1.ndim for axis in np.atleast_1d(range(in1.ndim) if axes is None else axes)]
-    full = [in1.shape[axis] + in2.shape[axis] - 1 for axis in axes]
-    sizes = [1 << (size - 1).bit_length() if type(size) is int else size for size in full]
-    there, back = (np.fft.fftn, np.fft.ifftn) if in1.dtype.kind == "c" else (np.fft.rfftn, np.fft.irfftn)
-    result = back(there(in1, sizes, axes) * there(in2, sizes, axes), sizes, axes)
-    whole = [dict(zip(axes, full, strict=True)).get(axis, size) for axis, size in enumerate(result.shape)]
+    result = apply("np::fftconvolve", in1, in2, axes=tuple(axes), in_blocks=in_blocks)
+    whole = result.shape
     kept = [*in1.shape] if mode == "same" else [*whole]
     if mode == "valid":
         steps = {axis: in1.shape[axis] - in2.shape[axis] for axis in axes}
@@ -188,8 +191,12 @@ def fftconvolve(in1: Tensor, in2: Tensor, mode: str = "full", axes: Any = None) 
             bool(x > 0) for axis, x in steps.items() if x != 0 and 1 not in (in1.shape[axis], in2.shape[axis])
         }
         require(len(signs) < 2, "for the mode 'valid', one input must be at least as large as the other")
-        kept = [abs(steps[axis]) + 1 if axis in steps else size for axis, size in enumerate(whole)]
+        kept = [maximum(steps[x], -steps[x]) + 1 if x in steps else size for x, size in enumerate(whole)]
     return result[tuple(slice((n - m) // 2, (n - m) // 2 + m) for n, m in zip(whole, kept, strict=True))]
+
+
+implements(signal.fftconvolve)(lambda in1, in2, mode="full", axes=None: _by_fft(in1, in2, mode, axes))
+implements(signal.oaconvolve)(lambda in1, in2, mode="full", axes=None: _by_fft(in1, in2, mode, axes, True))
 
 
 def _planar(function: Any, is_correlation: bool) -> None:

@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 
+from opserve.expr.sizes import is_given
 from opserve.tracing.dispatch import Tensor
 
 
@@ -15,6 +16,8 @@ def total(terms: Any) -> Tensor:
 
 def along_rows(data: Tensor, taps: Tensor) -> Tensor:
     """Each row convolved with a vector, where it covers that. The rows are laid end to end for it."""
+    if data.ndim == 1 and is_given(data.size) and is_given(taps.size) and data.size >= taps.size:
+        return np.convolve(data, taps, "valid")
     return np.convolve(data.ravel(), taps)[: data.size].reshape(data.shape)[..., taps.size - 1 :]
 
 

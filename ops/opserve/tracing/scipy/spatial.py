@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 from scipy.spatial import distance
 
-from opserve.operators.shapes import require_rank, same
+from opserve.operators.shapes import maximum, require_rank, same
 from opserve.tracing.dispatch import Tensor, implements
-from opserve.tracing.functions.creation import arange
+from opserve.tracing.functions.creation import arange, full
 from opserve.tracing.stand_in import as_stand_in
 from opserve.tracing.trace import refuse
 
@@ -91,18 +91,17 @@ def cdist(XA: Tensor, XB: Tensor, metric: Any = "euclidean", **options: Any) -> 
     return _between(first[:, None], second, metric, [first, second], options)
 
 
-def _pairs(count: Any) -> tuple[Tensor, Tensor]:
-    """The rows and columns above a diagonal."""
-    rows, places = arange(count), arange(count * (count - 1) // 2)
-    starts = rows * (2 * count - rows - 1) // 2
-    row = np.searchsorted(starts, places, "right") - 1
-    return row, places - starts[row] + row + 1
+def _pairs(count: Any) -> Tensor:
+    """The flat places above a diagonal. Each row skips one more."""
+    rows, steps = arange(maximum(count - 1, 0)), full(count * (count - 1) // 2, 1)
+    steps[rows * (2 * count - rows - 1) // 2] = rows + 2
+    return steps.cumsum() - 1
 
 
 @implements(distance.pdist)
 def pdist(X: Tensor, metric: Any = "euclidean", **options: Any) -> Tensor:
-    rows, columns = _pairs((points := _points(X)).shape[0])
-    return _between(points[rows], points[columns], metric, [points], options)
+    points = _points(X)
+    return _between(points[:, None], points, metric, [points], options).ravel()[_pairs(points.shape[0])]
 
 
 @implements(distance.squareform)
@@ -114,7 +113,7 @@ def squareform(X: Tensor, force: str = "no", checks: bool = True) -> Tensor:
         side = same(X.shape[0], X.shape[1], "the sides of a distance matrix")
         if checks and not ((X == X.T).all() & (X.diagonal() == 0).all()):
             raise ValueError("a distance matrix must be symmetric, with zeros on its diagonal")
-        return X[_pairs(side)]
+        return X.ravel()[_pairs(side)]
     side = math.isqrt(2 * (count := int(X.size))) + 1
     if side * (side - 1) != 2 * count:
         raise ValueError(f"no number of points has {count} pairs")

@@ -1,11 +1,13 @@
 """Resize and Upsample. They work on one axis at a time, unless a built-in layer does the same."""
 
+import math
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from opserve.base.errors import InvalidInput
 from opserve.composites.interpolation import along_axis, counting, cubic_weight
 from opserve.dialects.onnx.operators.operator import onnx_op
+from opserve.expr.sizes import is_given
 from opserve.operators.shapes import Dim, maximum, may_be_zero, normalize_axes
 from opserve.operators.solver import plain
 from opserve.tracing.dispatch import Tensor
@@ -21,6 +23,7 @@ Transformation: TypeAlias = Literal[
     "tf_half_pixel_for_nn", "tf_crop_and_resize",
 ]  # fmt: skip
 
+_EXACT = 2**24  # float32 has all whole numbers up to it
 _CENTERED = ("half_pixel", "half_pixel_symmetric", "pytorch_half_pixel")
 _ROUNDINGS = {
     "round_prefer_floor": lambda places, slack: np.ceil(places - 0.5 - slack),
@@ -128,13 +131,16 @@ class Resampler:
             is_whole = is_exact and (height, width) == (rows * factor, columns * factor)
             repeats = is_whole and isinstance(factor, int) and self._repeats_pixels(factor)
             return apply("UpSampling", x, scale=factor, sample_type="nearest") if repeats else None
-        if not all(isinstance(size, int) for size in sizes):
+        if not all(map(is_given, sizes)):
             return None
         is_aligned = self.transformation == "align_corners"
-        is_centered = self.transformation in _CENTERED and is_exact and min(height, width) > 1
-        if self.mode == "linear" and not self.antialias and (is_aligned or is_centered):
+        is_centered = self.transformation in _CENTERED and is_exact and height > 1 and width > 1
+        if self.mode != "linear" or self.antialias or not (is_aligned or is_centered):
+            return None
+        if type(height) is type(width) is int:
             return apply("_contrib_BilinearResize2D", x, height=height, width=width, align_corners=is_aligned)
-        return None
+        like = np.zeros((1, 1, height, width), x.dtype)  # those kwargs take no names
+        return apply("_contrib_BilinearResize2D", x, like, mode="like", align_corners=is_aligned)
 
     def _repeats_pixels(self, factor: int) -> bool:
         if self.transformation in _CENTERED:
@@ -186,13 +192,37 @@ def _inside(pixels: Tensor, stretch: Stretch) -> Tensor:
     return np.clip(pixels.astype("int64"), 0, stretch.old - 1)
 
 
+def _scaled(size: Any, scale: float) -> Dim:
+    """The whole part of their product in float32, which may have been rounded up to a whole number."""
+    if type(size) is int:
+        return int(np.float32(size) * np.float32(scale))
+    numerator, denominator = scale.as_integer_ratio()
+    product, limit = size * numerator, 1
+    if denominator <= 256 and product < _EXACT:
+        return plain(product // denominator)
+    # Rounding adds at most half of the last place, which is a share of 2**-25 to 2**-24.
+    least, most = (product * (2**25 + part) // (denominator * 2**25) for part in (1, 2))
+    if not most - least:
+        return plain(least)
+    while limit < most:
+        limit *= 2
+    return plain((product * 2**25 + limit * denominator) // (denominator * 2**25))
+
+
 def _by_scales(x: Tensor, axes: tuple[int, ...], scales: Tensor) -> list[Stretch]:
     olds, scales = [x.shape[axis] for axis in axes], as_stand_in(scales).astype("float32")
     if scales.shape != (len(axes),):
         raise InvalidInput(f"scales must have {len(axes)} values, got shape {scales.shape}")
     if (known := known_values(scales)) is not None and not ((known > 0) & (known < np.inf)).all():
         raise InvalidInput(f"scales must be positive, got {known.tolist()}")
-    news = sizes_of((as_stand_in(olds).astype("float32") * scales).astype("int64"))
+    if (
+        known is not None
+        and all(map(is_given, olds))
+        and all(x * math.ceil(2 * known.max()) < _EXACT for x in olds)
+    ):
+        news = [*map(_scaled, olds, known.tolist())]
+    else:
+        news = sizes_of((as_stand_in(olds).astype("float32") * scales).astype("int64"))
     return [Stretch(*row) for row in zip(axes, olds, news, scales, strict=True)]
 
 

@@ -5,14 +5,15 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from opserve.base.specs import Spec
-from opserve.dialects.onnx.files.lowering import COMPLEX, RULES, emit, is_complex, no_form
+from opserve.dialects.onnx.files.lowering import COMPLEX, RULES, emit, exports, is_complex, no_form
 from opserve.dialects.onnx.files.rules.core import shaped_like
 from opserve.dialects.onnx.files.rules.elements import as_dtype
 from opserve.operators.shapes import maximum
 from opserve.primitives.elementwise import Elementwise
+from opserve.primitives.fourier import TRIGONOMETRIC, at_ends
 from opserve.program.form import Step
 from opserve.tracing.dispatch import Tensor
-from opserve.tracing.stand_in import apply
+from opserve.tracing.stand_in import apply, as_stand_in
 from opserve.tracing.symbolic import numpy as np
 
 _LINEAR = ("np::sum", "np::mean", "np::cumsum")
@@ -91,11 +92,36 @@ def _transform(name: str, data: Tensor, n: Any, axis: int, norm: str) -> Tensor:
     return found[..., 0] if name == "irfft" else found
 
 
+@exports("np::fftconvolve")
+def fftconvolve(lhs: Tensor, rhs: Tensor, *, axes: tuple[int, ...]) -> Tensor:
+    full = {axis: lhs.shape[axis] + rhs.shape[axis] - 1 for axis in axes}
+    sizes = [1 << (size - 1).bit_length() if type(size) is int else size for size in full.values()]
+    there, back = (np.fft.fftn, np.fft.ifftn) if lhs.dtype.kind == "c" else (np.fft.rfftn, np.fft.irfftn)
+    result = back(there(lhs, sizes, [*full]) * there(rhs, sizes, [*full]), sizes, [*full])
+    return result[tuple(slice(full.get(axis)) for axis in range(lhs.ndim))]
+
+
+@exports("np::trigonometric")
+def trigonometric(data: Tensor, *, family: str, type: int, norm: str, orthogonalize: bool) -> Tensor:
+    """A Fourier transform of the whole period, between two turns of phase."""
+    (a, b, c, inputs, outputs), n = TRIGONOMETRIC[family, type], data.shape[-1]
+    period, places = 2 * n + c, as_stand_in(np.arange(n))
+    angle, dtype = -2j * math.pi / as_stand_in(period), np.result_type(data.dtype, 1j)
+    before = at_ends(places, inputs, 0.5**0.5 if orthogonalize else 0.5) * np.exp(angle * b * places)
+    after = at_ends(places, outputs, 0.5**0.5 if orthogonalize else 1) * np.exp(angle * a * (places + b))
+    sums = np.fft.fft(data * before.astype(dtype), period, -1, norm)[..., :n] * (2 * after).astype(dtype)
+    return sums.real if family == "dct" else -sums.imag
+
+
 def on_parts(*inputs: Tensor, whole: Step) -> Tensor:
     call, (output, *_) = whole.call, whole.outputs
     op, name = call.operator.name, call.operator.name.removeprefix("np::")
     if name in ("fft", "ifft", "rfft", "irfft"):
         return _transform(name, inputs[0][..., None] if name == "rfft" else inputs[0], **call.kwargs)
+    if name == "fftconvolve":
+        operands = (x[..., 0] + 1j * x[..., 1] for x in inputs)
+        result = fftconvolve(*operands, axes=call.kwargs["axes"])
+        return _Pair(result.real, result.imag).written()
     given = [_Pair.of(x) if is_complex(like) else x for x, like in zip(inputs, whole.reads, strict=True)]
     if (call.traits.moves or op in _LINEAR) and call.kwargs.get("combine", "set") in ("set", "add"):
         sides = ([x[side] if isinstance(x, _Pair) else x for x in given] for side in (0, 1))

@@ -201,3 +201,12 @@ def function_of_elements(*tensors: Tensor, call: Call, outputs: Any) -> Tensor:
         no_form(f"ONNX has no {name}")
     named = dict(zip(roles, operands, strict=True))
     return evaluate(parse_formula(text, roles), named, StandIn.namespace, working_dtype(dtype))
+
+
+@exports("np::frexp")
+def frexp(x: Tensor) -> tuple[Tensor, Tensor]:
+    size = np.where(np.isfinite(x) & (x != 0), abs(x), 0.5)
+    guess = np.floor(np.log2(size)).astype("int32")  # next to a power of 2, it may be one off
+    scaled = np.ldexp(size, -guess)
+    exponent = guess + (scaled >= 1) + (scaled >= 2)
+    return np.ldexp(x, -exponent), exponent

@@ -116,6 +116,12 @@ def searchsorted(data: Tensor, values: Tensor, *, side: str) -> Tensor:
     return (found[: values.size] if is_left else found[data.size :]).reshape(values.shape)
 
 
+@exports("np::isin")
+def isin(data: Tensor, tests: Tensor) -> Tensor:
+    ordered = np.sort(tests, None)
+    return (np.searchsorted(ordered, data, "right") > np.searchsorted(ordered, data)) & ~np.isnan(data)
+
+
 @exports("np::cumsum")
 def cumsum(data: Tensor, *, axis: int, outputs: Any) -> Tensor:
     return emit("CumSum", held("CumSum", widened(data.astype(outputs[0].dtype, copy=False))), np.array(axis))
