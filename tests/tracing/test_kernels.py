@@ -1,5 +1,6 @@
 """The primitives' compiled kernels against NumPy, and which steps are left to their references."""
 
+import math
 from unittest import mock
 
 import numpy as np
@@ -171,8 +172,21 @@ def test_float64_functions_of_two_operands(function):
     check_each(lambda x, y: function(x, y), x[:, None], x, ulps=2)
 
 
-def test_float64_powers_and_logarithms_are_whole_where_they_should_be():
-    check_each(lambda x: (np.log10(10.0**x), np.log2(2.0**x), 3.0**x), np.arange(23.0), ulps=0)
+def test_float64_error_functions():
+    x = np.concatenate([EDGES, 13 * noise(999, dtype="float64"), noise(999, dtype="float64")])
+    got, _, _ = run(lambda x: (special.erf(x), special.erfc(x)), x)
+    for ours, exact in zip(got, (math.erf, math.erfc), strict=True):  # SciPy's erfc loses digits far out
+        np.testing.assert_allclose(ours, [*map(exact, x)], rtol=5 * np.finfo(float).eps)
+
+
+def test_powers_and_logarithms_are_whole_where_they_should_be():
+    for dtype, count in ("float64", 23), ("float32", 11):
+        x = np.arange(count, dtype=dtype)
+        for result in run(
+            lambda x, y: (np.log10(y), np.log2(np.exp2(x))), x, (10 ** x.astype(float)).astype(dtype)
+        )[0]:
+            np.testing.assert_array_equal(result, x)
+    assert run(lambda x: 3**x, np.arange(30.0))[0][0].tolist() == [3**x for x in range(30)]
 
 
 def test_float64_loops():

@@ -1,5 +1,6 @@
 """Primitives that factor matrices."""
 
+import importlib
 from collections.abc import Sequence
 
 import numpy as np
@@ -60,10 +61,15 @@ def _leading(grad: Array, count: int) -> Array:
 
 
 @builtin("np::cholesky", shape="(..., n, n)->(..., n, n)", accepts="anything", maps=leading, dtypes=own_dtype)
-def cholesky(data: Array, *, xp: Namespace) -> Array:
-    """The lower triangular factor of a positive definite matrix, of which the lower triangle is read."""
+def cholesky(data: Array, *, by_scipy: bool = False, xp: Namespace) -> Array:
+    """The lower triangular factor of a positive definite matrix, of which the lower triangle is read.
+
+    SciPy copies less than NumPy does, and stays in single precision.
+    """
     problem = InvalidInput("a matrix isn't positive definite")
     try:
+        if by_scipy and xp is np and data.ndim == 2:
+            return importlib.import_module("scipy.linalg").cholesky(data, lower=True, check_finite=False)
         factor = xp.linalg.cholesky(data)
     except np.linalg.LinAlgError:
         raise problem from None

@@ -1,4 +1,4 @@
-"""Elementary functions of float64 vectors, right to about two units in the last place.
+"""Elementary functions of float64 vectors, right to two or three units in the last place, and erfc to five.
 
 Where 53 bits are too few on the way, a number is a pair: its rounded value, and what that lacks.
 """
@@ -6,8 +6,9 @@ Where 53 bits are too few on the way, a number is a pair: its rounded value, and
 import math
 from collections.abc import Callable
 from decimal import Decimal
-from functools import partial
+from functools import cache, partial
 
+import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
 from opserve.kernels.cpu.elementary import on_bits, or_libm, polynomial, with_edges_of_log
@@ -159,6 +160,34 @@ def power(x: Doubles, y: Doubles) -> Staged:
     n, p = _reduced_exp(exponent, fma(y, lack, exponent_lack))
     is_usual = (x > 0) & (x < math.inf) & (abs(exponent) < 700)
     return or_libm(~is_usual, fma(p, _power_of_two(n), _power_of_two(n)), "pow", x, y)
+
+
+@cache
+def _scaled_erfc_coefficients() -> list[float]:
+    """Of erfc(x) * exp(x * x) * (1 + x / 4), which is smooth in (4 - x) / (4 + x)."""
+    places = 0.1335 + 0.8665 * np.cos(np.linspace(0, math.pi, 600))
+    grid = [Decimal(x) for x in (4 * (1 - places) / (1 + places)).tolist()]
+    places = np.array([(4 - x) / (4 + x) for x in grid], float)
+    wanted = np.array([Decimal(math.erfc(x)) * (x * x).exp() * (1 + x / 4) for x in grid], float)
+    fit = Polynomial([0.0])
+    for _ in range(3):  # each fits what the last has missed
+        fit += Chebyshev.fit(places, wanted - fit(places), 23).convert(kind=Polynomial)
+    return list(fit.coef)
+
+
+def erfc(x: Doubles) -> Staged:
+    size = at_most(abs(x), 27.3)
+    square, lack = _product(size, size)
+    scaled = polynomial((4 - size) / (4 + size), _scaled_erfc_coefficients()) / fma(size, 0.25, 1)
+    tail = _scaled(*_reduced_exp(-square, -lack)) * scaled
+    return where(x < 0, 2 - tail, tail)
+
+
+def erf(x: Doubles) -> Staged:
+    excess = _series(
+        x * x, lambda k: (-1) ** k / math.factorial(k) / (k + 0.5) / math.sqrt(math.pi) - (k == 0), 0, 1, 13
+    )
+    return where(abs(x) < 1, fma(x, excess, x), intrinsic("copysign", 1 - erfc(at_most(abs(x), 6.0)), x))
 
 
 def _is_odd(whole: Staged) -> Staged:

@@ -161,8 +161,11 @@ def _precise_log2(x: Vector) -> Staged:
 
 
 def log_to_base(base: float, x: Vector) -> Staged:
-    """Through float64, so that the base's powers give whole numbers."""
-    return with_edges_of_log(x, (_precise_log2(x) * (1 / math.log2(base))).to(Vector))
+    """The exponent's share is exact, so that the base's powers give whole numbers."""
+    (exponent, mantissa), share = _split(x), math.log(2, base)
+    high = round(share * 2**16) / 2**16
+    rest = fma(_log_near_one(mantissa, 5), 1 / math.log(base), exponent * (share - high))
+    return with_edges_of_log(x, fma(exponent, high, rest))
 
 
 def exp2(x: Vector) -> Staged:

@@ -1,4 +1,4 @@
-"""All that a loop can compute. Most functions are polynomials; the rest call libm per lane."""
+"""All that a loop can compute. Functions are polynomials, which leave unusual arguments to libm."""
 
 import math
 import operator
@@ -51,7 +51,7 @@ def _cosh(x: Vector) -> Staged:
     return or_libm(grown.equals(math.inf), 0.5 * (grown + 1 / grown), "cosh", x)
 
 
-_POLYNOMIALS = ("exp", "exp2", "expm1", "log", "log1p", "sin", "cos", "tanh", "arctan2")
+_POLYNOMIALS = ("exp", "exp2", "expm1", "log", "log1p", "erf", "erfc", "sin", "cos", "tanh", "arctan2")
 _ROUNDINGS = ("floor", "ceil", "trunc", "rint")
 # Those that formulas lack have the names of NumPy's ufuncs.
 VECTOR_FUNCTIONS: dict[str, Callable[..., Staged]] = {
@@ -72,7 +72,7 @@ VECTOR_FUNCTIONS: dict[str, Callable[..., Staged]] = {
     "max": maximum,
     "abs": abs,
     "sigmoid": lambda x: 1 / (1 + vector_function("exp", type(x))(-x)),
-    "ndtr": lambda x: 0.5 * per_lane("erfc")(x * -math.sqrt(0.5)),
+    "ndtr": lambda x: 0.5 * doubles.erfc(x * -math.sqrt(0.5)),
     "fmax": lambda x, y: where(x.differs(x), y, at_least(x, y)),
     "fmin": lambda x, y: where(x.differs(x), y, at_most(x, y)),
     "isinf": lambda x: where(abs(x).equals(math.inf), x.of(1), 0),
@@ -88,10 +88,10 @@ VECTOR_FUNCTIONS: dict[str, Callable[..., Staged]] = {
     "log10": partial(doubles.log_to_base, 10),
     **{name: getattr(doubles, name) for name in (*_POLYNOMIALS, "tan")},
     **{name: partial(intrinsic, name) for name in ("sqrt", "copysign", *_ROUNDINGS)},
-    **{name: per_lane(name) for name in ("erf", "erfc", "hypot")},
+    "hypot": per_lane("hypot"),
 }
 _IN_SINGLE_PRECISION: dict[str, Callable[..., Staged]] = {
-    **{name: getattr(elementary, name) for name in (*_POLYNOMIALS, "erf", "erfc")},
+    **{name: getattr(elementary, name) for name in _POLYNOMIALS},
     "**": elementary.power,
     "sigmoid": elementary.sigmoid,
     **{f"as_{name}": partial(wrapped, np.dtype(name)) for name in WRAPPED},

@@ -18,7 +18,7 @@ from opserve.kernels.cpu.conversion import PRECISIONS, as_stored
 from opserve.kernels.cpu.elementary import maximum, minimum
 from opserve.kernels.cpu.elementwise import Body, Operand, Row, are_steady, load, merged_loops, store
 from opserve.kernels.cpu.launch import Launch, task_count
-from opserve.kernels.cpu.staging import Cell, Doubles, Staged, at_most, first_lanes, where
+from opserve.kernels.cpu.staging import Cell, Doubles, Staged, at_least, at_most, first_lanes, where
 from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import View
 from opserve.operators.solver import plain
@@ -81,8 +81,15 @@ def _along_rows(job: _Reduction, places: list[Staged], steady: bool, output: Sta
             job.start(),
             [at + row * x.strides[-2] for at, x in zip(places, job.sources, strict=True)],
         )
+        missing = job.start()  # NaN is kept apart, or each vector of an extreme would wait long for the last
         for _, count, values in Row(job.body, job.sources, rows, steady).results(job.shape[-1]):
-            job.include(total, values, count)
+            if job.kind == "sum" or count is not None:
+                job.include(total, values, count)
+            else:
+                total.value = (at_least if job.kind == "max" else at_most)(total.value, values)
+                missing.value = where(values.differs(values), values, missing.value)
+        if job.kind != "sum":
+            job.include(total, missing.value)
         result = job.finish(total.value.across(_KINDS[job.kind][0]))
         (output + row * job.target.strides[-2]).store_first(result)
 

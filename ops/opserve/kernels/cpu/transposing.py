@@ -60,7 +60,7 @@ def _square(read: tuple[Staged, ...], written: tuple[Staged, ...]) -> None:
 def transpose(source: Staged, target: Staged, nest: list[tuple[int, ...]], threads: int) -> Launch | None:
     """`nest` has each loop's length and both strides, with the target's adjacent axis last."""
     across = next((row for row in nest[:-1] if row[1] in (1, -1)), None)
-    if nest and nest[-1][1] == 0:  # a number that is repeated along the row is simply broadcast
+    if nest and nest[-1][1] in (0, 1):  # a row is one number repeated, or has no gaps, as a window's
         return None
     if (
         across is None

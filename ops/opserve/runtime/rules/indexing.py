@@ -8,7 +8,7 @@ import numpy as np
 from opserve.base.arrays import FLOAT32, FLOAT64, Array
 from opserve.base.specs import Spec
 from opserve.expr.nodes import FLOAT, Var
-from opserve.expr.sizes import filled, has_names
+from opserve.expr.sizes import filled, has_names, usual
 from opserve.kernels.cpu import gather as kernels
 from opserve.kernels.cpu import searching
 from opserve.kernels.cpu.elementwise import apply_formula
@@ -21,6 +21,7 @@ from opserve.runtime.loops import PRECISIONS
 from opserve.runtime.lowering import Lowering, common_shape
 
 _MOST_TERMS = 1024  # that are added up in float32; more might all go to one element, and drift
+_WORTH_A_COPY = 4096  # elements taken, for which the kernel gains more than bringing it the data costs
 _X = Var("x", FLOAT)
 
 
@@ -67,7 +68,8 @@ def _boxed(plan: Lowering, view: View, first: int, *middle: int) -> View:
 
 def gather(plan: Lowering, step: Step) -> bool:
     (data, *indices), output, first = step.reads, step.outputs[0], step.call.kwargs["axis"]
-    if plan.is_from_reference(data):
+    taken, whole = (math.prod(usual(plan.shape(x))) for x in (output, data))
+    if plan.is_from_reference(data) and taken < max(whole // 8, _WORTH_A_COPY):
         return False
     if not (places := _checked(plan, step, indices)):
         return False

@@ -134,7 +134,8 @@ def solveh_banded(ab: Tensor, b: Tensor, lower: bool = False) -> Tensor:
 
 @_covers(linalg.cholesky, "a")
 def cholesky(a: Tensor, lower: bool = False) -> Tensor:
-    return dense.cholesky(np.atleast_2d(a), upper=not lower)
+    a = np.atleast_2d(a)
+    return apply("np::cholesky", a, by_scipy=True) if lower else adjoint(cholesky(adjoint(a), True))
 
 
 @implements(linalg.cho_factor)

@@ -57,6 +57,11 @@ def _student(x: Tensor, df: Tensor) -> Tensor:
     return -special.betaln(df / 2, 0.5) - np.log(df) / 2 - (df + 1) / 2 * np.log1p(x * x / df)
 
 
+def _logistic(x: Tensor) -> Tensor:
+    below = np.where(x > 0, -x, x)  # `abs` would have no second derivative at 0
+    return below - 2 * np.log1p(np.exp(below))
+
+
 def _binomial(k: Tensor, n: Tensor, p: Tensor) -> Tensor:
     ways = special.gammaln(n + 1) - (special.gammaln(k + 1) + special.gammaln(n - k + 1))
     return ways + special.xlogy(k, p) + special.xlog1py(n - k, -p)
@@ -85,8 +90,7 @@ _FAMILIES = {
     "laplace": Family(lambda x: np.log(0.5 * np.exp(-abs(x))),
                       lambda x: np.where(x > 0, 1 - np.exp(-x) / 2, np.exp(x) / 2), None,
                       lambda q: np.where(q > 0.5, -np.log(2 * (1 - q)), np.log(2 * q))),
-    "logistic": Family(lambda x: special.log_expit(x) + special.log_expit(-x), special.expit, None,
-                       special.logit, logcdf=special.log_expit),
+    "logistic": Family(_logistic, special.expit, None, special.logit, logcdf=special.log_expit),
     "gumbel_r": Family(lambda x: -x - np.exp(-x), lambda x: np.exp(-np.exp(-x)),
                        lambda x: -np.expm1(-np.exp(-x)), lambda q: -np.log(-np.log(q)),
                        logcdf=lambda x: -np.exp(-x), isf=lambda q: -np.log(-np.log1p(-q))),
