@@ -26,7 +26,7 @@ class Blocks(NamedTuple):
     scales: Staged  # (panels, count, PANEL)
     zero_points: Staged  # the same, or else one row for all,
     zero_stride: Staged  # as this tells
-    # (rows, count), if the data is signed bytes by the same blocks. The weights are then unpacked to bytes.
+    # (rows, count), if the data is bytes around 128, by the same blocks. The weights then become bytes too.
     data_scales: Staged = None
 
     def argument(self) -> "Blocks":
@@ -67,7 +67,7 @@ class Blocks(NamedTuple):
     def _to_bytes(self, source: Staged, words: Staged, scale: Vector, zero: Vector, target: Staged) -> None:
         # Each byte goes up to `code - zero + 128`, which carries nothing into the next.
         lift = Words(building.get().fptosi((128 - zero).ir, INTS)) * _EACH_BYTE
-        excess = Cell(Vector.of(0))  # what comes of the 128 that makes the data unsigned
+        excess = Cell(Vector.of(0))  # what comes of the data's zero point
         for word in loop(0, words):
             quads = self._quads(source + word * PANEL)
             for at, quad in enumerate(quads):

@@ -12,7 +12,7 @@ from opserve.kernels.cpu import doubles, elementary
 from opserve.kernels.cpu.conversion import WRAPPED, wrapped
 from opserve.kernels.cpu.elementary import maximum, minimum, or_libm, per_lane
 from opserve.kernels.cpu.formats import bfloat16_bits
-from opserve.kernels.cpu.staging import Doubles, Staged, Vector, at_least, at_most, intrinsic, where
+from opserve.kernels.cpu.staging import Doubles, Staged, Vector, at_least, at_most, fma, intrinsic, where
 from opserve.kernels.formulas import is_unrolled
 
 
@@ -101,6 +101,8 @@ _IN_SINGLE_PRECISION: dict[str, Callable[..., Staged]] = {
     "tan": lambda x: elementary.sin(x) / elementary.cos(x),
     "hypot": _hypot,
     "bfloat16_bits": bfloat16_bits,
+    "fma": fma,
+    "nearest": lambda x, low, high: intrinsic("rint", at_most(where(x > low, x, low), high)),
 }
 # Many instructions, each of which waits for the last, and no branch.
 LONG_CHAINS = frozenset({"sigmoid", "exp", "exp2", "expm1", "log", "log1p", "erf", "tanh"})

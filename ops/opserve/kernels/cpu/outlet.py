@@ -14,6 +14,7 @@ from opserve.kernels.cpu.control import interleaved, loop, vector_loop
 from opserve.kernels.cpu.conversion import as_stored, element_type
 from opserve.kernels.cpu.elementwise import Body, Operand
 from opserve.kernels.cpu.launch import Launch, Static, words_at
+from opserve.kernels.cpu.requantizing import shortened_rounding
 from opserve.kernels.cpu.staging import Pointer, Staged, building
 from opserve.kernels.cpu.views import View
 
@@ -67,5 +68,7 @@ def outlet(formula: PrimExpr, name: str, dtype: DType, others: Mapping[str, View
         strides: Any = Static(0) if down == 0 else down, Static(0 if across == 0 else 1)
         return Operand.of(view, strides)
 
-    body = Body.of(formula, [name, *others], None if target.dtype == dtype != FLOAT32 else FLOAT32)
+    body = Body.of(
+        shortened_rounding(formula), [name, *others], None if target.dtype == dtype != FLOAT32 else FLOAT32
+    )
     return Launch(_apply, 0, 0, dtype.char, body, tuple(map(operand, others.values())), operand(target))

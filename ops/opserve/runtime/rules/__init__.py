@@ -27,7 +27,7 @@ _IN_FLOAT32: dict[str, Callable[[Lowering, Step], bool]] = {
     "Convolution": lambda plan, step: layers.convolution(plan, step) or training.convolution(plan, step),
     "Deconvolution": layers.deconvolution,
     "FullyConnected": layers.fully_connected,
-    "Pooling": resampling.pooling,
+    "Pooling": lambda plan, step: quantized.max_pooling(plan, step) or resampling.pooling(plan, step),
     "_contrib_AdaptiveAvgPooling2D": resampling.adaptive_pooling,
     "_contrib_BilinearResize2D": resampling.bilinear_resize,
     "InstanceNorm": statistics.instance_norm,

@@ -3,25 +3,28 @@
 import math
 from collections.abc import Callable
 from dataclasses import replace
-from functools import partial, wraps
+from functools import partial
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from opserve.base.arrays import FLOAT32, Array, DType
+from opserve.expr.nodes import FLOAT, Apply, FloatImm, PrimExpr, Var
 from opserve.kernels.cpu import formats, sliding
 from opserve.kernels.cpu.blocks import packed_blocks
 from opserve.kernels.cpu.convolution import Filters, Taps, convolve
+from opserve.kernels.cpu.elementwise import apply_formula
 from opserve.kernels.cpu.launch import Launch
 from opserve.kernels.cpu.outlet import outlet
+from opserve.kernels.cpu.requantizing import shortened_rounding
 from opserve.kernels.cpu.views import Address, View
 from opserve.operators.solver import plain
 from opserve.passes.fuse_elementwise import Chain
-from opserve.primitives.layers.integers import INT32
+from opserve.primitives.layers.integers import BYTES, INT32
 from opserve.primitives.layers.windows import Window
 from opserve.program.form import Step, Symbol
 from opserve.runtime.lowering import Lowering, channels_last
-from opserve.runtime.planner import plane_of
+from opserve.runtime.planner import parse, plane_of, pooling_plane
 from opserve.runtime.rules.layers import as_pixels, joined_groups, planar, reads_runs, taps_of
 from opserve.runtime.rules.pointwise import compute
 from opserve.runtime.rules.runs import Run, runs_from
@@ -33,23 +36,24 @@ _INT16 = np.dtype("int16")
 _Emit: TypeAlias = Callable[[Lowering, Step, Run], None]
 
 
-def _with_its_run(emit: _Emit) -> Callable[[Lowering, Step], bool]:
-    """A rule whose kernel takes the place of the run's last step, when all that the run reads is there."""
+def _take_run(plan: Lowering, step: Step, emit: _Emit) -> None:
+    """The kernel takes the place of its run's last step, when all that the run reads is there."""
+    runs = runs_from(plan, step.outputs[0], _MOST_STEPS)
+    run = runs[-1]
+    if any(reader in plan.absorbed or _is_max_pooling(reader) for reader in plan.all_readers(run.last)):
+        # Another layer reads it, and had better read codes.
+        run = next((x for x in reversed(runs) if plan.dtype(x.last) in BYTES), run)
+    if run.steps:
+        plan.postpone([step, *run.steps[:-1]], run.steps[-1], partial(emit, plan, step, run))
+    else:
+        emit(plan, step, run)
 
-    @wraps(emit)
+
+def _with_constant_weights(emit: _Emit) -> Callable[[Lowering, Step], bool]:
     def rule(plan: Lowering, step: Step) -> bool:
-        if not all(x in plan.constants for x in step.reads[2:]):
-            return False
-        runs = runs_from(plan, step.outputs[0], _MOST_STEPS)
-        run = runs[-1]
-        if any(reader in plan.absorbed for reader in plan.all_readers(run.last)):
-            # Another layer's outlet reads it, and had better read codes.
-            run = next((x for x in reversed(runs) if plan.dtype(x.last).itemsize == 1), run)
-        if run.steps:
-            plan.postpone([step, *run.steps[:-1]], run.steps[-1], partial(emit, plan, step, run))
-        else:
-            emit(plan, step, run)
-        return True
+        if are_constant := all(x in plan.constants for x in step.reads[2:]):
+            _take_run(plan, step, emit)
+        return are_constant
 
     return rule
 
@@ -127,7 +131,7 @@ def _dtype_of_data(plan: Lowering, step: Step, filters: Filters) -> DType:
     return _INT16 if filters.format == "shorts" else plan.dtype(step.reads[0])
 
 
-@_with_its_run
+@_with_constant_weights
 def integer_product(plan: Lowering, step: Step, run: Run) -> None:
     (codes, zero), depth = step.reads[:2], plan.shape(step.reads[2])[1]
     packed = plan.constants.derive(
@@ -153,7 +157,7 @@ def _multiply(plan: Lowering, run: Run, rows: View, filters: Filters, sums: DTyp
     )
 
 
-@_with_its_run
+@_with_constant_weights
 def integer_convolution(plan: Lowering, step: Step, run: Run) -> None:
     (codes, zero), kwargs, shape = step.reads[:2], step.call.kwargs, plan.shape(step.reads[0])
     down, across = window = taps_of(plane_of(Window.of_convolution(shape, **kwargs)))  # type: ignore[arg-type]
@@ -214,7 +218,7 @@ def _pack_blocks(codes: Array, zero_points: Array, scales: Array) -> tuple[Filte
     return replace(Filters.around(panels, 1, codes[0].size, len(codes)), blocks=blocks), bool(fits)
 
 
-@_with_its_run
+@_with_constant_weights
 def block_product(plan: Lowering, step: Step, run: Run) -> None:
     (data, scales, codes, *_), constants = step.reads, plan.constants
     filters, fits = constants.derive(
@@ -222,17 +226,71 @@ def block_product(plan: Lowering, step: Step, run: Run) -> None:
     )
     if plan.all_readers(codes) == [step]:
         constants.let_go(codes)  # they may have been unpacked, to a byte each
-    source, shape, blocks = plan.view(data), plan.shape(data), filters.blocks
-    if source.dtype == "int8" and plan.dtype(scales) == FLOAT32 and fits and formats.HAS_BYTE_PRODUCTS:
-        assert blocks
+    shape, blocks = plan.shape(data), filters.blocks
+    if (
+        blocks
+        and fits
+        and formats.HAS_BYTE_PRODUCTS
+        and (plan.dtype(data), plan.dtype(scales)) == ("int8", FLOAT32)
+    ):
+        formula, operands = plan.loop_of(data, FLOAT32)
+        lifted = Apply("+", (shortened_rounding(formula), FloatImm(128)), FLOAT)
+        source = View.empty(shape, None, np.dtype("uint8"))
+        plan.emit(apply_formula(lifted, operands, source, plan.threads))
         blocks = blocks._replace(
             data_scales=plan.dense(plan.view(scales).broadcast((*shape[:-1], 1))).address
         )
         rows = plan.matrix(source, filters.channels)
-        filters = replace(filters, channels=filters.channels // 4, format="signed bytes", blocks=blocks)
+        filters = replace(filters, channels=filters.channels // 4, format="bytes", blocks=blocks)
     else:
+        source = plan.view(data)
         if source.dtype != FLOAT32 or np.any(constants.get(scales) != 1):
             compute(plan, "x * scale", floats := View.empty(shape), x=source, scale=plan.view(scales))
             source = floats
         rows = plan.matrix(source, filters.channels)
     _multiply(plan, run, rows, filters, FLOAT32)
+
+
+def _is_max_pooling(step: Step) -> bool:
+    return (
+        step.op == "Pooling"
+        and step.call.kwargs["pool_type"] == "max"
+        and not step.call.kwargs["global_pool"]
+    )
+
+
+def max_pooling(plan: Lowering, step: Step) -> bool:
+    """Of codes that were about to be converted. The largest code stands for the largest value."""
+    data = step.reads[0]
+    slides = (
+        _is_max_pooling(step)
+        and plan.can_take_in(data, FLOAT32)
+        and pooling_plane(plan.shape(data), step.call.kwargs)
+    )
+    if not slides or not _is_rising((chain := plan.deferred[data]).formula):
+        return False
+    codes = plan.view(chain.inputs[0])
+    if codes.dtype not in BYTES or codes.shape != plan.shape(data):
+        return False
+    source, lowest = plan.image(planar(codes)), np.iinfo(codes.dtype).min
+
+    def emit(plan: Lowering, step: Step, run: Run) -> None:
+        # The kernel pads with the lowest code, and subtracts that.
+        value = Chain.link(chain.formula, {"arg0": Chain(parse(f"arg0 + {lowest}", ("arg0",)), [run.first])})
+        operands = {f"arg{at}": value if x is run.first else x for at, x in enumerate(run.chain.inputs)}
+        padding = View.of(np.full(codes.shape[1], lowest, codes.dtype)).address
+        target = planar(View.empty(plan.shape(run.last)))
+        layer = partial(sliding.over_codes, source, padding, None, target, plan.threads, taps_of(slides))
+        _launch(plan, run._replace(chain=Chain.link(run.chain.formula, operands)), 1, FLOAT32, layer)
+
+    _take_run(plan, step, emit)
+    return True
+
+
+def _is_rising(formula: PrimExpr) -> bool:
+    match formula:
+        case Apply(function="-", operands=(inner, FloatImm())):
+            return _is_rising(inner)
+        case Apply(function="*", operands=(inner, FloatImm(value=scale))):
+            return scale > 0 and _is_rising(inner)
+    return isinstance(formula, Var)
