@@ -92,6 +92,43 @@ def test_kernels_for_integer_convolutions_are_exact(
     assert "np::integer_convolution" in planned and "Convolution" not in planned
 
 
+@pytest.mark.parametrize(("channels", "group"), [(3, 1), (8, 1), (8, 8)])
+def test_kernels_pad_codes_unevenly(tmp_path, planned, channels, group):
+    text = f"""g (uint8[N, {channels}, 8, 10] x) => (y) {{
+        y = ConvInteger<auto_pad = "SAME_UPPER", strides = [2, 2], group = {group}>(x, w, zero)
+    }}"""
+    path = written(tmp_path, text, w=codes("int8", 8, channels // group, 3, 3), zero=np.uint8(9))
+    for got, want in results(path, [{"x": codes("uint8", 2, channels, 8, 10)}]):
+        np.testing.assert_array_equal(got, want, strict=True)
+    assert "Pad" not in planned
+
+
+@pytest.mark.parametrize(
+    ("op", "shapes", "kwargs"),
+    [
+        ("np::integer_product", [(3, 8), (), (5, 8), (5, 1)], {}),
+        (
+            "np::integer_convolution",
+            [(1, 4, 6), (), (5, 4, 3), ()],
+            {"kernel": (3,), "before": (2,), "after": (0,)},
+        ),
+        ("np::block_product", [(3, 2, 16), (3, 2, 1), (5, 2, 16), (5, 2, 1), (5, 1, 1)], {}),
+    ],
+)
+def test_kernels_agree_with_their_primitives_which_check_sizes(op, shapes, kwargs):
+    inputs = [codes("int8", *shape) for shape in shapes]
+    if op == "np::block_product":
+        inputs[1], inputs[4] = np.ones(shapes[1], "float32"), np.full(shapes[4], 0.5, "float32")
+    graph, primitive = opserve.Graph(), opserve.get_op(op)
+    constants = (graph.alloc_arg("constant", x) for x in inputs[1:])
+    graph.outputs = [graph.add(op, graph.input("x", dtype="int8"), *constants, **kwargs)]
+    np.testing.assert_array_equal(
+        opserve.compile(graph)(x=inputs[0]), primitive(*inputs, **kwargs), strict=True
+    )
+    with pytest.raises(InvalidInput):
+        opserve.compile(graph)(x=inputs[0][:, :1])
+
+
 def test_kernels_take_in_a_residual_block_between_codes(tmp_path, planned):
     """Its scales are powers of two, so that float32 has the same sums as integers."""
     text = """g (float[N, 8, H, W] x) => (uint8[N, 20, H, W] y, float[N, 8, H, W] z) {

@@ -42,6 +42,10 @@ def _varies_only_along(value: Symbol | None, axes: Collection[int]) -> bool:
     return value is None or all(size == 1 or axis in axes for axis, size in enumerate(value.shape))
 
 
+def _adds_zeros(mode: str, pad_width: tuple[int, ...], constant_value: float) -> bool:
+    return mode == "constant" and constant_value == 0 and not any(pad_width[:4])
+
+
 def _number(number: int, dtype: Any) -> Symbol:
     digest = f"{number} in {dtype}".encode()
     return Symbol((), dtype, contents=np.array(number, dtype), is_known=True, digest=digest)
@@ -68,6 +72,7 @@ class _Narrower:
         self._constants = constants
         self._coded: dict[Any, _Coded] = {}
         self._sums: dict[Symbol, Symbol] = {}  # values that are an integer layer's result, in another dtype
+        self._paddings: dict[Symbol, Step] = {}  # by their results, those that add zeros around images
         self._origin: Origin | None = None
 
     def add(self, step: Step) -> None:
@@ -81,6 +86,8 @@ class _Narrower:
             if step.outputs[0].dtype in (INT32, FLOAT64):
                 self._sums[step.outputs[0]] = sums
         self._append(step)
+        if step.op == "Pad" and _adds_zeros(**step.call.kwargs):
+            self._paddings[step.outputs[0]] = step
         if is_plain and len(step.outputs) == 1 and (coded := self._follow(step)):
             self._coded[step.outputs[0]] = coded
 
@@ -163,7 +170,7 @@ class _Narrower:
         if not weights or weight not in self._constants or data.dtype != weight.dtype:
             return False
         if step.op == "Convolution":
-            value = self._convolution(self._coded.get(data), weights, result, kwargs)
+            value = self._convolution(data, weights, result, kwargs)
         elif len(weight.shape) != 2:
             return False
         else:
@@ -184,14 +191,22 @@ class _Narrower:
         trailing = len(like.shape) - 1 - axis % len(like.shape)
         return self._reshaped(vector, (vector.shape[0], *[1] * trailing)) if vector.shape else vector
 
-    def _convolution(
-        self, data: _Coded | None, weights: _Coded, result: Symbol, kwargs: Any
-    ) -> Symbol | None:
-        is_planar = len(result.shape) <= 4 and kwargs["layout"] in (None, "NCW", "NCHW")
-        if not (data and is_planar and data.varies_only_along() and np.prod(kwargs["kernel"]) <= MOST_TAPS):
+    def _convolution(self, data: Symbol, weights: _Coded, result: Symbol, kwargs: Any) -> Symbol | None:
+        window = {name: kwargs[name] for name in ("kernel", "stride", "dilate", "num_group")}
+        margins = np.zeros((len(data.shape) - 2, 2), int) + np.reshape(kwargs["pad"] or 0, (-1, 1))
+        if padding := self._paddings.get(data):  # as exporters spell margins that are uneven
+            data, margins = (
+                padding.reads[0],
+                margins + np.reshape(padding.call.kwargs["pad_width"][4:], (-1, 2)),
+            )
+        window["before"], window["after"] = map(tuple, margins.T.tolist())
+        coded, is_planar = (
+            self._coded.get(data),
+            len(margins) <= 2 and kwargs["layout"] in (None, "NCW", "NCHW"),
+        )
+        if not (coded and is_planar and coded.varies_only_along() and np.prod(kwargs["kernel"]) <= MOST_TAPS):
             return None
-        window = {name: kwargs[name] for name in ("kernel", "stride", "dilate", "pad", "num_group")}
-        return self._in_integers("np::integer_convolution", data, weights, result, 1, **window)
+        return self._in_integers("np::integer_convolution", coded, weights, result, 1, **window)
 
     def _product(self, data: Symbol, weights: _Coded, result: Symbol) -> Symbol | None:
         coded, rows = self._coded.get(data), range(len(data.shape) - 1)

@@ -4,7 +4,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.base.arrays import FLOAT32, FLOAT64, Array, DType
+from opserve.base.arrays import FLOAT32, FLOAT64, Array, DType, Namespace
 from opserve.base.errors import InvalidInput
 from opserve.operators.builtin import builtin
 from opserve.operators.kwargs import Positive
@@ -71,9 +71,15 @@ def _(data: Shape, data_zero: Shape, weight: Shape, weight_zero: Shape) -> list[
     return [(*data[:-1], weight[0])]
 
 
+def padded_window(data: Shape, before: Margins, after: Margins, **kwargs: Any) -> Window:
+    """The window over the data with its margins."""
+    require(len(before) == len(after) == len(data) - 2, "before and after need a margin for each axis")
+    return Window.of_convolution((*data[:2], *map(sum, zip(data[2:], before, after, strict=True))), **kwargs)
+
+
 @builtin(
     "np::integer_convolution",
-    scratch=lambda data, **kwargs: patch_scratch(data[0], data[1], Window.of_convolution(data, **kwargs)),
+    scratch=lambda data, **kwargs: patch_scratch(data[0], data[1], padded_window(data, **kwargs)),
     **_ON_CODES,
 )
 def integer_convolution(
@@ -83,21 +89,27 @@ def integer_convolution(
     weight_zero: Array,
     *,
     kernel: Steps,
+    before: Margins,
+    after: Margins,
     stride: Steps = (),
     dilate: Steps = (),
-    pad: Margins = (),
     num_group: Positive = 1,
+    xp: Namespace,
 ) -> Array:
-    """`Convolution` of codes less their zero points, exactly, with channels first and one or two axes."""
-    window = Window.of_convolution(data.shape, kernel, stride, dilate, pad)
-    return convolve(_centered(data, data_zero), _centered(weight, weight_zero), window, num_group)
+    """`Convolution` of codes less their zero points, exactly, with channels first and one or two axes.
+
+    `before` and `after` are the margins of each axis, which stand for zeros.
+    """
+    padded = xp.pad(_centered(data, data_zero), [(0, 0), (0, 0), *zip(before, after, strict=True)])
+    window = Window.of_convolution(padded.shape, kernel, stride, dilate)
+    return convolve(padded, _centered(weight, weight_zero), window, num_group)
 
 
 @integer_convolution.register_shape
 def _(
     data: Shape, data_zero: Shape, weight: Shape, weight_zero: Shape, *, num_group: int, **kwargs: Any
 ) -> list[Shape]:
-    window = Window.of_convolution(data, **kwargs)
+    window = padded_window(data, **kwargs)
     require(len(data) <= 4 and product(window.kernel) <= MOST_TAPS, "the kernel is too large")
     require_rank(data_zero, "data_zero", 0)
     require_rank(weight, "weight", len(data))
@@ -116,7 +128,7 @@ def _(
     dtypes=_of_blocks,
 )
 def block_product(
-    data: Array, data_scales: Array, weight: Array, weight_zero: Array, scales: Array, *, xp: Any
+    data: Array, data_scales: Array, weight: Array, weight_zero: Array, scales: Array, *, xp: Namespace
 ) -> Array:
     """`(data * data_scales) @ ((weight - weight_zero) * scales).T`. Both end in the axes (blocks, size)."""
     weights = (weight.astype(FLOAT32) - weight_zero) * scales

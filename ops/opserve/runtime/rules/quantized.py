@@ -20,8 +20,7 @@ from opserve.kernels.cpu.requantizing import shortened_rounding
 from opserve.kernels.cpu.views import Address, View
 from opserve.operators.solver import plain
 from opserve.passes.fuse_elementwise import Chain
-from opserve.primitives.layers.integers import BYTES, INT32
-from opserve.primitives.layers.windows import Window
+from opserve.primitives.layers.integers import BYTES, INT32, padded_window
 from opserve.program.form import Step, Symbol
 from opserve.runtime.lowering import Lowering, channels_last
 from opserve.runtime.planner import parse, plane_of, pooling_plane
@@ -160,7 +159,11 @@ def _multiply(plan: Lowering, run: Run, rows: View, filters: Filters, sums: DTyp
 @_with_constant_weights
 def integer_convolution(plan: Lowering, step: Step, run: Run) -> None:
     (codes, zero), kwargs, shape = step.reads[:2], step.call.kwargs, plan.shape(step.reads[0])
-    down, across = window = taps_of(plane_of(Window.of_convolution(shape, **kwargs)))  # type: ignore[arg-type]
+    slides: Any = plane_of(padded_window(shape, **kwargs))
+    down, across = (
+        x._replace(pad=pad) for x, pad in zip(taps_of(slides), (0, *kwargs["before"])[-2:], strict=True)
+    )
+    window = down, across
     target, groups, channels = planar(View.empty(plan.shape(run.last))), kwargs["num_group"], shape[1]
     count, key = target.shape[1], (step.op, repr(kwargs))
     if groups == channels == count and down.count * across.count <= _MOST_EXACT_TAPS:
@@ -189,13 +192,12 @@ def integer_convolution(plan: Lowering, step: Step, run: Run) -> None:
         return _pack(by_tap.reshape(1, count, down.count, -1) if by_runs else joined_groups(by_tap))
 
     filters = _for_data(plan, plan.constants.derive(key, step.reads[2:], pack), zero)
-    each, padded = channels // filters.groups, bool(down.pad > 0 or across.pad > 0)
+    each, padded = channels // filters.groups, any(kwargs["before"] + kwargs["after"])
     if by_runs or filters.format == "shorts" or each % 4:
-        margins = [x.pad * by_runs for x in window[4 - len(shape) :]]
-        sizes = (size + 2 * margin for size, margin in zip(shape[2:], margins, strict=True))
+        sizes = [slide.size for slide in slides[4 - len(shape) :]] if by_runs else shape[2:]
         dtype = _dtype_of_data(plan, step, filters)
         source = inside = View.empty((*shape[:2], *sizes), channels_last(len(shape)), dtype)
-        for axis, margin in enumerate(margins, 2):
+        for axis, margin in enumerate(kwargs["before"] if by_runs else (), 2):
             inside = inside.sliced(axis, margin, shape[axis])
         _in_words(plan, step, filters, source, inside)
     else:
