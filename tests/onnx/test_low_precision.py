@@ -184,7 +184,7 @@ def test_kernels_unpack_blocks(tmp_path, planned, bits, depth, size, level, has_
         "scales": normal(40, count) / 2**bits / 8,
     }
     arrays |= {"zeros": codes("uint8", 40, -(-count * bits // 8))} if has_zeros else {}
-    calls = [{"x": normal(*rows, depth)} for rows in ((2, 9), (1, 1), (3, 70))]
+    calls = [{"x": normal(*rows, depth)} for rows in ((2, 9), (1, 1), (2, 2), (3, 70))]
     for got, want in results(written(tmp_path, text, **arrays), calls):
         np.testing.assert_allclose(got, want, atol=1e-5)
     assert "np::block_product" in planned and "np::matmul" not in planned
@@ -198,7 +198,7 @@ def test_kernels_keep_weights_of_8_bits_beside_float_data(tmp_path, planned):
     path = written(
         tmp_path, text, codes=codes("int8", 21, 37), scales=normal(21) / 512, zeros=codes("int8", 21)
     )
-    for got, want in results(path, [{"x": normal(5, 37)}]):
+    for got, want in results(path, [{"x": normal(5, 37)}, {"x": normal(2, 37)}]):
         np.testing.assert_allclose(got, want, atol=1e-5)
     assert "np::block_product" in planned
 

@@ -1,8 +1,9 @@
 """Weights that stay codes of 4 or 8 bits, with a scale and a zero point for each block of a filter.
 
-The matrix kernel unpacks one panel at a time onto its stack, and takes all its rows through that.
+The matrix kernel unpacks them in registers for a few rows, and for more a panel at a time onto its stack.
 """
 
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ from opserve.kernels.cpu.target import LANES, TARGET
 from opserve.kernels.cpu.views import Address, round_up
 
 PANEL = TARGET.panel
+_STARTS = range(0, PANEL, LANES)  # of a panel's vectors
+_AHEAD = 1024  # words. With few rows, all the time goes in waiting for them
 _LOW_HALVES, _EACH_BYTE = 0x0F0F0F0F, 0x01010101
 
 
@@ -33,49 +36,67 @@ class Blocks(NamedTuple):
         return self._replace(bits=Static(self.bits))
 
     def room(self, words: Staged, format: formats.Format) -> Staged:
-        return words.scratch(self.count * self._rows(format) * TARGET.vectors)
+        return words.scratch(self.count * self._height(format) * TARGET.vectors)
 
-    def _rows(self, format: formats.Format) -> Staged:
-        """Before a block of bytes come the sums to start from, and the scales."""
-        return self.size if format == "floats" else 2 + self.size // 4
+    def _height(self, format: formats.Format) -> Staged:
+        """Of an unpacked block. Bytes are followed by the sums to start from."""
+        return self.size if format == "floats" else self.size // 4 + 1
 
-    def unpack(self, words: Staged, panel: Staged, format: formats.Format, room: Staged) -> None:
-        per_block = self.size // (32 // self.bits)
-        for block in loop(0, self.count):
-            at = panel * self.count + block
-            for lane in range(0, PANEL, LANES):
-                scale = (self.scales + (at * PANEL + lane)).load()
-                zero_point = (self.zero_points + (at * self.zero_stride + lane)).load()
-                source = words + (at * per_block * PANEL + lane)
-                target = room + (block * self._rows(format) * PANEL + lane)
-                convert = self._to_floats if format == "floats" else self._to_bytes
-                convert(source, per_block, scale, zero_point, target)
+    def scales_of(self, panel: Staged, block: Staged) -> list[Staged]:
+        row = self.scales + (panel * self.count + block) * PANEL
+        (row + _AHEAD // 4).prefetch()
+        return [(row + lane).load() for lane in _STARTS]
 
-    def _quads(self, word: Staged) -> list[Staged]:
-        """The codes of a word, four to a word."""
+    def rows(
+        self, words: Staged, panel: Staged, block: Staged, format: formats.Format
+    ) -> Iterator[tuple[Staged, Sequence[Staged]]]:
+        """A loop over a block's rows, in registers, with their numbers. Bytes are still to be scaled."""
+        at, per_block = panel * self.count + block, self.size // (32 // self.bits)
+        zeros = [(self.zero_points + (at * self.zero_stride + lane)).load() for lane in _STARTS]
+        scales = self.scales_of(panel, block)
+        for word in loop(0, per_block):
+            places = (words + ((at * per_block + word) * PANEL + lane) for lane in _STARTS)
+            columns = [self._decoded(format, *x) for x in zip(places, zeros, scales, strict=True)]
+            for row, vectors in enumerate(zip(*columns, strict=True)):
+                yield word * len(columns[0]) + row, vectors
+
+    def _decoded(self, format: formats.Format, word: Staged, zero: Vector, scale: Vector) -> list[Staged]:
+        (word + _AHEAD).prefetch()
         whole = Words.inside(word.load())
-        return [whole] if self.bits == 8 else [whole & _LOW_HALVES, whole >> 4 & _LOW_HALVES]
-
-    def _to_floats(self, source: Staged, words: Staged, scale: Vector, zero: Vector, target: Staged) -> None:
-        for word in loop(0, words):
-            codes = [
-                x >> shift & 0xFF for x in self._quads(source + word * PANEL) for shift in (0, 8, 16, 24)
+        quads = [whole] if self.bits == 8 else [whole & _LOW_HALVES, whole >> 4 & _LOW_HALVES]
+        if format == "floats":
+            return [
+                ((x >> shift & 0xFF).converted() - zero) * scale for x in quads for shift in (0, 8, 16, 24)
             ]
-            for at, code in enumerate(codes):
-                (target + (word * len(codes) + at) * PANEL).store((code.converted() - zero) * scale)
-
-    def _to_bytes(self, source: Staged, words: Staged, scale: Vector, zero: Vector, target: Staged) -> None:
         # Each byte goes up to `code - zero + 128`, which carries nothing into the next.
         lift = Words(building.get().fptosi((128 - zero).ir, INTS)) * _EACH_BYTE
-        excess = Cell(Vector.of(0))  # what comes of the data's zero point
-        for word in loop(0, words):
-            quads = self._quads(source + word * PANEL)
-            for at, quad in enumerate(quads):
-                weights = ((quad + lift) ^ formats.SIGN_BITS).as_floats()
-                excess.value = formats.multiply_add("signed bytes", Vector.of(0), weights, excess.value)
-                (target + (2 + word * len(quads) + at) * PANEL).store(weights)
-        target.store((Words.of(0) - Words.inside(excess.value)).as_floats())
-        (target + PANEL).store(scale)
+        return [((x + lift) ^ formats.SIGN_BITS).as_floats() for x in quads]
+
+    def unpack(self, words: Staged, panel: Staged, format: formats.Format, room: Staged) -> None:
+        for block in loop(0, self.count):
+            start, offsets = room + block * self._height(format) * PANEL, Offsets()
+            for row, vectors in self.rows(words, panel, block, format):
+                for lane, vector in zip(_STARTS, vectors, strict=True):
+                    (start + (row * PANEL + lane)).store(vector)
+                if format != "floats":
+                    offsets.add(vectors)
+            for lane, offset in zip(_STARTS, offsets.values, strict=True) if format != "floats" else ():
+                (start + (self.size // 4 * PANEL + lane)).store(offset)
+
+
+class Offsets:
+    """What the data's zero point of 128 takes from a block's sums."""
+
+    def __init__(self) -> None:
+        self._excess = [Cell(Vector.of(0)) for _ in _STARTS]
+
+    def add(self, weights: Sequence[Staged]) -> None:
+        for cell, vector in zip(self._excess, weights, strict=True):
+            cell.value = formats.multiply_add("signed bytes", Vector.of(0), vector, cell.value)
+
+    @property
+    def values(self) -> list[Staged]:
+        return [(Words.of(0) - Words.inside(cell.value)).as_floats() for cell in self._excess]
 
 
 def packed_blocks(codes: Array, zero_points: Array, scales: Array) -> tuple[Array, Blocks]:

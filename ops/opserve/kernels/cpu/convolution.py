@@ -8,7 +8,7 @@ Narrower numbers go through the same loops, with a word of two or four channels 
 """
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -17,7 +17,7 @@ import numpy as np
 from opserve.base.arrays import Array
 from opserve.expr.sizes import larger, shortened, smaller, usual
 from opserve.kernels.cpu import formats
-from opserve.kernels.cpu.blocks import Blocks
+from opserve.kernels.cpu.blocks import Blocks, Offsets
 from opserve.kernels.cpu.control import cases, either, loop, share, when
 from opserve.kernels.cpu.epilogue import Epilogue, Finish
 from opserve.kernels.cpu.launch import Launch, Static, Subroutine, task_count
@@ -34,6 +34,7 @@ _TABLE_ENTRIES = 8192  # pointers that a task may keep on its stack
 _BLOCK_FLOATS = 48 * 1024  # the input that a block of pixels reads, which should stay in the second cache
 _SMALL_WEIGHTS = 24 * 1024  # floats of weights that stay there too,
 _SMALL_BLOCK_FLOATS = 3 * 1024  # so that blocks which fit the first cache cost nothing
+_FEW_ROWS = 4  # which don't repay unpacking a panel
 _OUTLET_ROWS = 8 * ROWS  # of sums that wait for their formula
 
 
@@ -131,7 +132,20 @@ def _convolve(
     most_vectors = TARGET.vectors if layer.readers is None else 1
     unpacked = layer.blocks and layer.blocks.room(layer.weights, layer.format)
     waiting = layer.weights.scratch((_OUTLET_ROWS + ROWS) * TARGET.vectors)
-    for panel in loop(*share(run, split.runs, panels)):
+    first_panel, end_panel = share(run, split.runs, panels)
+    if layer.blocks and isinstance(finish, Subroutine):
+        # Only a lone block may have more rows than the data has channels.
+        is_direct = (pixels <= _FEW_ROWS) & (layer.channels % 8).equals(0)
+        first_panel, direct = where(is_direct, end_panel, first_panel), first_panel
+        for panel in loop(direct, first_panel):
+            for rows in cases(pixels, range(1, _FEW_ROWS + 1)):
+                entries = [Int.of(row) * _entry_size(layer) for row in range(rows)]
+                tile_sums = _Tile(table, entries, TARGET.vectors, None, layer.bias)
+                tile_sums.accumulate_codes(layer, layer.blocks, panel, first)
+                tile_sums.put(waiting)
+            filters = at_most(layer.filters - panel * PANEL, PANEL)
+            finish.call(Sums(waiting, PANEL, first, pixels, panel * PANEL, filters))
+    for panel in loop(first_panel, end_panel):
         weights = layer.weights + (group * panels + panel) * depth * PANEL
         if layer.blocks:
             layer.blocks.unpack(layer.weights, panel, layer.format, weights := unpacked)
@@ -150,7 +164,7 @@ def _convolve(
                         with when(finish.has_residual > 0):
                             tile_sums.prefetch(1)
                     if layer.blocks and layer.blocks.data_scales is not None:
-                        tile_sums.accumulate_blocks(layer, layer.blocks, weights, first + pixel.value)
+                        tile_sums.accumulate_blocks(layer, layer.blocks, weights, panel, first + pixel.value)
                     else:
                         tile_sums.accumulate(source, layer, weights, ahead)
                     if isinstance(finish, Finish):
@@ -256,38 +270,76 @@ class _Tile:
                     pixels = [(start + shift).like(weights) for start in starts]
                 for channel in loop(0, whole, _UNROLL):
                     for step in range(_UNROLL):
-                        self.multiply(layer, pixels, channel + step, panel_row, sets[step % len(sets)])
+                        self.multiply(
+                            layer, pixels, channel + step, self._next(panel_row), sets[step % len(sets)]
+                        )
                     for _ in range(0 if layer.blocks else -(-PANEL // ALIGNMENT)):
                         ahead.value.prefetch(near=False)
                         ahead.value += ALIGNMENT
                 for channel in loop(whole, layer.channels):
-                    self.multiply(layer, pixels, channel, panel_row, self.sums)
+                    self.multiply(layer, pixels, channel, self._next(panel_row), self.sums)
         for spare in sets[1:]:
             for cell, other in zip(self.sums, spare, strict=True):
                 cell.value = formats.add(layer.format, cell.value, other.value)
 
-    def accumulate_blocks(self, layer: _Layer, blocks: Blocks, weights: Staged, first: Staged) -> None:
-        """Each block is summed in integers, and then scaled. `first` is the number of the first row."""
+    def accumulate_blocks(
+        self, layer: _Layer, blocks: Blocks, weights: Staged, panel: Staged, first: Staged
+    ) -> None:
+        """From unpacked bytes. Each block is summed in integers, and then scaled."""
         panel_row, words = Cell(weights), blocks.size // 4
         pixels = [self.table[entry + 2] for entry in self.entries]
         for block in loop(0, blocks.count):
-            starts, scales = panel_row.value, panel_row.value + PANEL
-            panel_row.value += 2 * PANEL
-            wholes = [Cell((starts + x * LANES).load()) for _ in pixels for x in range(self.vectors)]
+            offsets = panel_row.value + words * PANEL
+            wholes = [Cell((offsets + x * LANES).load()) for _ in pixels for x in range(self.vectors)]
             for channel in loop(block * words, (block + 1) * words, _UNROLL):
                 for step in range(_UNROLL):
-                    self.multiply(layer, pixels, channel + step, panel_row, wholes)
-            for index, (cell, whole) in enumerate(zip(self.sums, wholes, strict=True)):
-                row, vector = divmod(index, self.vectors)
-                own = (blocks.data_scales + ((first + row) * blocks.count + block)).broadcast()
-                scaled = Words.inside(whole.value).converted() * (scales + vector * LANES).load()
-                cell.value = fma(scaled, own, cell.value)
+                    self.multiply(layer, pixels, channel + step, self._next(panel_row), wholes)
+            panel_row.value += PANEL
+            self._add_block(blocks, panel, block, first, [cell.value for cell in wholes])
 
-    def multiply(
-        self, layer: _Layer, pixels: list[Staged], channel: Staged, panel_row: Cell, into: list[Cell]
+    def accumulate_codes(self, layer: _Layer, blocks: Blocks, panel: Staged, first: Staged) -> None:
+        """Straight from the packed words."""
+        pixels, is_float = [self.table[entry + 2] for entry in self.entries], layer.format == "floats"
+        for block in loop(0, blocks.count):
+            parts, offsets = [Cell(Vector.of(0)) for _ in self.sums], Offsets()
+            for row, weights in blocks.rows(layer.weights, panel, block, layer.format):
+                self.multiply(
+                    layer, pixels, block * (blocks.size // (1 if is_float else 4)) + row, weights, parts
+                )
+                if not is_float:
+                    offsets.add(weights)
+            if is_float:
+                for cell, part in zip(self.sums, parts, strict=True):
+                    cell.value += part.value
+            else:
+                pairs = zip(parts, offsets.values * len(pixels), strict=True)
+                self._add_block(
+                    blocks, panel, block, first, [formats.add("bytes", x.value, y) for x, y in pairs]
+                )
+
+    def _add_block(
+        self, blocks: Blocks, panel: Staged, block: Staged, first: Staged, wholes: list[Staged]
     ) -> None:
+        """`first` is the number of the tile's first row."""
+        scales = blocks.scales_of(panel, block)
+        for index, (cell, whole) in enumerate(zip(self.sums, wholes, strict=True)):
+            row, vector = divmod(index, self.vectors)
+            own = (blocks.data_scales + ((first + row) * blocks.count + block)).broadcast()
+            cell.value = fma(Words.inside(whole).converted() * scales[vector], own, cell.value)
+
+    def _next(self, panel_row: Cell) -> list[Staged]:
         weights = [(panel_row.value + vector * LANES).load() for vector in range(self.vectors)]
         panel_row.value += PANEL
+        return weights
+
+    def multiply(
+        self,
+        layer: _Layer,
+        pixels: list[Staged],
+        channel: Staged,
+        weights: Sequence[Staged],
+        into: list[Cell],
+    ) -> None:
         sums = iter(into)
         for pixel in pixels:
             factor = (pixel + channel).broadcast()
