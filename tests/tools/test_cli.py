@@ -157,3 +157,9 @@ def test_a_new_project_needs_a_free_and_usable_name(tmp_path, monkeypatch, name,
     with pytest.raises(opserve.OpserveError, match=message):
         new(Path(name))
     assert sorted(tmp_path.rglob("*")) == [mine.parent, mine] and mine.read_text() == "mine"
+
+
+def test_low_precision(opserve_command):
+    line = "optimize net-0007.params -o small.onnx --pass quantize --samples inputs.npz --shape data=1,3,6,6"
+    assert "largest difference" in opserve_command(line)
+    assert "bfloat16, got 'half'" in opserve_command("run small.onnx image.npy --precision half", status=1)

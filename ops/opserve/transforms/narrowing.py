@@ -19,6 +19,11 @@ from opserve.program.form import Origin, Program, Step, Symbol, new_step
 from opserve.program.verifier import transform
 
 _LAYERS = ("np::matmul", "FullyConnected", "Convolution")
+_CONVERSIONS = [
+    ("np::subtract", [FLOAT64] * 2),
+    ("np::subtract", [FLOAT32] * 2),
+    ("np::multiply", [FLOAT32] * 2),
+]
 
 
 class _Coded(NamedTuple):
@@ -113,27 +118,24 @@ class _Narrower:
             return None
         if step.op == "np::cast":
             return _Coded(first) if first.dtype in BYTES else None
-        if step.op in ("np::subtract", "np::multiply") and len(step.reads) == 2:
+        dtypes = [x.dtype for x in step.reads]
+        if (step.op, dtypes) in _CONVERSIONS:
             for x, other in [step.reads, step.reads[::-1]][: 1 + (step.op == "np::multiply")]:
                 coded = self._coded.get(x)
-                if coded and coded.scale is coded.split is None and x.spec == result.spec:
+                if coded and coded.scale is None and coded.split is None and x.spec == result.spec:
                     return self._with_parameter(step.op, coded, other)
         is_move = step.call.traits.moves in ("view", "reshape") and len(step.reads) == 1
         return self._moved(self._coded[first], step) if is_move and first in self._coded else None
 
     def _with_parameter(self, op: str, coded: _Coded, parameter: Symbol) -> _Coded | None:
-        shape, own = parameter.shape, self._coded.get(parameter)
-        ranked = (
+        own, shape = self._coded.get(parameter), parameter.shape
+        shape = (
             () if _varies_only_along(parameter, ()) else (1,) * (len(coded.codes.shape) - len(shape)) + shape
         )
         if op == "np::multiply":
-            return (
-                coded._replace(scale=self._reshaped(parameter, ranked))
-                if parameter.dtype == FLOAT32
-                else None
-            )
+            return coded._replace(scale=self._reshaped(parameter, shape))
         zero = own.codes if own and own == _Coded(own.codes) else parameter
-        return None if coded.zero else coded._replace(zero=self._reshaped(zero, ranked))
+        return None if coded.zero else coded._replace(zero=self._reshaped(zero, shape))
 
     def _moved(self, coded: _Coded, step: Step) -> _Coded | None:
         old, new = step.reads[0].shape, step.outputs[0].shape
@@ -161,7 +163,8 @@ class _Narrower:
                 return x
             return self._apply("transpose", [x], Spec(tuple(x.shape[at] for at in axes), x.dtype), axes=axes)
 
-        return _Coded(*map(transposed, coded[:3]), None if coded.split is None else order.index(split))
+        codes, zero, scale = map(transposed, coded[:3])
+        return _Coded(codes, zero, scale, None if coded.split is None else order.index(split))
 
     def _layer(self, step: Step) -> bool:
         """Whether steps have been added, of which the last gives the layer's result."""

@@ -41,7 +41,7 @@ def attention(plan: Lowering, product: Step) -> bool:
 
 
 def _adjusted(plan: Lowering, first: Symbol) -> Run:
-    return next(x for x in reversed(runs_from(plan, first, _MOST_STEPS)) if plan.dtype(x.last) == FLOAT32)
+    return [x for x in runs_from(plan, first, _MOST_STEPS) if plan.dtype(x.last) == FLOAT32][-1]
 
 
 def _softmax_of(plan: Lowering, scores: Symbol) -> Sequence[Step]:

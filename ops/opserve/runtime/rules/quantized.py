@@ -20,7 +20,7 @@ from opserve.kernels.cpu.requantizing import shortened_rounding
 from opserve.kernels.cpu.views import Address, View
 from opserve.operators.solver import plain
 from opserve.passes.fuse_elementwise import Chain
-from opserve.primitives.layers.integers import BYTES, INT32, padded_window
+from opserve.primitives.layers.integers import BYTES, INT32, MOST_DEPTH, padded_window
 from opserve.program.form import Step, Symbol
 from opserve.runtime.lowering import Lowering, channels_last
 from opserve.runtime.planner import parse, plane_of, pooling_plane
@@ -166,7 +166,7 @@ def integer_convolution(plan: Lowering, step: Step, run: Run) -> None:
     window = down, across
     target, groups, channels = planar(View.empty(plan.shape(run.last))), kwargs["num_group"], shape[1]
     count, key = target.shape[1], (step.op, repr(kwargs))
-    if groups == channels == count and down.count * across.count <= _MOST_EXACT_TAPS:
+    if groups == channels == count <= MOST_DEPTH and down.count * across.count <= _MOST_EXACT_TAPS:
         weights = plan.constants.derive(
             key,
             step.reads[2:],
@@ -233,7 +233,7 @@ def block_product(plan: Lowering, step: Step, run: Run) -> None:
         blocks
         and fits
         and formats.HAS_BYTE_PRODUCTS
-        and (plan.dtype(data), plan.dtype(scales)) == ("int8", FLOAT32)
+        and (plan.dtype(data), plan.dtype(scales)) == (np.dtype("int8"), FLOAT32)
     ):
         formula, operands = plan.loop_of(data, FLOAT32)
         lifted = Apply("+", (shortened_rounding(formula), FloatImm(128)), FLOAT)
@@ -272,7 +272,7 @@ def max_pooling(plan: Lowering, step: Step) -> bool:
     if not slides or not _is_rising((chain := plan.deferred[data]).formula):
         return False
     codes = plan.view(chain.inputs[0])
-    if codes.dtype not in BYTES or codes.shape != plan.shape(data):
+    if codes.dtype not in BYTES or codes.shape != plan.shape(data) or codes.shape[1] > MOST_DEPTH:
         return False
     source, lowest = plan.image(planar(codes)), np.iinfo(codes.dtype).min
 
