@@ -358,6 +358,7 @@ def test_passes_have_a_verdict_and_marks(page, client):
     for name, option, text, verdict in (
         ("scale_outputs", "by", "3", "The outputs changed"),
         ("extract", "outputs", '"relu"', "to 3 nodes"),
+        ("quantize", "to", "int8", "The outputs differ by up to"),
     ):
         page.field("Pass").select_option(name)
         page.field(option).fill(text)
