@@ -22,7 +22,9 @@ from scipy.spatial import distance
 DENOMINATOR, SECTIONS = signal.butter(4, 0.2)[1], signal.butter(6, 0.2, output="sos")
 """
 SMALL, LARGE = 128, 1 << 20
-LONGEST = 0.004  # seconds of the original; a slower function gets fewer elements, to keep the run short
+LONGEST = 0.006  # seconds of the original; a slower function gets fewer elements, to keep the run short
+
+_names = (f"library{count}" for count in itertools.count())
 
 
 def calls(only):
@@ -67,14 +69,10 @@ def compiled(function, inputs):
     return opserve.compile(opserve.op(trace=True, outputs=outputs, name=next(_names))(function), threads=1)
 
 
-_names = (f"library{count}" for count in itertools.count())
-
-
 def speed(function, model, streams):
-    """Ours as a multiple of the original's, by the quickest call of each."""
-    times = [(seconds(function, inputs), seconds(model, inputs)) for inputs in streams]
-    theirs, ours = map(min, zip(*times, strict=True))
-    return theirs / ours
+    """Ours as a multiple of the original's. The first call makes the plan."""
+    ratios = [seconds(function, inputs) / seconds(model, inputs) for inputs in streams]
+    return statistics.median(ratios[1:])
 
 
 def speeds(text, dtype, longest=LONGEST):
@@ -88,8 +86,8 @@ def speeds(text, dtype, longest=LONGEST):
     while size < LARGE and 4 * seconds(function, inputs(size)) < longest:
         size *= 4
     model = compiled(function, inputs(size))
-    repeated = speed(function, model, [inputs(size)] * 4)
-    changing = speed(function, model, [inputs(size, extra) for extra in range(1, 6)])
+    repeated = speed(function, model, [inputs(size)] * 6)
+    changing = speed(function, model, [inputs(size, extra) for extra in range(1, 7)])
     return repeated, changing, speed(function, model, [inputs(SMALL * 32 if "m" in names else SMALL)] * 6)
 
 

@@ -6,6 +6,7 @@ import itertools
 import numpy as np
 import pytest
 from scipy import fft, signal
+from scipy.spatial.distance import pdist
 
 import opserve
 from opserve.composites.formulas import DefinedOperator
@@ -229,8 +230,8 @@ def test_primitives_that_are_written_as_several_others(tmp_path):
     def several_ways(x, k):
         transforms = fft.dct(x), fft.idst(x, 1, norm="ortho"), signal.fftconvolve(x, k, "same", 1)
         spectra = abs(signal.oaconvolve(x * 1j, k))
-        return *transforms, spectra, np.isin(x, x[0]), *np.frexp(x), np.partition(x, 2)[:, 2]
+        return *transforms, spectra, np.isin(x, x[0]), *np.frexp(x), np.partition(x, 2)[:, 2], pdist(x)
 
     inputs = [floats(3, 8), floats(1, 3)]
-    for results in through_onnx(traced(several_ways, 2, 8), named(inputs), tmp_path):
+    for results in through_onnx(traced(several_ways, 2, 9), named(inputs), tmp_path):
         assert_same(results, numpys(several_ways, inputs))

@@ -76,6 +76,11 @@ def test_any_dtype_moves_without_references(dtype):
     check(shuffle, (9 * noise(6, 21)).astype(dtype) * (1 + 1j if "complex" in dtype else True))
 
 
+@pytest.mark.parametrize("dtype", ["bool", "float32", "float64", "complex128"])
+def test_few_long_rows_are_interleaved(dtype):
+    check(lambda x: (x[0].repeat(2), x.T.ravel(), x[1, :5].repeat(4)), (noise(3, 37).round()).astype(dtype))
+
+
 def test_large_inputs_and_results_are_not_copied():
     x = noise(40, 30)
     for given in x, x.T.copy().T, np.broadcast_to(x[0], x.shape):

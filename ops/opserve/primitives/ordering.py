@@ -54,7 +54,7 @@ argsort.flat()
 @builtin("np::sort", maps=along("axis"), accepts="anything")
 def sort(data: Array, *, axis: int = -1, kth: tuple[Extent, ...] = (), xp: Namespace) -> Array:
     """The data in order along an axis, smallest first. With `kth`, it need only be partitioned there."""
-    return np.partition(data, kth, axis) if kth and xp is np else xp.sort(data, axis=axis)
+    return xp.partition(data, kth, axis) if kth and xp is np else xp.sort(data, axis=axis)
 
 
 sort.register_shape(shape_along_axis)

@@ -19,7 +19,7 @@ from opserve.kernels.cpu.functions import LONG_CHAINS, vector_function
 from opserve.kernels.cpu.launch import Launch, Static, task_count
 from opserve.kernels.cpu.staging import Cell, Lanes, Staged, Vector, at_most, building, where
 from opserve.kernels.cpu.target import LANES, NARROW
-from opserve.kernels.cpu.transposing import transpose
+from opserve.kernels.cpu.transposing import interleave, transpose
 from opserve.kernels.cpu.views import View
 from opserve.kernels.formulas import generalized
 
@@ -286,4 +286,8 @@ def count_from(first: Any, target: View) -> Launch:
 def copy(source: View, target: View, threads: int) -> Iterator[Launch]:
     """Between views of any one dtype."""
     assert source.dtype == target.dtype
-    return apply_formula(Var("x", FLOAT), {"x": source.as_words()}, target.as_words(), threads, None)
+    source, target = source.as_words(), target.as_words()
+    nest = merged_loops([source.broadcast(target.shape), target], target.order)
+    if launch := interleave(source.address, target.address, nest, threads):
+        return iter([launch])
+    return apply_formula(Var("x", FLOAT), {"x": source}, target, threads, None)

@@ -6,9 +6,10 @@ import operator
 from opserve.expr.sizes import usual
 from opserve.kernels.cpu.control import either, loop, share, when
 from opserve.kernels.cpu.launch import Launch, task_count
-from opserve.kernels.cpu.staging import Staged, at_most, transposed, where
+from opserve.kernels.cpu.staging import Lanes, Staged, at_most, transposed, where
 from opserve.kernels.cpu.target import LANES
 
+_MOST_INTERLEAVED = 4  # rows
 _RANK = 5
 _BAND = 4 * LANES  # rows of the target that are written side by side
 _WORK_PER_ELEMENT = 12
@@ -77,3 +78,26 @@ def transpose(source: Staged, target: Staged, nest: list[tuple[int, ...]], threa
     work = math.prod(shape) * _WORK_PER_ELEMENT
     tasks = task_count(work, threads, math.prod(shape[:-2]) * -(-shape[-2] // _BAND))
     return Launch(_transpose, tasks, work, source, target, shape, *strides, tasks)
+
+
+def _interleave(
+    task: Staged, rows: tuple[Staged, ...], target: Staged, length: Staged, tasks: Staged
+) -> None:
+    for block in loop(*share(task, tasks, (length + (LANES - 1)) // LANES)):
+        count = at_most(length - block * LANES, LANES)
+        columns = zip(*((row + block * LANES).load(count).lanes() for row in rows), strict=True)
+        elements, room = [x for column in columns for x in column], target + block * LANES * len(rows)
+        for at in range(0, len(elements), LANES):
+            (room + at).store(Lanes.from_lanes(elements[at : at + LANES]), count * len(rows) - at)
+
+
+def interleave(source: Staged, target: Staged, nest: list[tuple[int, ...]], threads: int) -> Launch | None:
+    """The same from a few long rows, which may all be one, into many short ones."""
+    if len(nest) != 2:
+        return None
+    (length, *along), (width, stride, step) = nest
+    if type(width) is not int or width > _MOST_INTERLEAVED or (*along, step) != (1, width, 1):
+        return None
+    tasks = task_count(work := length * width * _WORK_PER_ELEMENT, threads, -(-length // LANES))
+    rows = tuple(source + row * stride for row in range(width))
+    return Launch(_interleave, tasks, work, rows, target, length, tasks)

@@ -141,7 +141,8 @@ def unique(
 @implements(np.unravel_index)
 def unravel_index(indices: Tensor, shape: Any) -> tuple[Tensor, ...]:
     sizes = as_sizes(shape)
-    rest, found = take(arange(product(sizes)), not_negative(indices)), []  # which checks the bounds
+    rest = take(arange(product(sizes)), not_negative(indices))  # which checks the bounds
+    found: list[Tensor] = []
     for size in sizes[:0:-1]:
         quotient = rest // size
         rest, found = quotient, [rest - quotient * size, *found]

@@ -181,6 +181,8 @@ def correlate(in1: Tensor, in2: Tensor, mode: str = "full", method: str = "auto"
 def _by_fft(in1: Tensor, in2: Tensor, mode: str, axes: Any = None, in_blocks: bool = False) -> Tensor:
     in1, in2 = (x if x.dtype.kind in "fc" else x.astype(float) for x in map(as_stand_in, (in1, in2)))
     in1, in2 = _operands(in1, in2, mode)
+    if 0 in (in1.size, in2.size):
+        return as_stand_in(np.zeros(0))
     axes = [int(axis) % in1.ndim for axis in np.atleast_1d(range(in1.ndim) if axes is None else axes)]
     result = apply("np::fftconvolve", in1, in2, axes=tuple(axes), in_blocks=in_blocks)
     whole = result.shape

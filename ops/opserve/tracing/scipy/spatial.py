@@ -6,10 +6,9 @@ from typing import Any
 import numpy as np
 from scipy.spatial import distance
 
-from opserve.operators.shapes import maximum, require_rank, same
+from opserve.operators.shapes import require_rank, same
 from opserve.tracing.dispatch import Tensor, implements
-from opserve.tracing.functions.creation import arange, full
-from opserve.tracing.stand_in import as_stand_in
+from opserve.tracing.stand_in import apply, as_stand_in
 from opserve.tracing.trace import refuse
 
 
@@ -38,7 +37,10 @@ def _minkowski(u: Tensor, v: Tensor, p: float = 2, w: Tensor = None) -> Tensor:
 
 
 def _cosine(u: Tensor, v: Tensor, w: Tensor = None) -> Tensor:
-    return np.clip(1 - _sum(u * v, w) / np.sqrt(_sum(u * u, w) * _sum(v * v, w)), 0, 2)
+    if u.ndim == 1:
+        return np.clip(1 - _sum(u * v, w) / np.sqrt(_sum(u * u, w) * _sum(v * v, w)), 0, 2)
+    u, v = (x / np.sqrt(_sum(x * x, w))[..., None] for x in (u, v))  # all pairs are then one product
+    return np.clip(1 - np.einsum("...i,...i", u if w is None else u * w, v), 0, 2)
 
 
 def _correlation(u: Tensor, v: Tensor, w: Tensor = None) -> Tensor:
@@ -91,17 +93,10 @@ def cdist(XA: Tensor, XB: Tensor, metric: Any = "euclidean", **options: Any) -> 
     return _between(first[:, None], second, metric, [first, second], options)
 
 
-def _pairs(count: Any) -> Tensor:
-    """The flat places above a diagonal. Each row skips one more."""
-    rows, steps = arange(maximum(count - 1, 0)), full(count * (count - 1) // 2, 1)
-    steps[rows * (2 * count - rows - 1) // 2] = rows + 2
-    return steps.cumsum() - 1
-
-
 @implements(distance.pdist)
 def pdist(X: Tensor, metric: Any = "euclidean", **options: Any) -> Tensor:
     points = _points(X)
-    return _between(points[:, None], points, metric, [points], options).ravel()[_pairs(points.shape[0])]
+    return apply("np::above_diagonal", _between(points[:, None], points, metric, [points], options))
 
 
 @implements(distance.squareform)
@@ -110,10 +105,10 @@ def squareform(X: Tensor, force: str = "no", checks: bool = True) -> Tensor:
     if X.ndim not in (1, 2) or force.lower() == ("tovector", "tomatrix")[X.ndim - 1]:
         raise ValueError(f"an array of {X.ndim} dimensions can't be converted with force={force!r}")
     if X.ndim == 2:
-        side = same(X.shape[0], X.shape[1], "the sides of a distance matrix")
+        same(X.shape[0], X.shape[1], "the sides of a distance matrix")
         if checks and not ((X == X.T).all() & (X.diagonal() == 0).all()):
             raise ValueError("a distance matrix must be symmetric, with zeros on its diagonal")
-        return X.ravel()[_pairs(side)]
+        return apply("np::above_diagonal", X)
     side = math.isqrt(2 * (count := int(X.size))) + 1
     if side * (side - 1) != 2 * count:
         raise ValueError(f"no number of points has {count} pairs")

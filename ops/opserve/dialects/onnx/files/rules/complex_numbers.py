@@ -119,8 +119,8 @@ def on_parts(*inputs: Tensor, whole: Step) -> Tensor:
     if name in ("fft", "ifft", "rfft", "irfft"):
         return _transform(name, inputs[0][..., None] if name == "rfft" else inputs[0], **call.kwargs)
     if name == "fftconvolve":
-        operands = (x[..., 0] + 1j * x[..., 1] for x in inputs)
-        result = fftconvolve(*operands, axes=call.kwargs["axes"])
+        lhs, rhs = (x[..., 0] + 1j * x[..., 1] for x in inputs)
+        result = fftconvolve(lhs, rhs, axes=call.kwargs["axes"])
         return _Pair(result.real, result.imag).written()
     given = [_Pair.of(x) if is_complex(like) else x for x, like in zip(inputs, whole.reads, strict=True)]
     if (call.traits.moves or op in _LINEAR) and call.kwargs.get("combine", "set") in ("set", "add"):

@@ -8,6 +8,7 @@ from opserve.dialects.onnx.files.lowering import emit, exports, no_form
 from opserve.dialects.onnx.files.rules.core import shaped_like
 from opserve.dialects.onnx.files.rules.dtypes import held
 from opserve.operators.shapes import broadcast, product
+from opserve.primitives.pairs import places_of_pairs
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.stand_in import as_stand_in
 from opserve.tracing.symbolic import numpy as np
@@ -110,6 +111,11 @@ def overlap_add(data: Tensor, *, axis: int, outputs: Any) -> Tensor:
     axis %= total.ndim
     np.add.at(total, (*[_WHOLE] * axis, _window_places(*data.shape[axis : axis + 2])), data)
     return total
+
+
+@exports("np::above_diagonal")
+def above_diagonal(data: Tensor) -> Tensor:
+    return data.ravel()[places_of_pairs(data.shape[0], data.namespace)]
 
 
 @exports("np::nonzero")
