@@ -39,7 +39,7 @@ def _sum(larger: Staged, smaller: Staged) -> tuple[Staged, Staged]:
 def _series(x: Staged, term: Callable[[int], float], low: float, high: float, count: int) -> Staged:
     """A power series between two bounds, with as few terms as Chebyshev's polynomials make of it."""
     whole = Polynomial([term(power) for power in range(30)]).convert([low, high], Chebyshev)
-    first, *others = map(float, whole.truncate(count).convert(kind=Polynomial).coef.tolist())
+    first, *others = np.array(whole.truncate(count).convert(kind=Polynomial).coef, float)
     even, odd = (polynomial(x * x, others[start::2]) for start in (0, 1))  # neither waits for the other
     return fma(fma(odd, x, even), x, first)
 
