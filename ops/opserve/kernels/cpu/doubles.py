@@ -11,7 +11,16 @@ from functools import cache, partial
 import numpy as np
 from numpy.polynomial import Chebyshev, Polynomial
 
-from opserve.kernels.cpu.elementary import on_bits, or_libm, polynomial, with_edges_of_log
+from opserve.kernels.cpu.elementary import (
+    exact_fma,
+    exact_product,
+    exact_sum,
+    on_bits,
+    or_libm,
+    polynomial,
+    ratio_near_one,
+    with_edges_of_log,
+)
 from opserve.kernels.cpu.staging import Doubles, Staged, at_least, at_most, fma, intrinsic, where
 
 _ROUNDER = 1.5 * 2**52  # adding this leaves the nearest integer in the low bits
@@ -20,20 +29,9 @@ _LN2_HIGH = round(math.log(2) * 2**32) / 2**32  # few enough bits that its produ
 _LN2_LOW = float(Decimal(2).ln() - Decimal(_LN2_HIGH))
 _HALF_PI = math.pi / 2, math.cos(math.pi / 2), -1.4973849048591698e-33  # each is what those before it lack
 
-_exact_fma = partial(intrinsic, "fma")  # also where the processor has none
-
 
 def _pair(number: Decimal) -> tuple[float, float]:
     return float(number), float(number - Decimal(float(number)))
-
-
-def _product(x: Staged, y: Staged) -> tuple[Staged, Staged]:
-    return x * y, _exact_fma(x, y, -(x * y))
-
-
-def _sum(larger: Staged, smaller: Staged) -> tuple[Staged, Staged]:
-    total = larger + smaller
-    return total, (larger - total) + smaller
 
 
 def _series(x: Staged, term: Callable[[int], float], low: float, high: float, count: int) -> Staged:
@@ -131,32 +129,30 @@ def log_to_base(base: int, x: Doubles) -> Staged:
     """It is rounded once, so that the base's powers give whole numbers."""
     exponent, mantissa = _split(x)
     first, correction = _log_near_one(mantissa)
-    (high, low), factor = _sum(exponent * _LN2_HIGH, first), _pair(1 / Decimal(base).ln())
+    (high, low), factor = exact_sum(exponent * _LN2_HIGH, first), _pair(1 / Decimal(base).ln())
     low = fma(low + fma(exponent, _LN2_LOW, correction), factor[0], high * factor[1])
-    return with_edges_of_log(x, _exact_fma(high, factor[0], low))
+    return with_edges_of_log(x, exact_fma(high, factor[0], low))
 
 
 def _precise_log(x: Staged) -> tuple[Staged, Staged]:
     """To 64 bits: the first two terms of 2 * atanh(s) are pairs."""
     exponent, mantissa = _split(x)
-    below, below_lack = mantissa + 1, mantissa - ((mantissa + 1) - 1)
-    s = (mantissa - 1) * (inverse := 1 / below)
-    s_lack = fma(-s, below_lack, _exact_fma(-s, below, mantissa - 1)) * inverse
-    square, square_lack = _product(s, s)
-    cube, cube_lack = _product(s, square)
+    s, s_lack = ratio_near_one(mantissa)
+    square, square_lack = exact_product(s, s)
+    cube, cube_lack = exact_product(s, square)
     two_thirds = _pair(Decimal(2) / 3)
-    second, lack = _product(cube, two_thirds[0])
+    second, lack = exact_product(cube, two_thirds[0])
     lack = fma(fma(s, square_lack, cube_lack), two_thirds[0], fma(cube, two_thirds[1], lack))
     lack = fma(s_lack, polynomial(square, [2, 2, 2]), fma(exponent, _LN2_LOW, lack))
     lack = fma(cube * square, _series(square, lambda k: 2 / (2 * k + 5), 0, 0.0295, 8), lack)
-    near_one, first_lack = _sum(s + s, second)
-    total, second_lack = _sum(exponent * _LN2_HIGH, near_one)
-    return _sum(total, first_lack + second_lack + lack)
+    near_one, first_lack = exact_sum(s + s, second)
+    total, second_lack = exact_sum(exponent * _LN2_HIGH, near_one)
+    return exact_sum(total, first_lack + second_lack + lack)
 
 
 def power(x: Doubles, y: Doubles) -> Staged:
     logarithm, lack = _precise_log(x)
-    exponent, exponent_lack = _product(y, logarithm)
+    exponent, exponent_lack = exact_product(y, logarithm)
     n, p = _reduced_exp(exponent, fma(y, lack, exponent_lack))
     is_usual = (x > 0) & (x < math.inf) & (abs(exponent) < 700)
     return or_libm(~is_usual, fma(p, _power_of_two(n), _power_of_two(n)), "pow", x, y)
@@ -177,7 +173,7 @@ def _scaled_erfc_coefficients() -> list[float]:
 
 def erfc(x: Doubles) -> Staged:
     size = at_most(abs(x), 27.3)
-    square, lack = _product(size, size)
+    square, lack = exact_product(size, size)
     scaled = polynomial((4 - size) / (4 + size), _scaled_erfc_coefficients()) / fma(size, 0.25, 1)
     tail = _scaled(*_reduced_exp(-square, -lack)) * scaled
     return where(x < 0, 2 - tail, tail)
@@ -197,8 +193,8 @@ def _is_odd(whole: Staged) -> Staged:
 def _wave(name: str, x: Doubles) -> Staged:
     """The sine, cosine or tangent. Quarter turns are taken off, by libm if they are many."""
     turns = _nearest_whole(x, 2 / math.pi)
-    fine, fine_lack = _product(turns, -_HALF_PI[1])
-    rest, lack = _sum(_exact_fma(turns, -_HALF_PI[0], x), fine)
+    fine, fine_lack = exact_product(turns, -_HALF_PI[1])
+    rest, lack = exact_sum(exact_fma(turns, -_HALF_PI[0], x), fine)
     lack = lack + fma(turns, -_HALF_PI[2], fine_lack)
     square = rest * rest
     odd = _series(square, lambda k: (-1) ** k / math.factorial(2 * k + 3), 0, 0.62, 7)

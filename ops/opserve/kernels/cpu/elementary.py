@@ -34,6 +34,25 @@ _ROUNDER = 1.5 * 2**23  # adding this leaves the nearest integer in a float's lo
 _MANTISSA_BITS, _BIAS = 23, 127
 _ERF_END = 3.84  # from where it rounds to 1
 
+exact_fma = partial(intrinsic, "fma")  # also where the processor has none
+
+
+def exact_product(x: Staged, y: Staged) -> tuple[Staged, Staged]:
+    """As a pair: the rounded value, and what that lacks."""
+    return x * y, exact_fma(x, y, -(x * y))
+
+
+def exact_sum(larger: Staged, smaller: Staged) -> tuple[Staged, Staged]:
+    total = larger + smaller
+    return total, (larger - total) + smaller
+
+
+def ratio_near_one(x: Staged) -> tuple[Staged, Staged]:
+    """(x - 1) / (x + 1) as a pair."""
+    below, below_lack = x + 1, x - ((x + 1) - 1)
+    ratio = (x - 1) * (inverse := 1 / below)
+    return ratio, fma(-ratio, below_lack, exact_fma(-ratio, below, x - 1)) * inverse
+
 
 def polynomial(x: Vector, coefficients: Sequence[float]) -> Staged:
     """Coefficients go from the constant upwards."""
@@ -141,9 +160,9 @@ def _split(x: Vector) -> tuple[Staged, Staged]:
     return exponent, where(high, mantissa * 0.5, mantissa)
 
 
-def _log_near_one(x: Vector, terms: int) -> Staged:
+def _log_near_one(x: Vector) -> Staged:
     s = (x - 1) / (x + 1)  # log(x) == 2 * atanh(s)
-    return s * polynomial(s * s, [2 / odd for odd in range(1, 2 * terms, 2)])
+    return s * polynomial(s * s, [2 / odd for odd in range(1, 10, 2)])
 
 
 def with_edges_of_log(x: Vector, result: Vector) -> Staged:
@@ -152,32 +171,41 @@ def with_edges_of_log(x: Vector, result: Vector) -> Staged:
 
 def log(x: Vector) -> Staged:
     exponent, mantissa = _split(x)
-    return with_edges_of_log(x, fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, _log_near_one(mantissa, 5))))
+    return with_edges_of_log(x, fma(exponent, _LN2_HIGH, fma(exponent, _LN2_LOW, _log_near_one(mantissa))))
 
 
-def _precise_log2(x: Vector) -> Staged:
-    exponent, mantissa = (part.to(Doubles) for part in _split(x))
-    return fma(_log_near_one(mantissa, 7), 1 / math.log(2), exponent)
+def _precise_log2(x: Vector) -> tuple[Staged, Staged]:
+    """As two terms, of which the second is at most a hundredth of the first."""
+    (exponent, mantissa), factor = _split(x), 2 / math.log(2)
+    s, s_lack = ratio_near_one(mantissa)
+    first, lack = exact_product(s, x.of(factor))
+    series = [factor - float(np.float32(factor)), *(factor / odd for odd in range(3, 12, 2))]
+    total, total_lack = exact_sum(exponent, first)
+    lack = fma(s_lack, fma(s * s, factor, factor), lack + total_lack)
+    return total, fma(s, polynomial(s * s, series), lack)
 
 
 def log_to_base(base: float, x: Vector) -> Staged:
     """The exponent's share is exact, so that the base's powers give whole numbers."""
     (exponent, mantissa), share = _split(x), math.log(2, base)
     high = round(share * 2**16) / 2**16
-    rest = fma(_log_near_one(mantissa, 5), 1 / math.log(base), exponent * (share - high))
+    rest = fma(_log_near_one(mantissa), 1 / math.log(base), exponent * (share - high))
     return with_edges_of_log(x, fma(exponent, high, rest))
 
 
 def exp2(x: Vector) -> Staged:
-    """In float32, of an exponent in either precision."""
     x = at_most(at_least(x, -152.0), 129.0)
     n = intrinsic("rint", x)
-    return _scaled(_expm1_near_zero(((x - n) * math.log(2)).to(Vector)), n.to(Vector))
+    return _scaled(_expm1_near_zero((x - n) * math.log(2)), n)
 
 
 def power(x: Vector, y: Vector) -> Staged:
-    is_usual = (x > 0) & (x < math.inf) & (abs(y) < math.inf)
-    return or_libm(~is_usual, exp2(y.to(Doubles) * _precise_log2(x)), "pow", x, y)
+    logarithm, lack = exact_sum(*_precise_log2(x))
+    exponent, exponent_lack = exact_product(y, logarithm)
+    n = intrinsic("rint", exponent)
+    p = _expm1_near_zero(((exponent - n) + fma(y, lack, exponent_lack)) * math.log(2))
+    is_usual = (x > 0) & (x < math.inf) & (abs(exponent) < 125)
+    return or_libm(~is_usual, fma(p, _power_of_two(n), _power_of_two(n)), "pow", x, y)
 
 
 def or_libm(is_unusual: Condition, usual: Vector, name: str, *operands: Vector) -> Staged:
