@@ -16,6 +16,7 @@ from opserve.graph.runner import GraphRunner
 from opserve.operators.own import WEIGHT_ROLES
 from opserve.passes.custom import Samples, builtin_pass
 from opserve.passes.fold_constants import fold_constants
+from opserve.primitives.layers.windows import is_channels_last
 
 _OPSET, _OPSET_OF_BLOCKS = 13, 21
 _FLOAT, _INT4 = 1, 22  # as ONNX numbers them
@@ -25,6 +26,7 @@ _OTHER_LAYERS = ("onnx::ConvTranspose", "onnx::LSTM", "onnx::GRU", "onnx::RNN", 
 _SUMS = ("onnx::Add", "elemwise_add")
 _LEAST_TABLE = 1 << 12  # elements; a smaller one saves nothing worth its error
 _HEADROOM = 1.5  # for rows beyond the samples' range, since clipping their outliers does much harm
+_WIDEST_RATIO = 64  # a channel that was smaller on the samples may not be so on other data
 _COARSEST = 0.5  # a code's step, as a share of a usual value
 _FAR_CODES = (8, 8.5, 9, 7.5, 7)  # for a block's largest weight. Clipping it a little often serves the rest.
 
@@ -39,9 +41,25 @@ class _Layer(NamedTuple):
         return self.node.op in _DENSE
 
     @property
-    def reads_rows(self) -> bool:
-        """Whether its weights' other axis is its data's last."""
-        return self.is_dense and not (self.node.kwargs.get("transA") or self.node.kwargs.get("flatten"))
+    def data_axis(self) -> int | None:
+        """That of the channels which it sums, if it is the first after the batch or the last."""
+        kwargs = self.node.kwargs
+        if kwargs.get("transA") or kwargs.get("flatten") or is_channels_last(kwargs.get("layout")):
+            return None
+        return -1 if self.is_dense else 1
+
+    @property
+    def by_group(self) -> Array:
+        """The weight as (groups, filters, channels, taps)."""
+        weight, kwargs = self.weight.T if self.axis else self.weight, self.node.kwargs
+        groups = kwargs.get("group") or kwargs.get("num_group") or 1
+        return weight.reshape(groups, len(weight) // groups, weight.shape[1], -1)
+
+    def times(self, factors: Array) -> "_Layer":
+        """With a factor for each channel in its weight."""
+        grouped = self.by_group
+        scaled = grouped * (factors.reshape(len(grouped), 1, -1, 1) if factors.ndim else factors)
+        return self._replace(weight=scaled[0, ..., 0].T if self.axis else scaled.reshape(self.weight.shape))
 
 
 @builtin_pass
@@ -155,7 +173,7 @@ def _read_codes(graph: Graph, layer: _Layer, data: Value) -> None:
 
 
 class _Seen(NamedTuple):
-    """What a value has been on the samples, 0 included. For rows, by column."""
+    """What a value has been on the samples, 0 included. By channel, if its layers agree on what that is."""
 
     low: Array = np.float32(0)
     high: Array = np.float32(0)
@@ -168,18 +186,16 @@ def _observed(graph: Graph, by_data: dict[Value, list[_Layer]], samples: Samples
     probe.outputs = [twins[x.node].outputs[x.index] for x in by_data]
     runner, seen = GraphRunner(probe, Interpreter()), dict.fromkeys(by_data, _Seen())
     for number, sample in enumerate(samples):
+        inputs = {name: x for name, x in sample.items() if name in runner.variables}
         try:
-            arrays = runner.execute(
-                {name: x for name, x in sample.items() if name in runner.variables}
-            ).outputs
+            arrays = runner.execute(inputs).outputs
         except OpserveError as error:
             raise error.at(f"samples[{number}]") from None
         for (value, layers), x in zip(by_data.items(), arrays, strict=True):
-            axes, (low, high, size) = (
-                tuple(range(x.ndim - all(layer.reads_rows for layer in layers))),
-                seen[value],
-            )
+            kept = {layer.data_axis and layer.data_axis % x.ndim for layer in layers}
+            axes = tuple(axis for axis in range(x.ndim) if kept != {axis})
             if x.size:
+                low, high, size = seen[value]
                 size = size + abs(x).mean(axes) / len(samples)
                 seen[value] = _Seen(np.minimum(low, x.min(axes)), np.maximum(high, x.max(axes)), size)
     return seen
@@ -189,29 +205,29 @@ def _calibrated(graph: Graph, layers: list[_Layer], low: Array, high: Array, siz
     if not (np.isfinite(high - low).all() and (high > low).any()):
         graph.skipped += [(x.node.name, "on the samples its data is all zero, or not finite") for x in layers]
         return
-    data = original = layers[0].node.inputs[0]
+    original, is_dense, factors = layers[0].node.inputs[0], layers[0].is_dense, np.ones((), FLOAT32)
     if low.ndim:
-        # A few columns are often far larger than the rest. The weights take over half of that difference.
-        weights = np.max([abs(x.weight).max(x.axis) for x in layers], 0)
-        sizes = (np.maximum(x, x.max() / 1024 or 1) for x in (np.maximum(high, -low), weights))
+        # A few channels are often far larger than the rest. The weights take over half of that difference.
+        weights = np.max([abs(x.by_group).max((1, 3)).ravel() for x in layers], 0)
+        sizes = (np.maximum(x, x.max() / _WIDEST_RATIO or 1) for x in (np.maximum(high, -low), weights))
         factors = np.sqrt(np.divide(*sizes))
-        low, high = low / factors * _HEADROOM, high / factors * _HEADROOM
-        if (high.max() - low.min()) / 255 > _COARSEST * np.mean(size / factors):
-            reason = "no one scale suits its data, so each row gets one at run time"
-            graph.skipped += [(x.node.name, reason) for x in layers]
-            _scaled_at_run_time(graph, layers)
-            return
-        data = _add(graph, "Mul", data, 1 / factors)
-        layers = [x._replace(weight=x.weight * np.expand_dims(factors, x.axis)) for x in layers]
-    step = (high.max() - low.min()) / np.float32(255)
+    low, high = (low / factors).min(), (high / factors).max()
+    step = (high - low) / 255 * (_HEADROOM if is_dense else 1)
+    if is_dense and step > _COARSEST * np.mean(size / factors):
+        reason = "no one scale suits its data, so each row gets one at run time"
+        graph.skipped += [(x.node.name, reason) for x in layers]
+        _scaled_at_run_time(graph, layers)
+        return
     scale = graph.alloc_arg(f"{original.name}_scale", np.array(step, FLOAT32))
-    zero = graph.alloc_arg(f"{original.name}_zero", np.array(np.rint(-low.min() / step), "uint8"))
-    sums = [node for node in original.consumers if node.op in _SUMS and not layers[0].is_dense]
-    rounded = _add(graph, "DequantizeLinear", _add(graph, "QuantizeLinear", data, scale, zero), scale, zero)
+    zero = graph.alloc_arg(f"{original.name}_zero", np.array(np.rint(255 * low / (low - high)), "uint8"))
+    sums = [node for node in original.consumers if node.op in _SUMS and not is_dense]
+    spread = factors.reshape(-1, *[1] * (layers[0].weight.ndim - 2)) if factors.ndim else factors
+    codes = _add(graph, "QuantizeLinear", _add(graph, "Mul", original, 1 / spread), scale, zero)
+    rounded = _add(graph, "DequantizeLinear", codes, scale, zero)
     for layer in layers:
-        _read_codes(graph, layer, rounded)
+        _read_codes(graph, layer.times(factors), rounded)
     for node in sums:  # a residual reads the codes too, so that no floats are stored between convolutions
-        node.rewire(original, rounded)
+        node.rewire(original, _add(graph, "Mul", rounded, spread))
 
 
 def _scaled_at_run_time(graph: Graph, layers: list[_Layer]) -> None:
@@ -226,7 +242,7 @@ def _scaled_at_run_time(graph: Graph, layers: list[_Layer]) -> None:
     whole = _add(graph, "DequantizeLinear", *_add(graph, "DynamicQuantizeLinear", data, output_count=3))
     for layer in layers:
         node = layer.node
-        if not layer.reads_rows or node.kwargs.get("alpha", 1) != 1 or node.kwargs.get("beta", 1) != 1:
+        if layer.data_axis != -1 or node.kwargs.get("alpha", 1) != 1 or node.kwargs.get("beta", 1) != 1:
             _read_codes(graph, layer, whole)
             continue
         weight = layer.weight if layer.axis else layer.weight.T
