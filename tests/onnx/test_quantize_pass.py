@@ -14,7 +14,7 @@ from tests.onnx.test_low_precision import normal
 TEXT = """g (float[N, 4, H, W] x, int64[N] ids) => (float[N, 10] y) {
     [first] first = Conv<pads = [1, 1, 1, 1]>(x, wide)
     positive = Relu(first)
-    [second] second = Conv(positive, point)
+    [second] second = Conv<group = 2>(positive, point)
     total = Add(second, positive)
     pooled = ReduceMean<axes = [2, 3], keepdims = 0>(total)
     words = Gather(table, ids)
@@ -22,7 +22,7 @@ TEXT = """g (float[N, 4, H, W] x, int64[N] ids) => (float[N, 10] y) {
     hidden = MatMul(joined, dense)
     [y] y = Gemm<transB = 1>(hidden, last, bias)
 }"""
-SHAPES = {"wide": (32, 4, 3, 3), "point": (32, 32, 1, 1), "dense": (32, 41), "last": (10, 41), "bias": (10,)}
+SHAPES = {"wide": (32, 4, 3, 3), "point": (32, 16, 1, 1), "dense": (32, 41), "last": (10, 41), "bias": (10,)}
 
 
 def call(rows, side):

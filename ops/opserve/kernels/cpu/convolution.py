@@ -59,7 +59,7 @@ class Filters:
     filters: int  # of each group
     # Where small groups are joined to fill one vector: (channels, LANES), 1 for the filters that read each.
     readers: Address | None = None
-    # For bytes, `zeros` holds the data's zero point, and `bias` what each unit of that adds to the sums.
+    # For bytes, `zeros` holds the data's zero point, and `bias` what makes up for each unit of that.
     format: formats.Format = "floats"
     blocks: Blocks | None = None  # if the weights are codes, which are unpacked a panel at a time
 
@@ -138,13 +138,7 @@ def _convolve(
         is_direct = (pixels <= _FEW_ROWS) & (layer.channels % 8).equals(0)
         first_panel, direct = where(is_direct, end_panel, first_panel), first_panel
         for panel in loop(direct, first_panel):
-            for rows in cases(pixels, range(1, _FEW_ROWS + 1)):
-                entries = [Int.of(row) * _entry_size(layer) for row in range(rows)]
-                tile_sums = _Tile(table, entries, TARGET.vectors, None, layer.bias)
-                tile_sums.accumulate_codes(layer, layer.blocks, panel, first)
-                tile_sums.put(waiting)
-            filters = at_most(layer.filters - panel * PANEL, PANEL)
-            finish.call(Sums(waiting, PANEL, first, pixels, panel * PANEL, filters))
+            finish.call(_few_rows(layer, layer.blocks, table, first, pixels, panel, waiting))
     for panel in loop(first_panel, end_panel):
         weights = layer.weights + (group * panels + panel) * depth * PANEL
         if layer.blocks:
@@ -179,13 +173,29 @@ def _convolve(
                     sent.value = pixel.value
 
 
+def _few_rows(
+    layer: _Layer,
+    blocks: Blocks,
+    table: PointerTable,
+    first: Staged,
+    count: Staged,
+    panel: Staged,
+    room: Staged,
+) -> Sums:
+    for rows in cases(count, range(1, _FEW_ROWS + 1)):
+        entries = [Int.of(row) * _entry_size(layer) for row in range(rows)]
+        tile = _Tile(table, entries, TARGET.vectors, None, layer.bias)
+        tile.accumulate_codes(layer, blocks, panel, first)
+        tile.put(room)
+    return Sums(room, PANEL, first, count, panel * PANEL, at_most(layer.filters - panel * PANEL, PANEL))
+
+
 def _first_sums(layer: _Layer, bias: Staged) -> Staged:
+    """For bytes, they take away all that the data's zero point is going to add."""
     if "bytes" not in layer.format or layer.blocks:
         return bias
-    zero_point, room = (
-        formats.unsigned(layer.format, layer.zeros.broadcast()) & 0xFF,
-        bias.scratch(TARGET.vectors),
-    )
+    zero_point = formats.unsigned(layer.format, layer.zeros.broadcast()) & 0xFF
+    room = bias.scratch(TARGET.vectors)
     for start in range(0, PANEL, LANES):
         (room + start).store((Words.inside((bias + start).load()) * zero_point).as_floats())
     return room

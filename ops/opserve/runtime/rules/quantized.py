@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable
 from dataclasses import replace
 from functools import partial
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -27,6 +27,8 @@ from opserve.runtime.planner import parse, plane_of, pooling_plane
 from opserve.runtime.rules.layers import as_pixels, joined_groups, planar, reads_runs, taps_of
 from opserve.runtime.rules.pointwise import compute
 from opserve.runtime.rules.runs import Run, runs_from
+
+T = TypeVar("T")
 
 _MOST_STEPS = 32
 _MOST_EXACT_TAPS = 256  # whose products of bytes a float32 sums without rounding
@@ -86,8 +88,11 @@ def _launch(plan: Lowering, run: Run, axis: int, sums: DType, layer: Callable[[L
         plan.copy(target, result)
 
 
-def _centered(plan: Lowering, step: Step) -> Array:
-    return plan.constants[step.reads[2]].astype(_INT16) - plan.constants[step.reads[3]]
+def _derived(plan: Lowering, step: Step, pack: Callable[[Array], T]) -> T:
+    """Something made from the weights less their zero points."""
+    weight, zero = (plan.constants[x] for x in step.reads[2:])
+    key = step.op, repr(step.call.kwargs)
+    return plan.constants.derive(key, step.reads[2:], lambda: pack(weight.astype(_INT16) - zero))
 
 
 def _pack(centered: Array) -> Filters:
@@ -133,10 +138,7 @@ def _dtype_of_data(plan: Lowering, step: Step, filters: Filters) -> DType:
 @_with_constant_weights
 def integer_product(plan: Lowering, step: Step, run: Run) -> None:
     (codes, zero), depth = step.reads[:2], plan.shape(step.reads[2])[1]
-    packed = plan.constants.derive(
-        step.op, step.reads[2:], lambda: _pack(_centered(plan, step)[None, :, None])
-    )
-    filters = _for_data(plan, packed, zero)
+    filters = _for_data(plan, _derived(plan, step, lambda weight: _pack(weight[None, :, None])), zero)
     if filters.format == "shorts" or depth % 4:
         source = View.empty(plan.shape(codes), None, _dtype_of_data(plan, step, filters))
         _in_words(plan, step, filters, source, source)
@@ -147,51 +149,31 @@ def integer_product(plan: Lowering, step: Step, run: Run) -> None:
 
 def _multiply(plan: Lowering, run: Run, rows: View, filters: Filters, sums: DType) -> None:
     target = as_pixels(View.empty((rows.shape[0], filters.filters)))
-    _launch(
-        plan,
-        run,
-        -1,
-        sums,
-        partial(convolve, as_pixels(rows), filters, target, plan.threads, (Taps(), Taps())),
-    )
+    layer = partial(convolve, as_pixels(rows), filters, target, plan.threads, (Taps(), Taps()))
+    _launch(plan, run, -1, sums, layer)
 
 
 @_with_constant_weights
 def integer_convolution(plan: Lowering, step: Step, run: Run) -> None:
     (codes, zero), kwargs, shape = step.reads[:2], step.call.kwargs, plan.shape(step.reads[0])
     slides: Any = plane_of(padded_window(shape, **kwargs))
-    down, across = (
-        x._replace(pad=pad) for x, pad in zip(taps_of(slides), (0, *kwargs["before"])[-2:], strict=True)
-    )
-    window = down, across
-    target, groups, channels = planar(View.empty(plan.shape(run.last))), kwargs["num_group"], shape[1]
-    count, key = target.shape[1], (step.op, repr(kwargs))
-    if groups == channels == count <= MOST_DEPTH and down.count * across.count <= _MOST_EXACT_TAPS:
-        weights = plan.constants.derive(
-            key,
-            step.reads[2:],
-            lambda: sliding.pack_depthwise(_centered(plan, step), np.ones(count), np.zeros(count)),
-        )
+    pads = (0, *kwargs["before"])[-2:]
+    down, across = (taps._replace(pad=pad) for taps, pad in zip(taps_of(slides), pads, strict=True))
+    target, window = planar(View.empty(plan.shape(run.last))), (down, across)
+    groups, channels, count, taps = kwargs["num_group"], shape[1], target.shape[1], down.count * across.count
+    if groups == channels == count <= MOST_DEPTH and taps <= _MOST_EXACT_TAPS:
+        weights = _derived(plan, step, lambda x: sliding.pack_depthwise(x, np.ones(count), np.zeros(count)))
         source, zeros = plan.image(planar(plan.view(codes))), _zero_points(plan, zero, channels)
-        _launch(
-            plan,
-            run,
-            1,
-            FLOAT32,
-            partial(sliding.over_codes, source, zeros, weights, target, plan.threads, window),
-        )
+        layer = partial(sliding.over_codes, source, zeros, weights, target, plan.threads, window)
+        _launch(plan, run, 1, FLOAT32, layer)
         return
     by_runs = reads_runs(groups, channels, window)
 
-    def pack() -> Filters:
-        by_tap = (
-            _centered(plan, step)
-            .reshape(groups, count // groups, -1, down.count * across.count)
-            .swapaxes(2, 3)
-        )
+    def pack(weight: Array) -> Filters:
+        by_tap = weight.reshape(groups, count // groups, -1, taps).swapaxes(2, 3)
         return _pack(by_tap.reshape(1, count, down.count, -1) if by_runs else joined_groups(by_tap))
 
-    filters = _for_data(plan, plan.constants.derive(key, step.reads[2:], pack), zero)
+    filters = _for_data(plan, _derived(plan, step, pack), zero)
     each, padded = channels // filters.groups, any(kwargs["before"] + kwargs["after"])
     if by_runs or filters.format == "shorts" or each % 4:
         sizes = [slide.size for slide in slides[4 - len(shape) :]] if by_runs else shape[2:]
@@ -229,12 +211,8 @@ def block_product(plan: Lowering, step: Step, run: Run) -> None:
     if plan.all_readers(codes) == [step]:
         constants.let_go(codes)  # they may have been unpacked, to a byte each
     shape, blocks = plan.shape(data), filters.blocks
-    if (
-        blocks
-        and fits
-        and formats.HAS_BYTE_PRODUCTS
-        and (plan.dtype(data), plan.dtype(scales)) == (np.dtype("int8"), FLOAT32)
-    ):
+    has_codes = plan.dtype(data) == "int8" and plan.dtype(scales) == FLOAT32
+    if blocks and fits and has_codes and formats.HAS_BYTE_PRODUCTS:
         formula, operands = plan.loop_of(data, FLOAT32)
         lifted = Apply("+", (shortened_rounding(formula), FloatImm(128)), FLOAT)
         source = View.empty(shape, None, np.dtype("uint8"))
@@ -254,21 +232,16 @@ def block_product(plan: Lowering, step: Step, run: Run) -> None:
 
 
 def _is_max_pooling(step: Step) -> bool:
-    return (
-        step.op == "Pooling"
-        and step.call.kwargs["pool_type"] == "max"
-        and not step.call.kwargs["global_pool"]
-    )
+    kwargs = step.call.kwargs
+    return step.op == "Pooling" and kwargs["pool_type"] == "max" and not kwargs["global_pool"]
 
 
 def max_pooling(plan: Lowering, step: Step) -> bool:
     """Of codes that were about to be converted. The largest code stands for the largest value."""
     data = step.reads[0]
-    slides = (
-        _is_max_pooling(step)
-        and plan.can_take_in(data, FLOAT32)
-        and pooling_plane(plan.shape(data), step.call.kwargs)
-    )
+    if not (_is_max_pooling(step) and plan.can_take_in(data, FLOAT32)):
+        return False
+    slides = pooling_plane(plan.shape(data), step.call.kwargs)
     if not slides or not _is_rising((chain := plan.deferred[data]).formula):
         return False
     codes = plan.view(chain.inputs[0])
