@@ -12,7 +12,7 @@ _RANGES = {"as_uint8": (0, 255), "as_int8": (-128, 127)}
 
 
 def shortened_rounding(formula: PrimExpr) -> PrimExpr:
-    return fold(formula, lambda leaf: leaf, _shortened)  # type: ignore[no-any-return]
+    return fold(formula, lambda leaf: leaf, _shortened)
 
 
 def _applied(function: str, *operands: PrimExpr) -> PrimExpr:
