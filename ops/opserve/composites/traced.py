@@ -35,6 +35,7 @@ from opserve.tracing.user_code import is_lasting, trace_users_code
 
 _SETTINGS_KEPT = 1024
 _MOST_STRAIGHT = 4000  # steps; more take longer to compile than most calls would ever save
+_MOST_UNROLLED = 200  # steps, where a loop can be native instead
 _MOST_AWAITED = 4000  # steps, beside loops and branches, that a call or an inference waits for
 _MOST_SLOW, _SMALL_STEP = 40, 4096  # steps, and bytes
 # What it has captured may change now and then. If it does so in most calls, tracing it each time is no use.
@@ -66,6 +67,15 @@ class TracedOperator(FunctionComposite):
 
     def inlines(self, env: EnvArguments) -> bool:
         return not self._gradients and super().inlines(env)
+
+    def is_its_trace(self, call: Call, inputs: Sequence[Array]) -> bool:
+        """Whether nothing is to be checked around its plan: no rule, states, draws, text or absent input."""
+        is_plain = not (self._shape_rule or self._signature or call.aux or call.texts or self._draws)
+        return (
+            is_plain
+            and len(inputs) == len(call.inputs)
+            and all(type(x) is np.ndarray and x.dtype.kind in "biufc" for x in inputs)
+        )
 
     def generation(self) -> Hashable:
         if is_second_try.get() and not self._draws:  # the tiers draw differently
@@ -199,9 +209,10 @@ class TracedOperator(FunctionComposite):
         def traced(attempt: Callable[[], Expansion], is_first: bool = False) -> Expansion:
             return trace_users_code(self.function, attempt, inputs, is_first)
 
+        is_native = purpose.get() in ("run", "derive") and not self._draws
         straight: Expansion | Untraceable | TooLong
         try:
-            straight = traced(partial(attempt, _MOST_STRAIGHT), is_first)
+            straight = traced(partial(attempt, _MOST_UNROLLED if is_native else _MOST_STRAIGHT), is_first)
             if straight.program or straight.wanted:
                 return straight
         except (Untraceable, TooLong) as refusal:
@@ -210,16 +221,13 @@ class TracedOperator(FunctionComposite):
             if isinstance(straight, Expansion):
                 return straight
             raise straight
-        # Until loops are native, NumPy itself is quicker at them in a run.
         most = _MOST_AWAITED if purpose.get() in ("run", "infer") else limits.nodes
         try:
-            return traced(
-                partial(attempts, partial(attempt, most), inputs, Lessons(), purpose.get() != "run"), is_first
-            )
+            return traced(partial(attempts, partial(attempt, most), inputs, Lessons()), is_first)
         except (Untraceable, TooLong):
             if isinstance(straight, Expansion):
                 return straight  # with numbers for its sizes, it may do
-            if isinstance(straight, TooLong) and most > _MOST_AWAITED:
+            if isinstance(straight, TooLong) and (is_native or most > _MOST_AWAITED):
                 return traced(partial(attempt, most))
             raise
 

@@ -281,7 +281,10 @@ class Runner:
             rest = transformed(
                 program, (Vjp(wrt, seeds), Pick(range(count, count + len(wrt)), with_states=True))
             )
-            both = replace(rest, steps=[*dict.fromkeys([*program.steps, *rest.steps])])
+            made = {x for step in rest.steps for x in step.outputs}
+            both = replace(
+                rest, steps=[*rest.steps, *(x for x in program.steps if made.isdisjoint(x.outputs))]
+            )
             program = paused(both, program.results, {x: rest.inputs[x] for x in seeds if x is not None})
             return self._planned(stage, program.given(stage.carried), tensors)
 

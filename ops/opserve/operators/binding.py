@@ -54,6 +54,8 @@ class Inferred:
 
 
 class Binding:
+    has_effect = False  # if so, it runs even where nothing reads its results
+
     def __init__(
         self,
         operator: Operator,

@@ -117,8 +117,18 @@ def _(batch: Batch) -> Array:
 
 
 @builtin("np::scatter", accepts="anything", indices=["indices"], traits=Traits(moves="copy"))
-def scatter(data: Array, updates: Array, *indices: Array, axis: Count = 0, combine: Combine = "set") -> Array:
-    """A copy of the data with `updates` put where `np::gather` would take. Of two sets, the last stays."""
+def scatter(
+    data: Array,
+    updates: Array,
+    *indices: Array,
+    axis: Count = 0,
+    combine: Combine = "set",
+    is_distinct: bool = False,
+) -> Array:
+    """A copy of the data with `updates` put where `np::gather` would take. Of two sets, the last stays.
+
+    `is_distinct` promises that no place comes twice.
+    """
     return _Places(data.shape, indices, axis).combined(data, updates, combine)
 
 
@@ -143,17 +153,26 @@ def _(batch: Batch) -> Array:
 
 @scatter.gradient(when=lambda combine: combine in ("set", "add"))
 def _(
-    grad: Array, updates_shape: Shape, *indices: Array, axis: int, combine: str, xp: Namespace
+    grad: Array,
+    updates_shape: Shape,
+    *indices: Array,
+    axis: int,
+    combine: str,
+    is_distinct: bool,
+    xp: Namespace,
 ) -> list[Array]:
     taken = applied(gather, grad, *indices, axis=axis)
-    if combine == "set":  # of several updates to one place, only the last stayed
+    if (
+        combine == "set" and not is_distinct and any(x.ndim for x in indices)
+    ):  # of several updates to one place, only the last stayed
         end, common = axis + len(indices), broadcast(*(x.shape for x in indices))
         order = xp.arange(math.prod(common)).reshape(common)
         last = applied(
             gather, applied(scatter, xp.zeros(grad.shape[axis:end], order.dtype), order, *indices), *indices
         )
         taken = xp.where((last == order).reshape((*common, *[1] * (grad.ndim - end))), taken, 0)
-        grad = applied(scatter, grad, xp.zeros((), grad.dtype), *indices, axis=axis)
+    if combine == "set":
+        grad = applied(scatter, grad, xp.zeros((), grad.dtype), *indices, axis=axis, is_distinct=is_distinct)
     return [grad, sum_to_shape(taken, updates_shape)]  # type: ignore[arg-type]
 
 

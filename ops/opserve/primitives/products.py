@@ -66,7 +66,7 @@ def _(grad: Array, rhs: Array, lhs_shape: tuple[int, ...]) -> Array:
 @matmul.gradient("rhs")
 def _(grad: Array, lhs: Array, rhs_shape: tuple[int, ...]) -> Array:
     left, grad = lhs[None] if lhs.ndim == 1 else lhs, _as_matrices(grad, lhs.ndim, len(rhs_shape))
-    if len(rhs_shape) <= 2 and left.size and grad.size:  # one product, in place of a sum of many
+    if len(rhs_shape) <= 2 < left.ndim and left.size and grad.size:  # one product, in place of a sum of many
         left, grad = left.reshape(-1, left.shape[-1]), grad.reshape(-1, grad.shape[-1])
     matrix_shape = (*rhs_shape, 1) if len(rhs_shape) == 1 else rhs_shape
     return sum_to_shape(adjoint(left) @ grad, matrix_shape).reshape(rhs_shape)

@@ -16,13 +16,13 @@ from opserve.base.arrays import Array, DType
 from opserve.base.errors import InvalidInput, OpserveError, PluginFailed
 from opserve.base.limits import limits
 from opserve.base.specs import Spec, byte_count, is_fixed
-from opserve.expr.nodes import PrimExpr
+from opserve.expr.nodes import PrimExpr, variables
 from opserve.expr.sizes import Evaluator, evaluator, has_names, is_given
 from opserve.operators.call import Call, Context
 from opserve.operators.registry import registry
-from opserve.operators.solver import has_holes
+from opserve.operators.solver import Hole, has_holes
 
-PAUSE = "pause"  # the one step that has an effect: the caller waits there between forward and backward
+PAUSE = "pause"  # the caller waits there between forward and backward
 _SLIDING = ("np::windows", "np::overlap_add")
 
 
@@ -54,6 +54,15 @@ class Symbol:
     @property
     def spec(self) -> Spec:
         return Spec(self.shape, self.dtype)
+
+    @property
+    def holes(self) -> list[Hole]:
+        """Those of its sizes that are just a hole, which its value tells."""
+        return [size for size in self.shape or () if type(size) is Hole]
+
+    @property
+    def all_holes(self) -> frozenset[Hole]:
+        return _holes_in(self.shape or ())
 
     @property
     def is_static(self) -> bool:
@@ -107,7 +116,13 @@ class Step:
     def changes_state(self) -> bool:
         return self.call.may_change_states
 
-    @property
+    @cached_property
+    def holes(self) -> frozenset[Hole]:
+        """Those that it must be told."""
+        own = _holes_in(self.expressions)
+        return own | _holes_in(self.outputs[0].shape or ()) if own and self.op == "np::reshape" else own
+
+    @cached_property
     def expressions(self) -> list[PrimExpr]:
         """The symbolic sizes among its kwargs."""
         values = self.call.kwargs.values()
@@ -186,6 +201,15 @@ class Program:
         steps = (step for step in self.steps if step.call.traits.arbitrary_phases)
         return any(spec.dtype.kind == "c" for step in steps for spec in step.specs)
 
+    @property
+    def open_holes(self) -> set[Hole]:
+        """Those that its steps must be told, and that no earlier one of them tells."""
+        holes: set[Hole] = set()
+        for step in reversed(self.steps):
+            holes.difference_update(hole for x in step.outputs for hole in x.holes if holes)
+            holes |= step.holes
+        return holes
+
     def pruned(self) -> Program:
         """Without the steps that no result needs."""
         return replace(self, steps=needed(self.steps, self.results)[0])
@@ -246,13 +270,32 @@ def last_uses(steps: Sequence[Any], results: Iterable[Symbol]) -> list[list[Symb
     return dead[::-1]
 
 
+def _holes_in(sizes: Iterable[Any]) -> frozenset[Hole]:
+    return frozenset(
+        x for size in sizes if isinstance(size, PrimExpr) for x in variables(size) if type(x) is Hole
+    )
+
+
+def _tells(step: Step, holes: set[Hole]) -> bool:
+    """Whether it is the first to have one of these sizes."""
+    own = holes.intersection(hole for x in step.outputs for hole in x.holes) - step.holes
+    return bool(own.difference(hole for x in step.reads for hole in x.holes))
+
+
 def needed(
     steps: Sequence[Step], results: Iterable[Symbol], known: Any = frozenset()
 ) -> tuple[list[Step], set[Symbol]]:
     """Those of the steps that the results depend on, short of what is known, and all that is read."""
-    read, kept = set(results), []
+    read, kept, holes = set(results), [], set[Hole]()
     for step in reversed(steps):
-        if step.op == PAUSE or any(x in read and x not in known for x in step.outputs):
+        if (
+            step.call.has_effect
+            or any(x in read and x not in known for x in step.outputs)
+            or (holes and _tells(step, holes))
+        ):
             kept.append(step)
             read.update(step.reads)
+            if holes:
+                holes.difference_update(hole for x in step.outputs for hole in x.holes)
+            holes |= step.holes
     return kept[::-1], read

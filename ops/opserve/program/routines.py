@@ -76,7 +76,7 @@ def paused(program: Program, handed_out: Sequence[Symbol], brought: Mapping[str,
     """The program with a step at which the caller takes some values, and later brings some of the inputs."""
     first, _ = needed(program.steps, handed_out)
     call = Routine(PAUSE, len(handed_out), [x.spec for x in brought.values()], [])
-    call.trusted, early = False, set(first)  # so that it is neither folded nor fused
+    call.trusted, call.has_effect, early = False, True, set(first)  # so that it is neither folded nor fused
     steps = [
         *first,
         Step(call, handed_out, [*brought.values()]),

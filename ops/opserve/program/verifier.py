@@ -67,7 +67,7 @@ def verify(program: Program) -> None:
             for symbol, (shape, dtype) in zip(step.results, call.expect(step.inputs, False), strict=True):
                 is_right = fits(symbol.shape, shape) and dtype in (symbol.dtype, None)
                 require(is_right or not symbol.is_static, f"gives {dtype} {shape}", step)
-        if isinstance(call, Routine) and call.body:
-            verify(call.body)
+        for body in getattr(call, "bodies", ()):
+            verify(body)
         define(step.outputs, step)
     require(defined.issuperset(program.results), "a result isn't defined")

@@ -13,6 +13,7 @@ from opserve.base.arrays import Array, Precision
 from opserve.base.disk_cache import release
 from opserve.base.errors import InvalidInput, excerpt
 from opserve.base.system import available_cores
+from opserve.composites.traced import TracedOperator
 from opserve.execution.engine import Engine
 from opserve.execution.runner import Backend, Resume
 from opserve.expr.nodes import current_sizes
@@ -24,6 +25,7 @@ from opserve.kernels.cpu.views import View, aligned_empty
 from opserve.kernels.formulas import compilable_formula
 from opserve.operators.call import Call, Context, Forward
 from opserve.program.form import Program
+from opserve.program.nested import trimmed
 from opserve.runtime.arena import Arena
 from opserve.runtime.constants import Constants, Shared
 from opserve.runtime.cuda import driver
@@ -61,6 +63,7 @@ class Cpu:
         self._shared, self.engine = Shared("cpu"), Engine(partial(Cpu, threads, precision))
 
     def plan(self, program: Program, parameters: Mapping[str, Array]) -> Plan:
+        program = trimmed(program)
         program = widened(program)
         with sizes.by_spelling() if (sizes := current_sizes.get()) else nullcontext():
             program = narrowed(program, parameters)
@@ -107,6 +110,11 @@ class Cpu:
 
     def forward(self, call: Call, inputs: Sequence[Array], seed: int | None) -> Forward:
         """One operator alone. A formula on large float32 tensors runs as its fused loop."""
+        if isinstance(call.own, TracedOperator) and call.own.is_its_trace(call, inputs):
+            execute = self.engine.for_call(call, expands=True).execute
+            return Forward(
+                call.guard(execute, dict(zip(call.inputs, inputs, strict=True))).outputs, None, None
+            )
         formula = compilable_formula(call, inputs)
         if formula is None or math.prod(shape := call.expect(inputs)[0].shape) < _WORTH_A_KERNEL:
             return call.forward(inputs, seed, np, self.engine)

@@ -17,9 +17,11 @@ from opserve.kernels.cpu.views import Buffer, View
 from opserve.operators.solver import plain
 from opserve.passes.fuse_elementwise import Chain
 from opserve.program.form import Origin, Program, Step, Symbol
+from opserve.program.nested import Nested
 from opserve.runtime.constants import Constants
 from opserve.runtime.instructions import Import, InSlices, Instruction, Reference, Views
 from opserve.runtime.loops import LoopPlanner
+from opserve.runtime.native import Native
 from opserve.runtime.slicing import Sliced, sliced
 
 T = TypeVar("T")
@@ -110,6 +112,8 @@ class Lowering(LoopPlanner):
             self.origin, self._position = step.origin, position
             if isinstance(step, Sliced):
                 self._in_slices(step)
+            elif isinstance(step.call, Nested):
+                self.leave_to_reference(Step(Native(step), step.inputs, step.outputs, step.origin))
             elif step in self._postponed:
                 self._postponed.pop(step)()
             elif step not in self.absorbed and not (self.is_plain(step) and rule(self, step)):

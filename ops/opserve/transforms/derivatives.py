@@ -12,11 +12,13 @@ from typing import Any
 
 from opserve.base.errors import InvalidInput
 from opserve.operators.differences import is_floating
+from opserve.operators.solver import Solver
 from opserve.program.form import Program, Step, Symbol, blame
+from opserve.program.nested import Nested
 from opserve.program.verifier import transform
 from opserve.tracing.stand_in import StandIn, apply
 from opserve.tracing.trace import Trace, current_trace
-from opserve.transforms import rules
+from opserve.transforms import nested, rules
 from opserve.transforms.chain import Jvp, Vjp, applied
 from opserve.transforms.opaque import zeros
 from opserve.transforms.withheld import require_gradients
@@ -26,9 +28,10 @@ from opserve.transforms.withheld import require_gradients
 def vjp(program: Program, wrt: Sequence[str], seeds: Sequence[str | None]) -> Program:
     """The gradients of `wrt` follow the outputs. `seeds` names new inputs, for the outputs' gradients."""
     require_gradients(program, wrt)
+    program = nested.with_checkpoints(program, [program.inputs[name] for name in wrt])
     inputs, reached, totals = dict(program.inputs), set(program.outputs), dict[Symbol, Symbol]()
     states = _States(program)
-    with Trace.extending(program.steps) as trace:
+    with Solver(), Trace.extending(program.steps) as trace:
         for output, name in zip(program.outputs, seeds, strict=True):
             if name is not None:
                 inputs[name] = Symbol(*output.spec)
@@ -40,8 +43,12 @@ def vjp(program: Program, wrt: Sequence[str], seeds: Sequence[str | None]) -> Pr
             with blame(step.origin), trace.as_part_of(step):
                 sources = [step.inputs[step.call.arguments.index(name)] for name in names]
                 reached.update(filter(None, sources))
-                shares = _pulled(step, names, [totals.pop(y, None) for y in step.results], states)
-                for source, share in zip(sources, shares, strict=False):
+                given = [totals.pop(y, None) for y in step.results]
+                if isinstance(step.call, Nested):
+                    shares = nested.pulled(step, [*map(step.call.arguments.index, names)], given, totals)
+                else:
+                    shares = [*zip(sources, _pulled(step, names, given, states), strict=False)]
+                for source, share in shares:
                     if source and not _is_zero(share):
                         totals[source] = _added(totals.get(source), share)
         grads = [totals.get(inputs[name]) or zeros(inputs[name]) for name in wrt]
@@ -54,10 +61,14 @@ def jvp(program: Program, wrt: Sequence[str], tangents: Sequence[str]) -> Progra
     require_gradients(program, wrt)
     new = {name: Symbol(*program.inputs[of].spec) for of, name in zip(wrt, tangents, strict=True)}
     moving = {program.inputs[of]: new[name] for of, name in zip(wrt, tangents, strict=True)}
-    with Trace.extending([]) as trace:
+    with Solver(), Trace.extending([]) as trace:
         for step in program.pruned().steps:
+            if (names := _varying_arguments(step, moving)) and isinstance(step.call, Nested):
+                with blame(step.origin), trace.as_part_of(step):
+                    moving |= nested.pushed(step, [*map(moving.get, step.reads)])
+                continue
             trace.adopt(step)
-            if names := _varying_arguments(step, moving):
+            if names:
                 with blame(step.origin), trace.as_part_of(step):
                     given = [moving[step.inputs[step.call.arguments.index(name)]] for name in names]  # type: ignore[index]
                     found = trace.splice(rules.pushforward(step, names), rules.operands(step, given))

@@ -3,7 +3,7 @@
 A step whose operator has a rule becomes a step or two on all the rows. Any other is run for each row.
 """
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Any
 
 import numpy as np
@@ -13,10 +13,12 @@ from opserve.base.errors import note_fallback
 from opserve.operators.batch import Batch, folded_into_rows, leading
 from opserve.operators.solver import Solver
 from opserve.program.form import Program, Step, Symbol, blame, new_step
+from opserve.program.nested import Nested, can_nest
 from opserve.program.verifier import transform
 from opserve.tracing.stand_in import StandIn, as_stand_in
 from opserve.tracing.trace import Trace, current_trace
 from opserve.transforms.chain import Map, applied
+from opserve.transforms.nested import in_row_loop
 from opserve.transforms.opaque import Deferred, Pullback, Rows
 
 
@@ -26,7 +28,11 @@ def mapped(program: Program, names: Sequence[str], count: int, draws_alike: bool
     rows = {x: Symbol((count, *x.shape), x.dtype) for x in map(program.inputs.__getitem__, names)}
     inputs = {name: rows.get(x, x) for name, x in program.inputs.items()}
     with Solver(), Trace.extending([]) as trace:
-        for step in program.pruned().steps:
+        if is_in_loop := _needs_row_loop(program := program.pruned(), rows):
+            rows |= {
+                x: y for x, y in zip(program.results, in_row_loop(program, rows, count), strict=True) if y
+            }
+        for step in () if is_in_loop else program.steps:
             if rows.keys().isdisjoint(step.reads) and (draws_alike or not step.call.is_random):
                 trace.adopt(step)
                 continue
@@ -47,6 +53,16 @@ def mapped(program: Program, names: Sequence[str], count: int, draws_alike: bool
 
 
 applied.register(Map, lambda link, program: mapped(program, link.names, link.count, link.draws_alike))
+
+
+def _needs_row_loop(program: Program, mapped: Collection[Symbol]) -> bool:
+    """Whether a loop or a branch depends on the rows. All that does is then compiled with it."""
+    varying, steps = set(mapped), []
+    for step in program.steps:
+        if not varying.isdisjoint(step.reads):
+            varying.update(step.outputs)
+            steps.append(step)
+    return any(isinstance(step.call, Nested) for step in steps) and can_nest(steps) and not program.is_random
 
 
 def _symbols(tensors: Sequence[Any]) -> list[Symbol | None]:

@@ -308,6 +308,7 @@ class Rows(Opaque):
         super().__init__("rows", len(body.inputs), specs, [step.call for step in body.steps])
         self.body, self.mapped, self.count, self.draws_alike = body, set(mapped), count, draws_alike
         self.trusted &= not self.is_random and self.operator.device_arrays  # others may need an engine
+        self.bodies = (body,)
         self._once = Interpreted(replace(body, states={}))
 
     def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:

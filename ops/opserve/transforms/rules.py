@@ -104,13 +104,17 @@ def _traced_backward(step: Step, wrt: list[str]) -> tuple[Program | None, str]:
 
     if step.call.is_random:
         return None, "it draws its numbers again"
+    symbols = (*step.reads, *step.results)
+    has_names = all(x.is_given for x in symbols) and not all(x.is_static for x in symbols)
     try:
         program = _recorded(backward, step, wrt, step.results, most_steps=_MOST_STEPS)
     except (Untraceable, Undecidable, InvalidInput, TooLarge) as error:
-        if not all(x.is_static for x in (*step.reads, *step.results)) and isinstance(error, Undecidable):
+        if has_names and isinstance(error, Undecidable):
             raise  # it is asked again, with numbers
         return None, str(error)
-    if not all(x.is_sized for step in program.steps for x in step.outputs):
+    if all(x.is_sized for x in symbols) and not all(
+        x.is_sized for step in program.steps for x in step.outputs
+    ):
         return None, "some of its sizes depend on values"
     return program, ""
 

@@ -22,7 +22,7 @@ SIGNATURE = ir.FunctionType(VOID, [I64.as_pointer(), I64])
 # A server's worker replaces this, so that compiling doesn't count against a call's time limit.
 while_compiling: Callable[[], AbstractContextManager[Any]] = nullcontext
 
-# Kernels are unrolled and vectorized as written.
+# Kernels are unrolled and vectorized as written, and only a user's loops by LLVM.
 _LEVEL, _TURNED_OFF = 2, ("loop_unrolling", "loop_interleaving", "loop_vectorization", "slp_vectorization")
 
 TOOLCHAIN = f"{llvmlite.__version__} {llvm.get_process_triple()} {TARGET} {_LEVEL} {_TURNED_OFF}"
@@ -33,10 +33,12 @@ _lock = threading.RLock()
 class Code:
     """One function, loaded for as long as this object lives."""
 
-    def __init__(self, key: str, build: Callable[[ir.Value, ir.Value], None]) -> None:
-        """`key` must determine what `build` emits."""
+    def __init__(
+        self, key: str | None, build: Callable[[ir.Value, ir.Value], None], vectorizes: bool = False
+    ) -> None:
+        """`key` must determine what `build` emits. Without one, `build` always runs."""
         with _lock:
-            self._load(_machine_code(key, build))
+            self._load(_machine_code(key, build, vectorizes))
 
     def _load(self, machine_code: bytes) -> None:
         self._machine_code = machine_code
@@ -57,16 +59,20 @@ def _loaded(machine_code: bytes) -> Code:
     return code
 
 
-def _machine_code(key: str, build: Callable[[ir.Value, ir.Value], None]) -> bytes:
+def _machine_code(key: str | None, build: Callable[[ir.Value, ir.Value], None], vectorizes: bool) -> bytes:
     """Found by its key and opserve's source; or else by its instructions, which take time to emit."""
-    source = imported_digest()
+    source = key and imported_digest()
     by_key = _cache_path("kernels", f"{source} {key}")
     if source and (machine_code := disk_cache.read(by_key)):
         return machine_code
     with while_compiling():
         instructions = _emit(build)
-        if not (machine_code := disk_cache.read(by_instructions := _cache_path("objects", instructions))):
-            disk_cache.write(by_instructions, machine_code := _compile(instructions))
+        if not (
+            machine_code := disk_cache.read(
+                by_instructions := _cache_path("objects", f"{vectorizes} {instructions}")
+            )
+        ):
+            disk_cache.write(by_instructions, machine_code := _compile(instructions, vectorizes))
     if source and source == imported_digest():
         disk_cache.write(by_key, machine_code)
     return machine_code
@@ -97,12 +103,12 @@ def _emit(build: Callable[[ir.Value, ir.Value], None]) -> str:
     return str(module)
 
 
-def _compile(instructions: str) -> bytes:
+def _compile(instructions: str, vectorizes: bool) -> bytes:
     parsed, machine = llvm.parse_assembly(instructions), _machine()
     parsed.verify()
     tuning = llvm.create_pipeline_tuning_options(speed_level=_LEVEL)
     for option in _TURNED_OFF:
-        setattr(tuning, option, False)
+        setattr(tuning, option, vectorizes)
     passes = llvm.create_pass_builder(machine, tuning)
     passes.getModulePassManager().run(parsed, passes)
     return bytes(machine.emit_object(parsed))

@@ -302,6 +302,10 @@ class Cell:
             self._slot = builder.alloca(initial.ir.type)
         self.value = initial
 
+    @classmethod
+    def holding(cls, kind: ir.Type) -> Cell:
+        return cls(Lanes(kind(ir.Undefined)))
+
     @property
     def value(self) -> Staged:
         return self._kind(building.get().load(self._slot))

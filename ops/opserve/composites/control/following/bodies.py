@@ -1,28 +1,49 @@
 """Steps that were cut out of a trace, as the graphs of `np::branch` and `np::loop`."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
+
+import numpy as np
 
 from opserve.base.specs import Spec
 from opserve.composites.base import composite
 from opserve.composites.control.flow import Loop, branch
 from opserve.composites.subgraphs import draws, numbered_outputs
 from opserve.expr.nodes import Var, variables
+from opserve.expr.sizes import is_given
 from opserve.graph.graph import Graph
 from opserve.graph.splicing import add_expansion
 from opserve.operators.differences import is_floating
 from opserve.operators.registry import registry
 from opserve.operators.resources import Random
+from opserve.operators.solver import Hole, has_holes
+from opserve.primitives.elementwise import Elementwise
 from opserve.program.form import Program, Step, Symbol, needed
+from opserve.program.nested import Loop as NativeLoop
+from opserve.program.nested import body_of
 from opserve.program.routines import Routine
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.expansion import Expansion
 from opserve.tracing.python.barring import spelled_out
+from opserve.tracing.stand_in import StandIn, as_stand_in, is_stand_in
 from opserve.tracing.trace import current_trace, refuse
+from opserve.transforms.nested import called, traced_body
 
 NAMES = tuple[str, ...]
 _MOST_SPELLED = 4  # turns
+_SMALL = 24  # elements
+_HARMLESS = (
+    "np::cast",
+    "np::slice",
+    "np::reshape",
+    "np::expand_dims",
+    "np::squeeze",
+    "transpose",
+    "np::matmul",
+    "np::sum",
+)
 _NESTED = {"np::branch": "np::inner_branch", "np::loop": "np::inner_loop"}
 
 
@@ -70,7 +91,16 @@ def pruned(steps: Sequence[Step], outputs: Sequence[Symbol]) -> list[Step]:
 
 
 def _sizes_used(steps: Sequence[Step]) -> list[Var]:
-    return [*dict.fromkeys(x for step in steps for size in step.expressions for x in variables(size))]
+    control = current_trace().user.control
+    return [
+        *dict.fromkeys(
+            x
+            for step in steps
+            for size in step.expressions
+            for x in variables(size)
+            if not (control.is_native and is_given(x))
+        )
+    ]
 
 
 def _holders(sizes: Sequence[Var], symbols: Sequence[Symbol]) -> list[Symbol]:
@@ -105,6 +135,70 @@ def as_graph(steps: Sequence[Step], inputs: Mapping[str, Symbol], outputs: Seque
     program = Program({}, [nested(step) if step.op in _NESTED else step for step in steps], [*outputs])
     graph.outputs = add_expansion(graph, Expansion([*inputs.values()], program), [*map(graph.input, inputs)])
     return graph
+
+
+def as_program(steps: Sequence[Step], inputs: Sequence[Symbol], outputs: Sequence[Symbol]) -> Program:
+    """With symbols of its own."""
+    whole = body_of(inputs, [*steps], outputs)
+    return traced_body(inputs, lambda *own: called(whole, own))
+
+
+def native_loop(
+    count: Any,
+    steps: list[Step],
+    number: Symbol,
+    firsts: list[Symbol],
+    entries: list[Symbol],
+    outputs: list[Symbol],
+    is_conditional: bool,
+    appended: int,
+) -> list[Symbol]:
+    """The same results as `np::loop` has. The last entries are `appended`: each turn gets them empty."""
+    carried, trace = len(entries) - appended, current_trace()
+    steps = _hoisted(steps, {number, *entries}, outputs)
+    captured = from_outside(steps, outputs, [*entries, number])
+    whole = body_of([number, *entries, *captured], steps, outputs)
+
+    def turn(*inputs: Symbol) -> list[Any]:
+        empty = [as_stand_in(np.zeros(0, x.dtype)).symbol for x in entries[carried:]]
+        results = called(whole, [*inputs[: carried + 1], *empty, *inputs[carried + 1 :]])
+        return [*results[: len(entries)], *(StandIn(x)[None] for x in results[len(entries) :])]
+
+    body = traced_body([number, *entries[:carried], *captured], turn)
+    likes = [
+        Spec(tuple(Hole(False) if has_holes(n) else n for n in x.shape), x.dtype) for x in entries[:carried]
+    ]
+    loop = NativeLoop(body, carried, is_conditional, None if is_stand_in(count) else count, likes)
+    inputs = [as_stand_in(count).astype("int64").symbol, *firsts[:carried], *captured]
+    return trace.add(loop, inputs, loop.likes)[:-1]
+
+
+def _hoisted(steps: list[Step], changing: set[Symbol], outputs: Sequence[Symbol]) -> list[Step]:
+    """Arithmetic that is the same in every turn is recorded before the loop. Gives the steps that are left."""
+    same = []
+    for step in steps:
+        is_harmless = isinstance(step.call.own, Elementwise) or step.op in _HARMLESS
+        if (
+            is_harmless
+            and changing.isdisjoint(step.reads)
+            and not step.holes
+            and all(x.is_sized for x in step.outputs)
+        ):
+            same.append(step)
+        else:
+            changing.update(step.outputs)
+    # LLVM moves what is small, and a view costs nothing.
+    large = [
+        x
+        for step in same
+        if not step.call.traits.moves
+        for x in step.outputs
+        if not x.is_static or math.prod(x.shape) > _SMALL
+    ]
+    moved = needed(same, large)[0]
+    for step in moved:
+        current_trace().adopt(step)
+    return [step for step in steps if step not in moved]
 
 
 def links(ends: Sequence[Symbol], *sides: Sequence[Symbol]) -> list[Step]:

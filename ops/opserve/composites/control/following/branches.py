@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from opserve.composites.control.following.bodies import as_graph, from_outside, links, pruned
+from opserve.composites.control.following.bodies import as_graph, as_program, from_outside, links, pruned
 from opserve.composites.control.following.kinds import (
     Kind,
     arrays_in,
@@ -19,6 +19,8 @@ from opserve.operators.differences import is_floating
 from opserve.operators.function import as_list
 from opserve.primitives.elementwise import Elementwise
 from opserve.program.form import Step, Symbol
+from opserve.program.nested import Branch as NativeBranch
+from opserve.program.nested import Nested
 from opserve.tracing.dispatch import elementwise
 from opserve.tracing.stand_in import StandIn, apply, is_stand_in
 from opserve.tracing.trace import current_trace
@@ -103,14 +105,23 @@ class Branch:
         if not kinds:
             return []
         read = dict.fromkeys(x for steps, outputs in bodies for x in from_outside(steps, outputs, ()))
-        named = {f"outer{at}": x for at, x in enumerate(read)}
-        graphs = {
-            key: as_graph(steps, named, outputs)
-            for key, (steps, outputs) in zip(("if_true", "if_false"), bodies, strict=True)
-        }
-        results = as_list(
-            apply("np::branch", *map(StandIn, (self._test, *read)), captured=tuple(named), **graphs)
-        )
+        control, steps = trace.user.control, [*first, *second]
+        # On its own, a branch runs the plan of either side, with all its kernels.
+        if (control.rolling or any(isinstance(x.call, Nested) for x in steps)) and control.nests(steps):
+            test, likes = Symbol(*self._test.spec), [kind.stand_in().symbol for kind in kinds]
+            call = NativeBranch(
+                [as_program(steps, [test, *read], outputs) for steps, outputs in bodies], likes
+            )
+            results = [*map(StandIn, trace.add(call, [self._test, *read], likes))]
+        else:
+            named = {f"outer{at}": x for at, x in enumerate(read)}
+            graphs = {
+                key: as_graph(steps, named, outputs)
+                for key, (steps, outputs) in zip(("if_true", "if_false"), bodies, strict=True)
+            }
+            results = as_list(
+                apply("np::branch", *map(StandIn, (self._test, *read)), captured=tuple(named), **graphs)
+            )
         merged = [kind.stand_in(x.symbol) for kind, x in zip(kinds, results, strict=True)]
         ends = [x.symbol for x in merged]
         trace.user.spelled[ends[0].source] = [*first, *second, *links(ends, firsts, seconds)]

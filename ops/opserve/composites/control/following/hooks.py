@@ -16,7 +16,9 @@ from opserve.composites.control.following.loops import Rolling
 from opserve.composites.control.following.regions import Region, Slot
 from opserve.composites.control.following.sequences import indexed, lazy
 from opserve.expr.nodes import PrimExpr
+from opserve.operators.purposes import purpose
 from opserve.program.form import Step, Symbol
+from opserve.program.nested import can_nest
 from opserve.tracing.owners import shown, users_line
 from opserve.tracing.python.libraries import converted
 from opserve.tracing.python.numbers import weak
@@ -35,8 +37,10 @@ class Lessons:
     unrolled: set[Any] = field(default_factory=set)  # loops, by their lines, that can't be rolled
     grown: dict[Any, Spec] = field(default_factory=dict)  # lists, by where they are made, with their items
 
+    needs_graphs: bool = False  # whether a body has a step that no program's body may have
+
     def __len__(self) -> int:
-        return len(self.unrolled) + len(self.grown)
+        return len(self.unrolled) + len(self.grown) + self.needs_graphs
 
 
 def truth(value: Any) -> Any:
@@ -53,8 +57,9 @@ class Control:
 
     truth, lazy = staticmethod(truth), staticmethod(lazy)
 
-    def __init__(self, inputs: Sequence[Symbol | None], lessons: Lessons, may_loop: bool) -> None:
-        self.inputs, self.lessons, self.may_loop = [*filter(None, inputs)], lessons, may_loop
+    def __init__(self, inputs: Sequence[Symbol | None], lessons: Lessons) -> None:
+        self.inputs, self.lessons = [*filter(None, inputs)], lessons
+        self.is_native = purpose.get() in ("run", "derive") and not lessons.needs_graphs
         self.failure = SimpleNamespace(code=0)  # which of `_errors` has been raised first, from 1
         self.is_failing = False  # while an error's message is made, which can't show traced values
         self.regions: list[Region] = []
@@ -87,7 +92,7 @@ class Control:
         """On a path that may not be taken, the error is noted, and raised if a run comes that way."""
         if not self.regions:
             raise make()
-        self.is_failing = self.may_loop  # a run goes by value instead, so that the message is whole
+        self.is_failing = True  # a call that comes this way is run again by value, for the whole message
         error, self.is_failing = make(), False
         error = error() if isinstance(error, type) else error
         is_callers = isinstance(error, InvalidInput)
@@ -97,6 +102,17 @@ class Control:
             self.failure.code,
         )
         self.failure.code = weak(np.where(code == 0, number, code)) if is_stand_in(code) else code or number
+
+    def nests(self, steps: Sequence[Step]) -> bool:
+        """Whether a body is to be a program. If one can't be, the next attempt makes graphs of all."""
+        if self.is_native and not can_nest(steps):
+            self.lessons.needs_graphs = True
+            self.rolling.clear()
+            refuse("a loop or a branch around a plugin, a draw or float16", "")
+        if not self.is_native and self.rolling and purpose.get() == "run":
+            self.rolling.clear()
+            refuse("a loop around a plugin, a draw or float16", "a call runs it as it is")
+        return self.is_native
 
     def checked(self, outputs: list[Any]) -> list[Any]:
         """The outputs, which can't be had after a `raise`."""
@@ -229,20 +245,16 @@ class Frame:
         return self._place() in self.control.lessons.unrolled
 
 
-def attempts(
-    attempt: Callable[[Control], Any], inputs: Sequence[Symbol | None], lessons: Lessons, may_loop: bool
-) -> Any:
+def attempts(attempt: Callable[[Control], Any], inputs: Sequence[Symbol | None], lessons: Lessons) -> Any:
     """Try again for as long as a failure teaches something."""
     first: Exception | None = None
     while True:
-        control, known = Control(inputs, lessons, may_loop), len(lessons)
+        control, known = Control(inputs, lessons), len(lessons)
         try:
             return attempt(control)
         except Exception as error:
-            if (
-                may_loop
-                and not isinstance(error, TooLong)
-                and (loops := [x for x in control.rolling if x and x not in lessons.unrolled])
+            if not isinstance(error, TooLong) and (
+                loops := [x for x in control.rolling if x and x not in lessons.unrolled]
             ):
                 lessons.unrolled.add(loops[-1])
                 first = first or error

@@ -5,7 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from opserve.composites.control.following.bodies import as_graph, from_outside, pruned, spell_out_loop
+from opserve.composites.control.following.bodies import (
+    as_graph,
+    from_outside,
+    native_loop,
+    pruned,
+    spell_out_loop,
+)
 from opserve.composites.control.following.kinds import (
     Kind,
     are_same,
@@ -39,8 +45,6 @@ class _Carried(NamedTuple):
 
 class Rolling:
     def __init__(self, frame: Any, count: Any, goes_on: Callable[[], Any], dead: Sequence[str]) -> None:
-        if not frame.control.may_loop:
-            refuse("a loop that isn't unrolled", "a call runs it as it is")
         self._frame, self._count, self._dead = frame, count, frame.slots(dead)
         self._goes_on = goes_on
         self._kinds: dict[Slot, Any] = {}
@@ -175,6 +179,10 @@ class Rolling:
         is_conditional: bool,
         appended: int,
     ) -> list[Symbol]:
+        if self._frame.control.nests(steps):
+            ends = native_loop(self._count, steps, number, firsts, entries, outputs, is_conditional, appended)
+            spell_out_loop(steps, firsts, entries, outputs, ends)
+            return ends
         carried = {f"carried{at}": x for at, x in enumerate(entries)}
         captured = {f"outer{at}": x for at, x in enumerate(from_outside(steps, outputs, [*entries, number]))}
         results = apply(

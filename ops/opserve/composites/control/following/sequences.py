@@ -68,7 +68,14 @@ def _range(*bounds: Any) -> Indexed:
         )
     if type(start) is int and (start, step) == (0, 1):
         return Indexed(count, lambda at: at)
-    return Indexed(count, lambda at: _as_number(start) + at * step)
+
+    def item(at: Any) -> Any:
+        """It lies between the bounds, so it needs no check for overflow."""
+        if not is_stand_in(at):
+            return _as_number(start) + at * step
+        return weak(np.add(as_stand_in(start), at if step == 1 else np.multiply(at, step)))
+
+    return Indexed(count, item)
 
 
 def _enumerate(rows: Indexed, start: Any = 0) -> Indexed:

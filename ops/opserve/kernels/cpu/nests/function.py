@@ -1,0 +1,355 @@
+"""A loop or a branch as one function: its bodies, what they carry, and the steps that are left to NumPy."""
+
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from llvmlite import ir
+
+from opserve.base.arrays import Array as HostArray
+from opserve.base.arrays import DType
+from opserve.expr.nodes import PrimExpr, Var, variables
+from opserve.kernels.cpu.control import either, repeat_while
+from opserve.kernels.cpu.nests.arrays import (
+    Array,
+    Counting,
+    Registers,
+    Shape,
+    Stored,
+    is_small,
+    plus,
+    size_of,
+    unit,
+)
+from opserve.kernels.cpu.nests.frame import Frame, Memory
+from opserve.kernels.cpu.nests.numbers import INT64, Number, constant
+from opserve.kernels.cpu.nests.scope import Scope, stored_in
+from opserve.kernels.cpu.nests.steps import Variable, rule_for, scalar
+from opserve.kernels.cpu.staging import I64, Cell, Int, Staged, at_least, at_most, building
+from opserve.operators.solver import has_holes
+from opserve.program.form import Program, Step, Symbol, last_uses
+from opserve.program.nested import Branch, Loop, Nested
+
+_TURNS_AT_ONCE = 4096  # of a light loop, between two looks at its fuel
+
+
+class Described(NamedTuple):
+    """Where the words of an array begin: its address, and then its sizes."""
+
+    place: int
+    rank: int
+    dtype: DType
+
+
+class Delegated(NamedTuple):
+    """A request to run a step's reference. The caller puts each result into its slot, and describes it."""
+
+    step: Step
+    inputs: list[Described | None]
+    outputs: list[tuple[int, Described]]
+    sizes: dict[str, int]  # the word of each name in its kwargs
+
+
+class Nest:
+    """Emits the function for one step, and keeps what its caller must know."""
+
+    def __init__(self, step: Step) -> None:
+        self._step = step
+        self.inputs: list[Described] = []
+        self.constants: list[tuple[Described, HostArray]] = []
+        self.outputs: list[Described] = []
+        self.sizes: dict[str, int] = {}  # the word of each name that the plan gives a number
+
+    def emit(self, words: ir.Value, _: ir.Value) -> None:
+        step = self._step
+        self.frame = frame = Frame(words)
+        self._given, self._constants = frame.memory(), dict[Any, Described]()
+        self.sizes = {name.name: frame.reserve(1) for name in sorted(_names_in(step), key=str)}
+        inputs = [Symbol(*x.spec) for x in step.reads]
+        program = Program({}, [Step(step.call, inputs, step.outputs)], step.outputs)
+        scope = Scope(frame, program, {Var(name): frame[place] for name, place in self.sizes.items()})
+        self.inputs = [self._described(x) for x in inputs]
+        for symbol, described in zip(inputs, self.inputs, strict=True):
+            scope.define(symbol, self._read(self._given, described, symbol))
+        for value in self._body(scope):
+            is_own = scope.is_ours(value) and value.memory.slot is not None  # type: ignore[attr-defined]
+            room: Any = value if is_own else scope.room(value.shape, value.dtype, frame.new_slot())
+            if not is_own:
+                room.fill(value)
+            scope.owned.discard(room.memory)
+            self.outputs.append(self._written(room))
+        frame.finish()
+
+    def _described(self, like: Any) -> Described:
+        return Described(self.frame.reserve(1 + len(like.shape)), len(like.shape), like.dtype)
+
+    def _written(self, value: Stored) -> Described:
+        described = self._described(value)
+        for at, word in enumerate([Int(building.get().ptrtoint(value.address, I64)), *value.shape]):
+            self.frame[described.place + at] = word
+        return described
+
+    def _read(self, memory: Memory, described: Described, like: Any) -> Stored:
+        shape = tuple(
+            x if type(x) is int else self.frame[described.place + 1 + at] for at, x in enumerate(like.shape)
+        )
+        return stored_in(memory, self.frame[described.place], shape, like.dtype)
+
+    def _constant(self, symbol: Symbol) -> Array:
+        array: Any = symbol.contents
+        if (
+            array.dtype == INT64
+            and array.ndim == 1 < array.size
+            and array.min() >= 0
+            and len({*np.diff(array).tolist()}) == 1
+        ):
+            return Counting(array.shape, (int(array[0]), [int(array[1] - array[0])]))
+        if is_small(array.shape):
+            return Registers(
+                Array(array.shape, array.dtype, lambda index: constant(array[tuple(index)], array.dtype))
+            )
+        if symbol.digest not in self._constants:
+            self.constants.append((self._constants.setdefault(symbol.digest, self._described(array)), array))
+        return self._read(self._given, self._constants[symbol.digest], array)
+
+    def _body(self, scope: Scope) -> list[Array]:
+        program = scope.program
+        scope.values.update((x, self._constant(x)) for x in program.constants)
+        for symbol in [x for x in scope.values if not scope.uses[x]]:
+            del scope.values[symbol]
+        for step, dying in zip(program.steps, last_uses(program.steps, program.outputs), strict=True):
+            scope.dying, scope.lanes = dying, max(map(scope.lanes_of, step.outputs), default=1)
+            if isinstance(step.call, Nested):
+                results = (self._loop if isinstance(step.call, Loop) else self._branch)(scope, step)
+            elif rule := rule_for(step):
+                results = [rule(scope, step, *map(scope.values.__getitem__, step.reads))]
+            else:
+                results = self._delegated(scope, step)
+            for symbol, result in zip(step.outputs, results, strict=True):
+                scope.define(symbol, result)
+            for symbol in dying:
+                del scope.values[symbol]
+        scope.dying = ()
+        return [scope.values[x] for x in program.outputs]
+
+    def _delegated(self, scope: Scope, step: Step) -> list[Array]:
+        frame, names = self.frame, {x for x in scope.sizes if x in step.holes or not has_holes(x)}
+        sizes = {name.name: frame.reserve(1) for name in sorted(names, key=str)}
+        for name in names:
+            frame[sizes[name.name]] = scope.sizes[name]
+        inputs = [x and self._written(scope.dense(scope.values[x])) for x in step.inputs]
+        outputs = [(frame.new_slot(), self._described(x)) for x in step.outputs]
+        frame.ask(Delegated(step, inputs, [(memory.slot, x) for memory, x in outputs], sizes))  # type: ignore[misc]
+        scope.owned.update(memory for memory, _ in outputs)
+        return [self._read(*pair, x) for pair, x in zip(outputs, step.outputs, strict=True)]
+
+    def _inner(
+        self, scope: Scope, body: Program, inputs: Sequence[Array], owned: Collection[Memory]
+    ) -> Scope:
+        inner = Scope(self.frame, body, scope.sizes, owned, scope.wide)
+        for symbol, value in zip(body.inputs.values(), inputs, strict=True):
+            inner.define(symbol, value)
+        return inner
+
+    def _branch(self, scope: Scope, step: Step) -> list[Array]:
+        call: Any = step.call
+        for symbol in step.reads:
+            scope.lanes = scope.lanes_of(symbol)
+            scope.values[symbol] = scope.settled(scope.values[symbol])
+        inputs = [scope.values[x] for x in step.reads]
+        lasting = {
+            memory for x, value in scope.values.items() if x not in scope.dying for memory in value.reads
+        }
+        owned = {
+            memory for x in inputs for memory in x.reads if memory in scope.owned and memory not in lasting
+        }
+        homes = [_Home(scope, x) for x in step.outputs]
+        for is_true in either(inputs[0].at([0] * len(inputs[0].shape)).as_condition()):
+            inner = self._inner(scope, call.bodies[not is_true], inputs, owned)
+            _move(inner, self._body(inner), homes)
+        return [home.value(scope) for home in homes]
+
+    def _loop(self, scope: Scope, step: Step) -> list[Array]:
+        call: Any = step.call
+        body, carried, frame = call.body, call.carried, self.frame
+        count = at_least(scope.values[step.reads[0]].at(()).as_int(), 0)
+        homes = [_Home(scope, x) for x in [*body.inputs.values()][1 : 1 + carried]]
+        for symbol in step.reads[1 + carried :]:
+            scope.lanes = scope.lanes_of(symbol)
+            scope.values[symbol] = scope.settled(scope.values[symbol])
+        for at, home in enumerate(homes, 1):
+            scope.lanes, symbol = home.lanes, step.reads[at]
+            home.begin(
+                scope, scope.values[symbol] if home.is_small else scope.writable(symbol, step.reads[at + 1 :])
+            )
+        captured = [scope.values[x] for x in step.reads[1 + carried :]]
+        piles = [_Pile(scope, x, None if call.is_conditional else count) for x in body.outputs[carried:]]
+        turn, is_light = Cell(Int.of(0)), _is_light(body)
+
+        def goes_on(end: Int) -> Any:
+            return (
+                (turn.value < end) & homes[0].value(scope).at(()).as_condition()
+                if call.is_conditional
+                else turn.value < end
+            )
+
+        for _ in repeat_while(lambda: goes_on(count)):
+            first = turn.value
+            end = first + at_most(count - first, _TURNS_AT_ONCE)
+            for _ in repeat_while(lambda: goes_on(end)) if is_light else [None]:  # noqa: B023
+                inputs = [
+                    scalar(Number(turn.value.ir, INT64)),
+                    *(home.value(scope) for home in homes),
+                    *captured,
+                ]
+                inner = self._inner(scope, body, inputs, [home.memory for home in homes if home.memory])
+                results = self._body(inner)
+                for pile, piece in zip(piles, results[carried:], strict=True):
+                    pile.add(inner, piece)
+                _move(inner, results[:carried], homes)
+                turn.value = plus(turn.value, 1)
+            frame.spend((turn.value - first) * (len(body.steps) + 1))
+            frame.breathe()
+        return [*(x.value(scope) for x in (*homes, *piles)), scalar(Number(turn.value.ir, INT64))]
+
+
+def _is_light(body: Program) -> bool:
+    """Whether a turn takes no loop of its own."""
+    in_place = ("np::scatter", "np::update_slice", "np::checked")
+    return all(
+        all(map(_is_light, step.call.bodies))
+        if isinstance(step.call, Branch)
+        else not isinstance(step.call, Loop)
+        and bool(rule_for(step))
+        and all(
+            is_small(x.shape)
+            for x in (
+                step.reads[1:]
+                if step.op in in_place
+                else step.outputs
+                if step.op in ("np::gather", "np::slice")
+                else [*step.reads, *step.outputs]
+            )
+        )
+        for step in body.steps
+    )
+
+
+def _names_in(step: Step) -> set[Var]:
+    sizes = [*step.expressions, *(size for x in (*step.reads, *step.outputs) for size in x.shape)]
+    inner = (x for body in getattr(step.call, "bodies", ()) for x in body.steps)
+    own = {
+        name
+        for size in sizes
+        if isinstance(size, PrimExpr)
+        for name in variables(size)
+        if not has_holes(name)
+    }
+    return own.union(*map(_names_in, inner))
+
+
+class _Home:
+    """Where a value is between two turns, or after either side of a branch."""
+
+    def __init__(self, scope: Scope, like: Symbol) -> None:
+        self._dtype, self.lanes, self.is_small = like.spec.dtype, scope.lanes_of(like), is_small(like.shape)
+        self._shape = [x if type(x) is int else Cell(Int.of(0)) for x in like.shape]
+        self._elements = (
+            {index: Variable(self._dtype, self.lanes) for index in np.ndindex(like.shape)}
+            if self.is_small
+            else {}
+        )
+        self.memory: Memory | None = None
+
+    @property
+    def is_fixed(self) -> bool:
+        return all(type(x) is int for x in self._shape)
+
+    def begin(self, scope: Scope, value: Any) -> None:
+        if not self.is_small and value.memory.slot is None:
+            (room := scope.room(value.shape, value.dtype, scope.frame.new_slot())).fill(value)
+            value = room
+        self.memory = None if self.is_small else value.memory
+        self.note(scope, value)
+
+    def note(self, scope: Scope, value: Array) -> None:
+        """Its sizes and, if it is small, its elements."""
+        scope.require_shape(
+            value.shape, [x if type(x) is int else y for x, y in zip(self._shape, value.shape, strict=True)]
+        )
+        for cell, size in zip(self._shape, value.shape, strict=True):
+            if isinstance(cell, Cell):
+                cell.value = size
+        for index, variable in self._elements.items():
+            variable.set(value.at(index))
+
+    def value(self, scope: Scope) -> Array:
+        shape = tuple(x if type(x) is int else x.value for x in self._shape)
+        if self.memory is None:
+            return Registers(Array(shape, self._dtype, lambda index: self._elements[tuple(index)].get()))
+        scope.owned.add(self.memory)
+        return stored_in(self.memory, scope.frame[self.memory.slot], shape, self._dtype, self.lanes)  # type: ignore[index]
+
+
+def _move(scope: Scope, values: Sequence[Array], homes: Sequence[_Home]) -> None:
+    """All at once. A large value is written over its home's last one, or else they trade their blocks."""
+    sources, in_place = dict[_Home, Any](), list[tuple[_Home, Array]]()
+    for at, (value, home) in enumerate(zip(values, homes, strict=True)):
+        scope.lanes = home.lanes
+        home.note(scope, value)
+        is_shared = any(home.memory in x.reads for other, x in enumerate(values) if other != at)
+        memory = getattr(value, "memory", None)
+        if home.is_small:
+            continue
+        if scope.is_ours(value) and memory.slot is not None and memory not in sources.values():  # type: ignore[union-attr]
+            sources[home] = memory
+        elif home.memory and home.is_fixed and value.reads.get(home.memory, ()) == () and not is_shared:
+            in_place.append((home, value))
+        else:
+            (room := scope.room(value.shape, value.dtype, scope.frame.new_slot())).fill(value)
+            sources[home] = room.memory
+    for home, value in in_place:
+        scope.lanes = home.lanes
+        scope.room(value.shape, value.dtype, home.memory).fill(value)
+    while sources:
+        home, source = sources.popitem()
+        home.memory = home.memory or source
+        if source is not home.memory:
+            scope.frame.trade(source, home.memory)
+            sources = {x: source if memory is home.memory else memory for x, memory in sources.items()}
+
+
+class _Pile:
+    """The pieces that a loop joins."""
+
+    def __init__(self, scope: Scope, like: Symbol, turns: Staged) -> None:
+        self._dtype, self._lanes, self._rest = (
+            like.spec.dtype,
+            scope.lanes_of(like),
+            tuple(map(scope.size, like.shape[1:])),
+        )
+        self._memory, self._length = scope.frame.new_slot(), Cell(Int.of(0))
+        self._is_reserved = turns is not None and not has_holes(like.shape[0])
+        if self._is_reserved:
+            self._reserve(scope, (turns, scope.size(like.shape[0])), keeps_contents=False)
+
+    def _reserve(self, scope: Scope, sizes: Shape, keeps_contents: bool) -> None:
+        scope.lanes, shape = self._lanes, (*sizes, *self._rest)
+        scope.frame.hold(self._memory, scope.bytes_of(shape, self._dtype, size_of(shape)), keeps_contents)
+
+    def add(self, scope: Scope, piece: Array) -> None:
+        start, rank = self._length.value, len(piece.shape)
+        scope.require_shape(piece.shape[1:], self._rest)
+        self._length.value = plus(start, piece.shape[0])
+        if not self._is_reserved:
+            self._reserve(scope, (self._length.value,), keeps_contents=True)
+        lines = [(start if axis == 0 else 0, unit(rank, axis)) for axis in range(rank)]
+        self._whole(scope).seen(piece.shape, lines).fill(piece)
+
+    def _whole(self, scope: Scope) -> Stored:
+        shape = (self._length.value, *self._rest)
+        return stored_in(self._memory, scope.frame[self._memory.slot], shape, self._dtype, self._lanes)  # type: ignore[index]
+
+    def value(self, scope: Scope) -> Array:
+        scope.owned.add(self._memory)
+        return self._whole(scope)
