@@ -1,5 +1,6 @@
 """What `@op(trace=True)` makes of a user's function: a program if it can be traced, and else one step."""
 
+import math
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Any
@@ -23,6 +24,7 @@ from opserve.operators.purposes import is_second_try, purpose
 from opserve.operators.resources import Random, TempSpace
 from opserve.operators.solver import Solver
 from opserve.program.form import Program, Symbol, needed, new_step
+from opserve.program.routines import Report
 from opserve.tracing.draws import Draws
 from opserve.tracing.expansion import Expansion
 from opserve.tracing.owners import definition_of
@@ -49,11 +51,6 @@ class TracedOperator(FunctionComposite):
         super().__init__(function, name, **definition)
         if TempSpace in self._schema.resources.values():
             raise TypeError(f"operator {name!r}: a traced function needs no TempSpace; its memory is planned")
-        if Progress in self._schema.resources.values():
-            raise TypeError(
-                f"operator {name!r}: a traced function runs only to be recorded, so it has no Progress to "
-                "report; call it from an untraced operator that has"
-            )
         self._found_pure: set[Any] = set()  # under these kwargs and modes
         self._captures: Captures | None = None
         self._not_run: dict[Any, tuple[int, str]] = {}  # from what size on a run is by value, and why
@@ -90,7 +87,9 @@ class TracedOperator(FunctionComposite):
     def results_of(self, function: Callable[..., Any], env: EnvArguments, inputs: Sequence[Any]) -> list[Any]:
         """Call it, or its followed copy, on arrays or stand-ins."""
         values = self._by_parameter(env, inputs)
-        values = {name: Draws() for name, kind in self._schema.resources.items() if kind is Random} | values
+        values = {
+            x: Draws() if kind is Random else _reported for x, kind in self._schema.resources.items()
+        } | values
         result = self._forward.calling(function)(env.kwargs, values)
         results = [result] if type(result) is list and len(self._outputs) == 1 else as_list(result)
         if len(results) != len(self._outputs):
@@ -238,6 +237,18 @@ class TracedOperator(FunctionComposite):
     def backward(self, env: EnvArguments, *tensors: Sequence[Array]) -> Sequence[Array | None]:
         base: Any = FunctionOperator if self._gradients else Composite
         return base.backward(self, env, *tensors)  # type: ignore[no-any-return]
+
+
+def _reported(done: Any, total: Any = None) -> None:
+    """`Progress`, for a function that may be being traced. A graph has no node for it."""
+    user = following()
+    if not user or current_trace().on_values is not None:
+        Progress()(done, total)
+    elif purpose.get() in ("run", "derive") and (not user.control or user.control.is_native):
+        numbers = [
+            as_stand_in(x).astype("float64").symbol for x in (done, math.nan if total is None else total)
+        ]
+        current_trace().add(call := Report(), numbers, call.specs)
 
 
 def _is_quicker_in_numpy(expansion: Expansion) -> bool:

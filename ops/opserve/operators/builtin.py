@@ -17,6 +17,8 @@ from opserve.operators.hooks import Hook
 from opserve.operators.own import NO_TRAITS, Traits
 from opserve.operators.registry import registry
 from opserve.operators.schema import ENV_FIELDS
+from opserve.operators.shapes import Dim
+from opserve.operators.solver import has_holes
 
 TUNING_HINTS = frozenset({"workspace", "cudnn_off", "cudnn_tune", "ctx"})
 
@@ -233,7 +235,7 @@ class Builtin(FunctionOperator):
         outputs: Sequence[Array],
         aux: Sequence[Array],
     ) -> Sequence[Array | None]:
-        is_empty = all(grad is not None and not grad.size for grad in out_grads)
+        is_empty = all(grad is not None and _is_zero(grad.size) for grad in out_grads)
         found = iter(() if is_empty else super().backward(env, out_grads, inputs, outputs, aux))
         grads = []
         for name, tensor in zip(self.list_arguments(env), inputs, strict=True):
@@ -242,6 +244,10 @@ class Builtin(FunctionOperator):
                 env.xp.zeros(tensor.shape, tensor.dtype) if grad is None and name in env.wrt else grad
             )
         return grads
+
+
+def _is_zero(size: Dim) -> bool:
+    return not has_holes(size) and not size
 
 
 def withheld(call: Binding) -> Sequence[str]:

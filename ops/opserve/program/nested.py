@@ -17,7 +17,7 @@ from opserve.base.specs import Spec
 from opserve.expr.sizes import filled
 from opserve.operators.call import Context
 from opserve.operators.shapes import Dim, Hole
-from opserve.operators.solver import Solver, has_holes
+from opserve.operators.solver import has_holes
 from opserve.program.form import Program, Step, Symbol
 from opserve.program.interpreter import Interpreted
 from opserve.program.routines import Routine
@@ -42,7 +42,9 @@ def can_nest(steps: Sequence[Step]) -> bool:
 class Nested(Routine):
     def __init__(self, name: str, bodies: Sequence[Program], likes: Sequence[Any]) -> None:
         self.bodies, self.likes = tuple(bodies), [Spec(x.shape, x.dtype) for x in likes]
-        specs = [Spec(Solver().give(x.shape), x.dtype) for x in likes]
+        specs = [
+            Spec(tuple(None if n is None or has_holes(n) else n for n in x.shape), x.dtype) for x in likes
+        ]
         calls = [step.call for body in bodies for step in body.steps]
         super().__init__(name, len(bodies[0].inputs), specs, calls)
         self.trusted = self.operator.device_arrays = False  # never folded: it may take long
@@ -62,6 +64,16 @@ class Nested(Routine):
     def giving(self, places: Collection[int]) -> tuple["Nested", list[int], list[int]]:
         """One that does only what these outputs need, with the places of its inputs and outputs among ours."""
         raise NotImplementedError
+
+
+class Block(Nested):
+    """A body that is run once. Planners make it."""
+
+    def __init__(self, body: Program) -> None:
+        super().__init__("block", [body], body.outputs)
+
+    def _on_host(self, inputs: list[Array], context: Context) -> list[Array]:
+        return self._interpreted[0](dict(zip(self.arguments, inputs, strict=True)), context)
 
 
 class Branch(Nested):
@@ -152,6 +164,13 @@ def _taking(body: Program, inputs: Sequence[int]) -> Program:
     return body_of([body.inputs[f"x{at}"] for at in inputs], body.steps, body.outputs)
 
 
+def for_outputs(step: Step, wanted: Collection[Symbol]) -> Step:
+    """A loop or a branch that does only what these of its outputs need."""
+    assert isinstance(step.call, Nested)
+    call, inputs, outputs = step.call.giving([at for at, x in enumerate(step.outputs) if x in wanted])
+    return Step(call, [step.inputs[at] for at in inputs], [step.outputs[at] for at in outputs], step.origin)
+
+
 def trimmed(program: Program) -> Program:
     """Pruned, also inside its loops and branches."""
     if not any(isinstance(step.call, Nested) for step in program.steps):
@@ -159,11 +178,7 @@ def trimmed(program: Program) -> Program:
     steps, read, holes = list[Step](), set(program.results), set[Any]()
     for step in reversed(program.pruned().steps):
         if isinstance(step.call, Nested):
-            used = [at for at, x in enumerate(step.outputs) if x in read or not holes.isdisjoint(x.holes)]
-            call, inputs, outputs = step.call.giving(used)
-            step = Step(
-                call, [step.inputs[at] for at in inputs], [step.outputs[at] for at in outputs], step.origin
-            )
+            step = for_outputs(step, {x for x in step.outputs if x in read or not holes.isdisjoint(x.holes)})
         steps.append(step)
         read.update(step.reads)
         holes.update(step.holes)

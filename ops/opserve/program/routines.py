@@ -1,14 +1,18 @@
 """Calls that transforms and planners make. No operator is registered for them, and no file holds one."""
 
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from opserve.base.arrays import Array
+from opserve.base.arrays import FLOAT64, Array
+from opserve.base.progress import Progress
 from opserve.base.specs import Spec
 from opserve.operators.base import EnvArguments
 from opserve.operators.call import Call, Context
 from opserve.operators.own import OwnOperator
 from opserve.program.form import PAUSE, Program, Step, Symbol, needed
+
+REPORT = "progress"
 
 
 class _Unregistered(OwnOperator):
@@ -59,6 +63,26 @@ class Live(Routine):
 
     def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:
         return [context.xp.asarray(self.array)]
+
+
+class Report(Routine):
+    """A call of `Progress`, on two float64 numbers. A total that isn't known is NaN."""
+
+    def __init__(self) -> None:
+        super().__init__(REPORT, 2, [Spec((), FLOAT64)], [])
+        self.trusted, self.has_effect = False, True
+
+    def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:
+        report(*map(float, inputs))
+        return [inputs[0]]
+
+    def differentiable(self, inputs: Sequence[Any], names: Sequence[str]) -> list[str]:
+        return []
+
+
+def report(done: float, total: float) -> None:
+    done, total = (int(x) if x.is_integer() else x for x in (done, total))
+    Progress()(done, None if math.isnan(total) else total)
 
 
 def with_live_inputs(program: Program) -> tuple[Program, dict[str, Array]]:

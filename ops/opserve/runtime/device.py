@@ -27,6 +27,7 @@ from opserve.operators.call import Call, Context, Forward
 from opserve.program.form import Program
 from opserve.program.nested import trimmed
 from opserve.runtime.arena import Arena
+from opserve.runtime.blocks import in_blocks
 from opserve.runtime.constants import Constants, Shared
 from opserve.runtime.cuda import driver
 from opserve.runtime.cuda.device import Gpu
@@ -63,8 +64,7 @@ class Cpu:
         self._shared, self.engine = Shared("cpu"), Engine(partial(Cpu, threads, precision))
 
     def plan(self, program: Program, parameters: Mapping[str, Array]) -> Plan:
-        program = trimmed(program)
-        program = widened(program)
+        program = in_blocks(widened(trimmed(program)))
         with sizes.by_spelling() if (sizes := current_sizes.get()) else nullcontext():
             program = narrowed(program, parameters)
             constants = Constants(program, parameters, self._shared)

@@ -113,7 +113,9 @@ class Lowering(LoopPlanner):
             if isinstance(step, Sliced):
                 self._in_slices(step)
             elif isinstance(step.call, Nested):
-                self.leave_to_reference(Step(Native(step), step.inputs, step.outputs, step.origin))
+                self.leave_to_reference(
+                    Step(Native(step, self.threads), step.inputs, step.outputs, step.origin)
+                )
             elif step in self._postponed:
                 self._postponed.pop(step)()
             elif step not in self.absorbed and not (self.is_plain(step) and rule(self, step)):

@@ -3,7 +3,11 @@
 import ctypes
 import math
 import sys
+import threading
+import time
 from collections.abc import Generator, Sequence
+from concurrent.futures import CancelledError, ThreadPoolExecutor
+from contextvars import copy_context
 from typing import Any
 
 import numpy as np
@@ -14,46 +18,71 @@ from opserve.base.errors import ShapeMismatch
 from opserve.base.limits import limits
 from opserve.base.specs import Spec, fits
 from opserve.kernels.cpu.compiler import Code
-from opserve.kernels.cpu.nests.frame import FAILURE, HELP, REQUEST, Growth
+from opserve.kernels.cpu.nests.frame import DONE, FAILURE, FIRST_ROW, HELP, REQUEST, TOTAL, Growth
 from opserve.kernels.cpu.nests.function import Delegated, Described, Nest
+from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import CACHE_LINE
 from opserve.operators.call import Context
 from opserve.operators.shapes import show
 from opserve.program.form import Step
-from opserve.program.routines import Routine
+from opserve.program.nested import Loop
+from opserve.program.routines import Routine, report
 
 _Function = ctypes.CFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)
 _Help = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)
 _MOST_KEPT = 256
+_WORTH_THREADS = 1e-3  # seconds
+_NO_REPORT = -1  # a NaN
 
 
 class Native(Routine):
-    def __init__(self, step: Step) -> None:
+    """For a block, or for a loop over rows."""
+
+    def __init__(self, step: Step, threads: int) -> None:
         super().__init__("np::native", len(step.inputs), step.call.specs, [step.call])  # type: ignore[attr-defined]
         self.trusted, nest = True, Nest(step)
         self._code = Code(None, nest.emit, vectorizes=True)
-        self.arrays_in, self.constants, self.arrays_out, self.sizes = (
-            nest.inputs,
-            nest.constants,
-            nest.outputs,
-            nest.sizes,
-        )
-        frame = nest.frame
-        self.length, self.requests, self.failures, self.slots = (
-            frame.length,
-            frame.requests,
-            frame.failures,
-            frame.slots,
-        )
+        self._threads = threads if isinstance(step.call, Loop) else 1
+        self._seconds = math.inf  # that a row took last time
+        self.arrays_in, self.arrays_out = nest.inputs, nest.outputs
+        self.constants, self.sizes, frame = nest.constants, nest.sizes, nest.frame
+        self.length, self.slots = frame.length, frame.slots
+        self.requests, self.failures = frame.requests, frame.failures
 
     def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:
+        if self._threads == 1 or (count := int(inputs[0])) < 2 * LANES:
+            return self._run(inputs, context)
+        start, share = time.perf_counter(), -(-count // (self._threads * LANES)) * LANES
+        if count * self._seconds < _WORTH_THREADS:
+            results = self._run(inputs, context)
+            self._seconds = (time.perf_counter() - start) / count
+            return results
+        is_over = threading.Event()
+
+        def some(first: int) -> list[Array]:
+            return self._run([np.array(min(share, count - first)), *inputs[1:]], context, first, is_over)
+
+        with ThreadPoolExecutor(self._threads - 1) as pool:
+            try:
+                others = [
+                    pool.submit(copy_context().run, some, first) for first in range(share, count, share)
+                ]
+                parts = [some(0), *(x.result() for x in others)]
+            finally:
+                is_over.set()
+        self._seconds = (time.perf_counter() - start) / share
+        return [*map(np.concatenate, zip(*(x[:-1] for x in parts), strict=True)), inputs[0]]
+
+    def _run(
+        self, inputs: Sequence[Array], context: Context, first_row: int = 0, is_over: Any = None
+    ) -> list[Array]:
         idle = _idle.get(self) or _idle.put(self, [])
         try:
             space = idle.pop()
         except IndexError:
             space = _Workspace(self, _Function(self._code.address))
-        held = space.held
-        results = space.run(inputs, context)
+        held, space.is_over = space.held, is_over
+        results = space.run(inputs, context, first_row)
         idle.append(space)
         if space.held != held:
             _idle.put(self, idle)  # at its new cost
@@ -69,6 +98,8 @@ class _Workspace:
         self._blocks: dict[int, Array] = {}  # by their addresses
         self._lent: list[int] = []  # those that results lie in
         self._error: BaseException | None = None
+        self.is_over: threading.Event | None = None  # set when another thread's rows have failed
+        self._words[DONE] = _NO_REPORT
         next(helping := self._helping())
         self._help = _Help(helping.send)
         self._words[HELP] = ctypes.cast(self._help, ctypes.c_void_p).value
@@ -88,10 +119,19 @@ class _Workspace:
                     self._grow(request.slot, self._words[request.slot + 2], request.keeps_contents)
                 elif request:
                     self._delegate(request)
+                self._report()
+                if self.is_over and self.is_over.is_set():
+                    raise CancelledError
             except GeneratorExit:
                 return
             except BaseException as error:
                 answer, self._error = 1, error
+
+    def _report(self) -> None:
+        if self._words[DONE] != _NO_REPORT:
+            done, total = np.array(self._words[DONE : TOTAL + 1], "int64").view("float64").tolist()
+            self._words[DONE] = _NO_REPORT
+            report(done, total)
 
     def _grow(self, slot: int, size: int, keeps_contents: bool = False) -> None:
         address, before = self._words[slot : slot + 2]
@@ -137,8 +177,9 @@ class _Workspace:
             )
             self._array(described)[...] = result
 
-    def run(self, inputs: Sequence[Array], context: Context) -> list[Array]:
+    def run(self, inputs: Sequence[Array], context: Context, first_row: int) -> list[Array]:
         native, words, self._context = self._native, self._words, context
+        words[FIRST_ROW] = first_row
         for address in self._lent:
             if sys.getrefcount(self._blocks[address]) > 2:  # someone still has that result
                 slot = next(slot for slot in native.slots if words[slot] == address)
@@ -157,6 +198,7 @@ class _Workspace:
         if words[FAILURE]:
             kind, problem = native.failures[words[FAILURE] - 1]
             raise kind(problem)
+        self._report()
         self._lent = [words[x.place] for x in native.arrays_out]
         return [*map(self._array, native.arrays_out)]
 

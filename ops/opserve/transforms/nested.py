@@ -20,13 +20,16 @@ from opserve.operators.differences import is_floating
 from opserve.operators.shapes import Hole
 from opserve.operators.solver import Solver, has_holes
 from opserve.program.form import Program, Step, Symbol, needed
-from opserve.program.nested import COUNT, Branch, Loop, Nested, body_of
+from opserve.program.nested import COUNT, Branch, Loop, Nested, body_of, for_outputs
+from opserve.program.routines import Report
 from opserve.tracing.stand_in import StandIn, apply, as_stand_in
 from opserve.tracing.trace import Trace, current_trace
 from opserve.transforms.chain import Jvp, Vjp, transformed
 from opserve.transforms.opaque import zeros
 
 _FREE = ("np::broadcast_to", "np::reshape", "np::expand_dims", "np::squeeze", "np::negative", "transpose")
+# These take less time than saving their results does, if their operands are at hand.
+_QUICK = tuple(f"np::{x}" for x in ("add", "subtract", "multiply", "square", "where", "less", "greater"))
 _FEWEST_TURNS = 8  # for which checkpoints save anything
 _MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
@@ -124,19 +127,11 @@ def _split(
     whole = replace(body, outputs=[*body.outputs, *(given[at] for at in totals)])
     whole = transformed(whole, (Vjp(tuple(f"x{at}" for at in wrt), seeds),))
     grads, own = whole.outputs[len(seeds) :], {x for step in body.steps for x in step.outputs}
-    saved, again = {x for at, x in enumerate(given) if at not in fixed}, list[Step]()
     forward = [step for step in whole.steps if not own.isdisjoint(step.outputs)]
-    for step in forward:
-        is_cheap = step.op in _FREE or (saved.isdisjoint(step.reads) and not isinstance(step.call, Nested))
-        if is_cheap or getattr(step.call, "is_segment", False):
-            again.append(step)
-        if not is_cheap or not saved.isdisjoint(step.reads) or step.holes:
-            saved.update(step.outputs)
-    steps, read = needed([*again, *(step for step in whole.steps if own.isdisjoint(step.outputs))], grads)
-    read.difference_update(x for step in steps for x in step.outputs)
-    residuals = [
-        x for x in (*given, *(x for step in forward for x in step.outputs)) if x in read and x in saved
-    ]
+    rest = [step for step in whole.steps if own.isdisjoint(step.outputs)]
+    steps, residuals = _recomputing(
+        forward, rest, grads, [x for at, x in enumerate(given) if at not in fixed]
+    )
     inputs = [*given, *residuals, *(whole.inputs[name] for name in seeds if name)]
     named = {
         f"x{at}": Symbol(*x.spec) if at < len(given) and at not in fixed else x for at, x in enumerate(inputs)
@@ -146,6 +141,32 @@ def _split(
     return _Split(
         body_of(given, forward, [*body.outputs, *residuals]), backward, len(residuals), sorted(holes, key=str)
     )
+
+
+def _recomputing(
+    forward: list[Step], backward: list[Step], grads: list[Symbol], changing: list[Symbol]
+) -> tuple[list[Step], list[Symbol]]:
+    """Backward's steps, after those of forward that it takes again, and the residuals that are left."""
+    saved, again = dict.fromkeys(changing), dict[Step, Step]()
+    for step in forward:
+        is_fixed = saved.keys().isdisjoint(step.reads) and not isinstance(step.call, Nested | Report)
+        if is_fixed or step.op in _FREE or getattr(step.call, "is_segment", False):
+            again[step] = step
+        if not is_fixed or step.holes:
+            saved |= dict.fromkeys(step.outputs)
+
+    def split() -> tuple[list[Step], set[Symbol], list[Symbol]]:
+        steps, read = needed([*(again[x] for x in forward if x in again), *backward], grads)
+        made = {x for step in steps for x in step.outputs}
+        return steps, read, [x for x in saved if x in read and x not in made]
+
+    _, read, _ = split()
+    for step in (x for x in forward if x not in again and not read.isdisjoint(x.outputs)):
+        lean = for_outputs(step, read) if isinstance(step.call, Branch) and not step.call.has_effect else step
+        if (step.op in _QUICK or lean is not step) and all(x in read or x not in saved for x in lean.reads):
+            again[step] = lean
+    steps, _, residuals = split()
+    return steps, residuals
 
 
 def _define(hole: Hole, size: Any) -> None:

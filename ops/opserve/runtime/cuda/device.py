@@ -17,6 +17,8 @@ from opserve.execution.engine import Engine
 from opserve.kernels.formulas import compilable_formula
 from opserve.operators.call import Call, Context, Forward
 from opserve.program.form import Program, Symbol, blame, last_uses
+from opserve.program.nested import trimmed
+from opserve.runtime.blocks import in_blocks
 from opserve.runtime.constants import Constants, Shared
 from opserve.runtime.cuda import kernels
 from opserve.runtime.cuda.driver import Driver
@@ -102,6 +104,7 @@ class Gpu:
         ]
 
     def plan(self, program: Program, parameters: Mapping[str, Array]) -> GpuPlan:
+        program = in_blocks(trimmed(program), is_native=False)
         with self._working():
             used = [name for name in program.inputs if name in parameters]
             self._weights |= {

@@ -9,7 +9,7 @@ from llvmlite import ir
 from opserve.base.errors import InvalidInput, OpserveError
 from opserve.kernels.cpu.staging import I64, Cell, Condition, Int, Staged, building
 
-HELP, REQUEST, FAILURE = range(3)  # the first words
+HELP, REQUEST, DONE, TOTAL, FIRST_ROW, FAILURE = range(6)  # the first words
 _FUEL = 20_000_000  # elements between two looks at signals
 
 
@@ -62,7 +62,8 @@ class Frame:
 
     def hold(self, memory: Memory, size: Staged, keeps_contents: bool = False) -> Int:
         """The address of a block of at least so many bytes."""
-        assert (slot := memory.slot) is not None
+        slot = memory.slot
+        assert slot is not None
         if isinstance(size, int):
             self.slots[slot] = max(self.slots[slot], size)
         else:

@@ -1,6 +1,6 @@
 """A loop or a branch as one function: its bodies, what they carry, and the steps that are left to NumPy."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,21 +14,22 @@ from opserve.kernels.cpu.nests.arrays import (
     Array,
     Counting,
     Registers,
-    Shape,
     Stored,
     is_small,
     plus,
-    size_of,
-    unit,
 )
-from opserve.kernels.cpu.nests.frame import Frame, Memory
+from opserve.kernels.cpu.nests.carrying import Home, Pile, move
+from opserve.kernels.cpu.nests.frame import DONE, FIRST_ROW, TOTAL, Frame, Memory
 from opserve.kernels.cpu.nests.numbers import INT64, Number, constant
+from opserve.kernels.cpu.nests.rows import lanes_for, row_numbers
 from opserve.kernels.cpu.nests.scope import Scope, stored_in
-from opserve.kernels.cpu.nests.steps import Variable, rule_for, scalar
-from opserve.kernels.cpu.staging import I64, Cell, Int, Staged, at_least, at_most, building
+from opserve.kernels.cpu.nests.steps import rule_for, scalar
+from opserve.kernels.cpu.staging import I64, Cell, Int, at_least, at_most, building
+from opserve.operators.shapes import Hole
 from opserve.operators.solver import has_holes
 from opserve.program.form import Program, Step, Symbol, last_uses
-from opserve.program.nested import Branch, Loop, Nested
+from opserve.program.nested import Block, Branch, Loop, Nested
+from opserve.program.routines import REPORT
 
 _TURNS_AT_ONCE = 4096  # of a light loop, between two looks at its fuel
 
@@ -65,8 +66,11 @@ class Nest:
         self.frame = frame = Frame(words)
         self._given, self._constants = frame.memory(), dict[Any, Described]()
         self.sizes = {name.name: frame.reserve(1) for name in sorted(_names_in(step), key=str)}
-        inputs = [Symbol(*x.spec) for x in step.reads]
-        program = Program({}, [Step(step.call, inputs, step.outputs)], step.outputs)
+        if isinstance(step.call, Block):
+            program, inputs = step.call.bodies[0], [*step.call.bodies[0].inputs.values()]
+        else:  # some of its rows
+            inputs, outputs = [Symbol(*x.spec) for x in step.reads], [*map(_of_any_length, step.outputs)]
+            program = Program({}, [Step(step.call, inputs, outputs)], outputs)
         scope = Scope(frame, program, {Var(name): frame[place] for name, place in self.sizes.items()})
         self.inputs = [self._described(x) for x in inputs]
         for symbol, described in zip(inputs, self.inputs, strict=True):
@@ -121,6 +125,8 @@ class Nest:
             scope.dying, scope.lanes = dying, max(map(scope.lanes_of, step.outputs), default=1)
             if isinstance(step.call, Nested):
                 results = (self._loop if isinstance(step.call, Loop) else self._branch)(scope, step)
+            elif step.op == REPORT:
+                results = self._reported(scope, step)
             elif rule := rule_for(step):
                 results = [rule(scope, step, *map(scope.values.__getitem__, step.reads))]
             else:
@@ -131,6 +137,12 @@ class Nest:
                 del scope.values[symbol]
         scope.dying = ()
         return [scope.values[x] for x in program.outputs]
+
+    def _reported(self, scope: Scope, step: Step) -> list[Array]:
+        """The caller passes the latest on, whenever it is asked for anything."""
+        for place, symbol in zip((DONE, TOTAL), step.reads, strict=True):
+            self.frame[place] = Int(building.get().bitcast(scope.values[symbol].at(()).ir, I64))
+        return [scope.values[step.reads[0]]]
 
     def _delegated(self, scope: Scope, step: Step) -> list[Array]:
         frame, names = self.frame, {x for x in scope.sizes if x in step.holes or not has_holes(x)}
@@ -144,9 +156,14 @@ class Nest:
         return [self._read(*pair, x) for pair, x in zip(outputs, step.outputs, strict=True)]
 
     def _inner(
-        self, scope: Scope, body: Program, inputs: Sequence[Array], owned: Collection[Memory]
+        self,
+        scope: Scope,
+        body: Program,
+        inputs: Sequence[Array],
+        owned: Collection[Memory],
+        wide: Mapping[Symbol, int] = {},
     ) -> Scope:
-        inner = Scope(self.frame, body, scope.sizes, owned, scope.wide)
+        inner = Scope(self.frame, body, scope.sizes, owned, wide or scope.wide)
         for symbol, value in zip(body.inputs.values(), inputs, strict=True):
             inner.define(symbol, value)
         return inner
@@ -163,17 +180,20 @@ class Nest:
         owned = {
             memory for x in inputs for memory in x.reads if memory in scope.owned and memory not in lasting
         }
-        homes = [_Home(scope, x) for x in step.outputs]
+        homes = [Home(scope, x) for x in step.outputs]
         for is_true in either(inputs[0].at([0] * len(inputs[0].shape)).as_condition()):
             inner = self._inner(scope, call.bodies[not is_true], inputs, owned)
-            _move(inner, self._body(inner), homes)
+            move(inner, self._body(inner), homes)
         return [home.value(scope) for home in homes]
 
     def _loop(self, scope: Scope, step: Step) -> list[Array]:
         call: Any = step.call
         body, carried, frame = call.body, call.carried, self.frame
         count = at_least(scope.values[step.reads[0]].at(()).as_int(), 0)
-        homes = [_Home(scope, x) for x in [*body.inputs.values()][1 : 1 + carried]]
+        wide = lanes_for(call) if call.is_over_rows and not scope.wide else {}
+        rows = wide.get(body.inputs["x0"], 1)  # in a turn
+        offset = frame[FIRST_ROW] if call is self._step.call else 0
+        homes = [Home(scope, x) for x in [*body.inputs.values()][1 : 1 + carried]]
         for symbol in step.reads[1 + carried :]:
             scope.lanes = scope.lanes_of(symbol)
             scope.values[symbol] = scope.settled(scope.values[symbol])
@@ -183,7 +203,7 @@ class Nest:
                 scope, scope.values[symbol] if home.is_small else scope.writable(symbol, step.reads[at + 1 :])
             )
         captured = [scope.values[x] for x in step.reads[1 + carried :]]
-        piles = [_Pile(scope, x, None if call.is_conditional else count) for x in body.outputs[carried:]]
+        piles = [Pile(scope, x, None if call.is_conditional else count) for x in body.outputs[carried:]]
         turn, is_light = Cell(Int.of(0)), _is_light(body)
 
         def goes_on(end: Int) -> Any:
@@ -197,20 +217,25 @@ class Nest:
             first = turn.value
             end = first + at_most(count - first, _TURNS_AT_ONCE)
             for _ in repeat_while(lambda: goes_on(end)) if is_light else [None]:  # noqa: B023
-                inputs = [
-                    scalar(Number(turn.value.ir, INT64)),
-                    *(home.value(scope) for home in homes),
-                    *captured,
-                ]
-                inner = self._inner(scope, body, inputs, [home.memory for home in homes if home.memory])
+                at = Int.of(plus(turn.value, offset))
+                number = row_numbers(at, count + offset, rows) if wide else Number(at.ir, INT64)
+                inputs = [scalar(number), *(home.value(scope) for home in homes), *captured]
+                inner = self._inner(scope, body, inputs, [home.memory for home in homes if home.memory], wide)
                 results = self._body(inner)
                 for pile, piece in zip(piles, results[carried:], strict=True):
-                    pile.add(inner, piece)
-                _move(inner, results[:carried], homes)
-                turn.value = plus(turn.value, 1)
+                    if wide:
+                        pile.add_rows(inner, piece, rows, count)
+                    else:
+                        pile.add(inner, piece)
+                move(inner, results[:carried], homes)
+                turn.value = at_most(turn.value + rows, count) if wide else plus(turn.value, 1)
             frame.spend((turn.value - first) * (len(body.steps) + 1))
             frame.breathe()
         return [*(x.value(scope) for x in (*homes, *piles)), scalar(Number(turn.value.ir, INT64))]
+
+
+def _of_any_length(like: Symbol) -> Symbol:
+    return Symbol(like.shape and (Hole(fillable=False), *like.shape[1:]), like.dtype)
 
 
 def _is_light(body: Program) -> bool:
@@ -220,7 +245,7 @@ def _is_light(body: Program) -> bool:
         all(map(_is_light, step.call.bodies))
         if isinstance(step.call, Branch)
         else not isinstance(step.call, Loop)
-        and bool(rule_for(step))
+        and (step.op == REPORT or bool(rule_for(step)))
         and all(
             is_small(x.shape)
             for x in (
@@ -246,110 +271,3 @@ def _names_in(step: Step) -> set[Var]:
         if not has_holes(name)
     }
     return own.union(*map(_names_in, inner))
-
-
-class _Home:
-    """Where a value is between two turns, or after either side of a branch."""
-
-    def __init__(self, scope: Scope, like: Symbol) -> None:
-        self._dtype, self.lanes, self.is_small = like.spec.dtype, scope.lanes_of(like), is_small(like.shape)
-        self._shape = [x if type(x) is int else Cell(Int.of(0)) for x in like.shape]
-        self._elements = (
-            {index: Variable(self._dtype, self.lanes) for index in np.ndindex(like.shape)}
-            if self.is_small
-            else {}
-        )
-        self.memory: Memory | None = None
-
-    @property
-    def is_fixed(self) -> bool:
-        return all(type(x) is int for x in self._shape)
-
-    def begin(self, scope: Scope, value: Any) -> None:
-        if not self.is_small and value.memory.slot is None:
-            (room := scope.room(value.shape, value.dtype, scope.frame.new_slot())).fill(value)
-            value = room
-        self.memory = None if self.is_small else value.memory
-        self.note(scope, value)
-
-    def note(self, scope: Scope, value: Array) -> None:
-        """Its sizes and, if it is small, its elements."""
-        scope.require_shape(
-            value.shape, [x if type(x) is int else y for x, y in zip(self._shape, value.shape, strict=True)]
-        )
-        for cell, size in zip(self._shape, value.shape, strict=True):
-            if isinstance(cell, Cell):
-                cell.value = size
-        for index, variable in self._elements.items():
-            variable.set(value.at(index))
-
-    def value(self, scope: Scope) -> Array:
-        shape = tuple(x if type(x) is int else x.value for x in self._shape)
-        if self.memory is None:
-            return Registers(Array(shape, self._dtype, lambda index: self._elements[tuple(index)].get()))
-        scope.owned.add(self.memory)
-        return stored_in(self.memory, scope.frame[self.memory.slot], shape, self._dtype, self.lanes)  # type: ignore[index]
-
-
-def _move(scope: Scope, values: Sequence[Array], homes: Sequence[_Home]) -> None:
-    """All at once. A large value is written over its home's last one, or else they trade their blocks."""
-    sources, in_place = dict[_Home, Any](), list[tuple[_Home, Array]]()
-    for at, (value, home) in enumerate(zip(values, homes, strict=True)):
-        scope.lanes = home.lanes
-        home.note(scope, value)
-        is_shared = any(home.memory in x.reads for other, x in enumerate(values) if other != at)
-        memory = getattr(value, "memory", None)
-        if home.is_small:
-            continue
-        if scope.is_ours(value) and memory.slot is not None and memory not in sources.values():  # type: ignore[union-attr]
-            sources[home] = memory
-        elif home.memory and home.is_fixed and value.reads.get(home.memory, ()) == () and not is_shared:
-            in_place.append((home, value))
-        else:
-            (room := scope.room(value.shape, value.dtype, scope.frame.new_slot())).fill(value)
-            sources[home] = room.memory
-    for home, value in in_place:
-        scope.lanes = home.lanes
-        scope.room(value.shape, value.dtype, home.memory).fill(value)
-    while sources:
-        home, source = sources.popitem()
-        home.memory = home.memory or source
-        if source is not home.memory:
-            scope.frame.trade(source, home.memory)
-            sources = {x: source if memory is home.memory else memory for x, memory in sources.items()}
-
-
-class _Pile:
-    """The pieces that a loop joins."""
-
-    def __init__(self, scope: Scope, like: Symbol, turns: Staged) -> None:
-        self._dtype, self._lanes, self._rest = (
-            like.spec.dtype,
-            scope.lanes_of(like),
-            tuple(map(scope.size, like.shape[1:])),
-        )
-        self._memory, self._length = scope.frame.new_slot(), Cell(Int.of(0))
-        self._is_reserved = turns is not None and not has_holes(like.shape[0])
-        if self._is_reserved:
-            self._reserve(scope, (turns, scope.size(like.shape[0])), keeps_contents=False)
-
-    def _reserve(self, scope: Scope, sizes: Shape, keeps_contents: bool) -> None:
-        scope.lanes, shape = self._lanes, (*sizes, *self._rest)
-        scope.frame.hold(self._memory, scope.bytes_of(shape, self._dtype, size_of(shape)), keeps_contents)
-
-    def add(self, scope: Scope, piece: Array) -> None:
-        start, rank = self._length.value, len(piece.shape)
-        scope.require_shape(piece.shape[1:], self._rest)
-        self._length.value = plus(start, piece.shape[0])
-        if not self._is_reserved:
-            self._reserve(scope, (self._length.value,), keeps_contents=True)
-        lines = [(start if axis == 0 else 0, unit(rank, axis)) for axis in range(rank)]
-        self._whole(scope).seen(piece.shape, lines).fill(piece)
-
-    def _whole(self, scope: Scope) -> Stored:
-        shape = (self._length.value, *self._rest)
-        return stored_in(self._memory, scope.frame[self._memory.slot], shape, self._dtype, self._lanes)  # type: ignore[index]
-
-    def value(self, scope: Scope) -> Array:
-        scope.owned.add(self._memory)
-        return self._whole(scope)

@@ -17,6 +17,7 @@ from opserve.kernels.cpu.elementary import per_lane
 from opserve.kernels.cpu.functions import VECTOR_FUNCTIONS, vector_function
 from opserve.kernels.cpu.staging import BOOL as BIT
 from opserve.kernels.cpu.staging import I32, Condition, Int, Lanes, building, call
+from opserve.kernels.cpu.target import LANES
 
 BOOL, INT64 = np.dtype(bool), np.dtype("int64")
 _MOST_FACTORS = 16
@@ -52,6 +53,28 @@ def spread(value: ir.Value, lanes: int) -> ir.Value:
     builder, empty = building.get(), ir.VectorType(value.type, lanes)(None)
     first = builder.insert_element(empty, value, I32(0))
     return builder.shuffle_vector(first, empty, ir.VectorType(I32, lanes)(None))
+
+
+def in_lane(element: Any, lane: int) -> Any:
+    parts = [x.ir for x in element.parts]
+    own = [
+        building.get().extract_element(x, I32(lane)) if isinstance(x.type, ir.VectorType) else x
+        for x in parts
+    ]
+    return from_parts(own, element.dtype)
+
+
+def from_lanes(elements: Sequence[Any]) -> Any:
+    parts = [ir.VectorType(x.ir.type, len(elements))(None) for x in elements[0].parts]
+    for lane, element in enumerate(elements):
+        pairs = zip(parts, element.parts, strict=True)
+        parts = [building.get().insert_element(whole, x.ir, I32(lane)) for whole, x in pairs]
+    return from_parts(parts, elements[0].dtype)
+
+
+def _resized(vector: ir.Value, lanes: int) -> ir.Value:
+    order = ir.VectorType(I32, lanes)([lane % vector.type.count for lane in range(lanes)])
+    return building.get().shuffle_vector(vector, vector, order)
 
 
 def _as_wide(kind: ir.Type, like: ir.Value) -> ir.Type:
@@ -216,10 +239,10 @@ def _from_libm(name: str, *operands: Number) -> Number:
 
 
 def on_lanes(name: str, values: Sequence[ir.Value]) -> ir.Value:
-    vectors = [*map(Lanes.holding, values)]
+    vectors = [Lanes.holding(_resized(x, LANES)) for x in values]
     known = {"pow": "**", "atan2": "arctan2"}.get(name, name)
     function = vector_function(known, type(vectors[0])) if known in VECTOR_FUNCTIONS else per_lane(name)
-    return function(*vectors).ir
+    return _resized(function(*vectors).ir, values[0].type.count)
 
 
 def _divided(x: Number, y: Number) -> tuple[Number, Number]:

@@ -32,7 +32,6 @@ from opserve.kernels.cpu.nests.arrays import (
 from opserve.kernels.cpu.nests.frame import Frame, Memory
 from opserve.kernels.cpu.nests.numbers import INT64, Number, constant, function_of
 from opserve.kernels.cpu.staging import Int, Staged, building
-from opserve.kernels.cpu.target import LANES
 from opserve.program.form import Program, Symbol
 
 _ON_SIZES = {"//": "floor_divide", "%": "remainder", "neg": "negative"}
@@ -47,16 +46,11 @@ class Scope:
         program: Program,
         sizes: Mapping[Var, Staged],
         owned: Collection[Memory] = (),
-        wide: Collection[Symbol] = (),
+        wide: Mapping[Symbol, int] = {},
     ) -> None:
         """The values that are `wide` have an element for each of several rows."""
-        self.frame, self.program, self.sizes, self.owned, self.wide = (
-            frame,
-            program,
-            dict(sizes),
-            set(owned),
-            wide,
-        )
+        self.frame, self.program, self.wide = frame, program, wide
+        self.sizes, self.owned = dict(sizes), set(owned)
         self.values: dict[Symbol, Array] = {}
         self.uses = Counter(
             [*(x for step in program.steps for x in dict.fromkeys(step.reads)), *program.outputs]
@@ -65,7 +59,7 @@ class Scope:
         self.lanes = 1  # of what the current step makes
 
     def lanes_of(self, symbol: Symbol) -> int:
-        return LANES if symbol in self.wide else 1
+        return self.wide.get(symbol, 1)
 
     def define(self, symbol: Symbol, value: Array) -> None:
         """A value is computed now if it is small, or would be computed more than once."""

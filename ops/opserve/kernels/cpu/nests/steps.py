@@ -37,8 +37,10 @@ from opserve.kernels.cpu.nests.numbers import (
     INT64,
     Number,
     constant,
+    from_lanes,
     from_parts,
     function_of,
+    in_lane,
     maximum,
     minimum,
     on_lanes,
@@ -385,7 +387,23 @@ def _finder(
     return (*data.shape[:axis], *middle, *data.shape[end:]), find
 
 
+def _from_each_lane(scope: Scope, step: Step, data: Array, indices: Sequence[Array]) -> Array:
+    axis, end = (first := step.call.kwargs["axis"]), first + len(indices)
+    pairs = [*zip(indices, data.shape[axis:end], strict=True)]
+    places = [
+        [_place(scope, in_lane(x.at(()), lane), size) for x, size in pairs] for lane in range(scope.lanes)
+    ]
+    return Array(
+        (*data.shape[:axis], *data.shape[end:]),
+        data.dtype,
+        lambda index: from_lanes([data.at([*index[:axis], *own, *index[axis:]]) for own in places]),
+        dict.fromkeys(data.reads),
+    )
+
+
 def gather(scope: Scope, step: Step, data: Array, *indices: Array) -> Array:
+    if any(x in scope.wide for x in step.reads[1:]):
+        return _from_each_lane(scope, step, scope.settled(data), indices)
     if (view := _taken(scope, step, data, step.reads[1:])) is not None:
         return view  # type: ignore[no-any-return]
     data = scope.settled(data)
