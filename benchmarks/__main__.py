@@ -8,6 +8,7 @@ from benchmarks import (
     expressions,
     forests,
     library,
+    loops,
     models,
     onnx_models,
     quantized,
@@ -29,7 +30,8 @@ PARTS = {
     "gradients": derivatives.functions,
     "model-gradients": derivatives.models,
     "map": derivatives.rows,
-    "loops": derivatives.loops,
+    "loops": loops.programs,
+    "scan": loops.beside_jax,
     "passes": lambda options: importlib.import_module("benchmarks.passes").main(options),  # loads PyTorch
     "wire": wire.main,
     "client": wire.client,

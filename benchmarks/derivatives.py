@@ -1,7 +1,6 @@
 """A value with its gradient, beside our own forward, JAX and PyTorch, on one thread. And `map` over HTTP."""
 
 import re
-import runpy
 import statistics
 import warnings
 from functools import partial
@@ -9,10 +8,9 @@ from functools import partial
 import numpy as np
 
 import opserve
-from benchmarks.common import ROOT, WORK, heading, interleaved, row
+from benchmarks.common import WORK, heading, interleaved, row
 from benchmarks.traced import compiled, function_files, jitted, samples, several
 from benchmarks.wire import HERE, floats, scratch
-from opserve.testing import tier_of
 from tests.servers import Server
 
 COLUMNS = "Forward, ms", "With gradient", "Ratio"
@@ -141,35 +139,3 @@ def rows(options):
             np.testing.assert_allclose(operator.map(x), calls(), rtol=1e-5, atol=1e-6)
             each, mapped = interleaved(calls, partial(operator.map, x))
             row(name, f"{1e3 * each:.0f}", f"{1e3 * mapped:.1f}", f"{mapped / each:.4f}")
-
-
-def loops(options):
-    """Programs with loops and branches, at a hundredth of their timed size, or 20 if that is more."""
-    columns = "NumPy, ms", "NumPy ÷ ours", "First gradient, s", "Later ones ÷ NumPy"
-    heading("Programs with loops", "Program", "Compiled", *columns)
-    figures = []
-    for function, (size, make) in runpy.run_path(options.programs or ROOT / "tests/tracing/programs.py")[
-        "CASES"
-    ].items():
-        if not re.search(options.only, function.__name__):
-            continue
-        inputs, kwargs = make(np.random.default_rng(0), max(size // 100, min(size, 20)))
-        weights = [np.ones_like(y) for y in several(function(*inputs, **kwargs))]
-        operator = opserve.op(function, trace=True, outputs=[f"y{at}" for at in range(len(weights))])
-        model = opserve.compile(operator, kwargs=kwargs, threads=1)
-        gradient = partial(model.grad, *inputs, out_grads=weights)
-        (first,) = interleaved(gradient, rounds=1)
-        model(*inputs)
-        numpys, ours = interleaved(partial(function, *inputs, **kwargs), partial(model, *inputs))
-        (later,) = interleaved(gradient, rounds=3)
-        figures.append((numpys / ours, first, later / numpys))
-        is_compiled = tier_of(operator, *inputs, **kwargs).compiled
-        row(
-            function.__name__,
-            "yes" if is_compiled else "no",
-            f"{1e3 * numpys:.2f}",
-            *(f"{x:.2f}" for x in figures[-1]),
-        )
-    row(
-        "Geometric mean", "", "", *(f"{statistics.geometric_mean(x):.2f}" for x in zip(*figures, strict=True))
-    )

@@ -34,9 +34,11 @@ _FEWEST_TURNS = 8  # for which checkpoints save anything
 _MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
-def traced_body(likes: Sequence[Any], function: Callable[..., Sequence[Any]]) -> Program:
+def traced_body(
+    likes: Sequence[Any], function: Callable[..., Sequence[Any]], is_train: bool = False
+) -> Program:
     inputs = [Symbol(x.shape, x.dtype) for x in likes]
-    with Solver(), Trace.extending([]) as trace:
+    with Solver(), Trace.extending([], is_train) as trace:
         outputs = [x if type(x) is Symbol else as_stand_in(x).symbol for x in function(*inputs)]
     return body_of(inputs, trace.steps, outputs)
 
@@ -161,10 +163,14 @@ def _recomputing(
         return steps, read, [x for x in saved if x in read and x not in made]
 
     _, read, _ = split()
-    for step in (x for x in forward if x not in again and not read.isdisjoint(x.outputs)):
+    at_hand = set(read)
+    for step in (x for x in forward if x not in again):
         lean = for_outputs(step, read) if isinstance(step.call, Branch) and not step.call.has_effect else step
-        if (step.op in _QUICK or lean is not step) and all(x in read or x not in saved for x in lean.reads):
+        if (step.op in _QUICK or lean is not step) and all(
+            x in at_hand or x not in saved for x in lean.reads
+        ):
             again[step] = lean
+            at_hand.update(lean.outputs)
     steps, _, residuals = split()
     return steps, residuals
 

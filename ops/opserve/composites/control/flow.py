@@ -1,5 +1,6 @@
 """Recording a branch or a loop. What is decided already is inlined, and the rest becomes one operator."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from weakref import WeakKeyDictionary
@@ -8,21 +9,27 @@ from opserve.base.errors import InvalidGraph
 from opserve.composites.control.probing import are_alike, either, probe, truth, unknown
 from opserve.composites.subgraphs import inline
 from opserve.expr.nodes import Undecidable
+from opserve.expr.sizes import usual
 from opserve.graph.graph import Graph
 from opserve.operators.function import as_list
+from opserve.operators.purposes import purpose
 from opserve.operators.shapes import Dim, Hole, maximum, require_rank, same
 from opserve.operators.solver import has_holes
 from opserve.program.folding import contents_of
-from opserve.program.form import Symbol
+from opserve.program.form import Step, Symbol
+from opserve.program.nested import COUNT, can_nest
+from opserve.program.nested import Loop as NativeLoop
 from opserve.tracing.dispatch import Tensor
-from opserve.tracing.stand_in import apply, as_stand_in
+from opserve.tracing.stand_in import StandIn, apply, as_stand_in
 from opserve.tracing.symbolic import numpy as np
 from opserve.tracing.trace import current_trace
+from opserve.transforms.nested import recorded, row, traced_body
 
 ENDLESS = 2**63 - 1
 _MOST_UNROLLED_STEPS = 32
 _MOST_UNROLLED_CALLS = 4096
 _MOST_PROBES = 4
+_SMALL = 4096  # elements
 
 _latest_copies: WeakKeyDictionary[Graph, Graph] = WeakKeyDictionary()
 
@@ -64,7 +71,7 @@ class Loop:
         for rows in self.sliced.values():
             require_rank(rows.shape, "what it scans", at_least=1)
             self.count = same(next(iter(self.sliced.values())).shape[0], rows.shape[0], "the scanned lengths")
-        results = (self.may_unroll and _if_decided(self._unrolled)) or self._rolled()
+        results = (self.may_unroll and _if_decided(self._unrolled)) or self._native() or self._rolled()
         return results[: len(self.carried)], results[len(self.carried) :]
 
     @property
@@ -90,6 +97,42 @@ class Loop:
             carried = results[: len(carried)]
             rows.append(results[len(carried) :])
         return [*carried, *map(np.stack, zip(*rows, strict=True))] if rows else None
+
+    def _native(self) -> list[Tensor] | None:
+        """If its steps are small, and keep their sizes. Large ones are better off in a plan, with its kernels."""
+        trace, given = current_trace(), _symbols({**self.carried, **self.sliced, **self.captured})
+        literals = {name: StandIn(x) for name, x in given.items() if x.digest and name in self.captured}
+        inputs, carried = {name: x for name, x in given.items() if name not in literals}, len(self.carried)
+        if (
+            purpose.get() not in ("run", "derive")
+            or trace.user
+            or not all(x.is_given for x in given.values())
+        ):
+            return None
+        likes = self._expected()
+        if [x.spec for x in likes[:carried]] != [given[name].spec for name in self.carried] or (
+            self.is_conditional and likes[0].spec != ((), bool)
+        ):
+            return None
+
+        def turn(number: Symbol, *own: Symbol) -> list[Tensor]:
+            named = dict(zip(inputs, map(StandIn, own), strict=True)) | {self.counter: StandIn(number)}
+            named |= {name: row(named[name].symbol, StandIn(number)) for name in self.sliced}
+            results = inline(self.body, named | literals)
+            if current_trace().wanted or not all(map(_suits_a_native_loop, current_trace().steps)):
+                raise Undecidable("its body needs a plan")
+            return [*results[:carried], *(x[None] for x in results[carried:])]
+
+        try:
+            body = traced_body([COUNT, *inputs.values()], turn, trace.is_train)
+        except Undecidable:
+            return None
+        may_end = self.is_conditional and any(not x.is_given for x in likes[carried:] or [Symbol(None, None)])
+        if not all(x.is_given for x in body.outputs) or (not may_end and self._most_steps == ENDLESS):
+            return None
+        loop = NativeLoop(body, carried, may_end, self._most_steps, likes[:carried])
+        count = as_stand_in(self.count).astype("int64").reshape(())
+        return [*map(StandIn, recorded(loop, [count.symbol, *inputs.values()])[:-1])]
 
     def _rolled(self) -> list[Tensor]:
         groups = {"carried": self.carried, "sliced": self.sliced, "captured": self.captured}
@@ -128,6 +171,17 @@ class Loop:
                     *(Symbol(x.shape if x.shape is None else (steps, *x.shape), x.dtype) for x in rows),
                 ]
         return unknown(len(self.body.outputs))
+
+
+def _suits_a_native_loop(step: Step) -> bool:
+    """Gradients pass through quantized codes only in graphs."""
+    kwargs = step.call.kwargs.values()
+    if not can_nest([step]) or step.call.is_loss_head or any(isinstance(x, Graph) for x in kwargs):
+        return False
+    computed = step.outputs if step.call.traits.moves else [*step.reads, *step.outputs]
+    return all(x.is_given and x.spec.dtype.char not in "bB" for x in (*step.reads, *step.outputs)) and (
+        isinstance(step.call, NativeLoop) or all(math.prod(usual(x.shape)) <= _SMALL for x in computed)
+    )
 
 
 def scan(

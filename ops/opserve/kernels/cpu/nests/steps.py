@@ -130,6 +130,8 @@ def _computed_in(step: Step) -> list[DType] | None:
 
 def _function(step: Step) -> tuple[Callable[..., Any], list[DType]] | None:
     name, exponent = step.op.removeprefix("np::"), step.call.kwargs.get("rhs")
+    if len(step.reads) == 2 and step.reads[1].digest and not step.reads[1].shape:
+        exponent = step.reads[1].contents.item()  # type: ignore[union-attr]
     if (dtypes := _computed_in(step)) is None:
         return None
     if (
