@@ -1,12 +1,16 @@
 """The small steps around a loop join it in one function, which spares their kernels and their calls."""
 
 import itertools
+import math
 from dataclasses import replace
 
+from opserve.expr.sizes import usual
 from opserve.kernels.cpu.nests.arrays import is_small
 from opserve.kernels.cpu.nests.steps import rule_for
 from opserve.program.form import Program, Step, Symbol
 from opserve.program.nested import Block, Nested, body_of, can_nest
+
+_LIGHT = 1 << 14  # elements; a larger step has a kernel, and its threads
 
 
 def in_blocks(program: Program, is_native: bool = True) -> Program:
@@ -43,5 +47,7 @@ def _joins(step: Step) -> bool:
     if isinstance(step.call, Nested):
         return not getattr(step.call, "is_over_rows", False)  # its rows are shared among threads
     symbols = (*step.reads, *step.outputs)
-    is_light = step.call.traits.moves or all(x.shape is not None and is_small(x.shape) for x in symbols)
+    is_light = step.call.traits.moves or all(
+        x.is_given and math.prod(usual(x.shape)) <= _LIGHT for x in symbols
+    )
     return bool(is_light) and can_nest([step]) and bool(rule_for(step))

@@ -1,6 +1,7 @@
 """Calling a loop or a branch that has been compiled, and answering what it asks for as it runs."""
 
 import ctypes
+import importlib
 import math
 import sys
 import threading
@@ -46,7 +47,7 @@ class Native(Routine):
         self._seconds = math.inf  # that a row took last time
         self.arrays_in, self.arrays_out = nest.inputs, nest.outputs
         self.constants, self.sizes, frame = nest.constants, nest.sizes, nest.frame
-        self.length, self.slots = frame.length, frame.slots
+        self.length, self.slots, self.routines = frame.length, frame.slots, frame.routines
         self.requests, self.failures = frame.requests, frame.failures
 
     def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:
@@ -105,6 +106,8 @@ class _Workspace:
         self._words[HELP] = ctypes.cast(self._help, ctypes.c_void_p).value
         for described, array in native.constants:
             self._describe(described, array)
+        for name, place in native.routines.items():
+            self._words[place] = _address_of(name)
         for slot, size in native.slots.items():
             self._grow(slot, size)
 
@@ -187,7 +190,7 @@ class _Workspace:
                 del self._blocks[address]
                 words[slot : slot + 2] = 0, 0
                 self._grow(slot, native.slots[slot])
-        arrays = [np.require(x, requirements=("C", "A")) for x in inputs]
+        arrays = [x if x.flags.c_contiguous and x.flags.aligned else x.copy() for x in inputs]
         for described, array in zip(native.arrays_in, arrays, strict=True):
             self._describe(described, array)
         for name, place in native.sizes.items():
@@ -201,6 +204,14 @@ class _Workspace:
         self._report()
         self._lent = [words[x.place] for x in native.arrays_out]
         return [*map(self._array, native.arrays_out)]
+
+
+def _address_of(routine: str) -> int:
+    module = importlib.import_module("scipy.linalg.cython_" + ("blas" if "gemm" in routine else "lapack"))
+    capsule, api = module.__pyx_capi__[routine], ctypes.pythonapi
+    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
+    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
+    return int(pointer(("PyCapsule_GetPointer", api))(capsule, name))
 
 
 _idle = Cache[list[_Workspace]](lambda spaces: Cost(sum(x.held for x in spaces)), _MOST_KEPT)

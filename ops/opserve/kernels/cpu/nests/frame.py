@@ -34,6 +34,7 @@ class Frame:
         self.requests: list[Any] = [None]  # that one only lets signals be handled
         self.failures: list[tuple[type[OpserveError], str]] = []
         self.slots: dict[int, int] = {}  # each with the bytes that it needs from the start
+        self.routines: dict[str, int] = {}  # of BLAS and LAPACK, with the words for their addresses
         self._memories: list[Memory] = []
         self._table, self._exits = self.memory(), dict[Any, ir.Block]()
         self._fuel = Cell(Int.of(_FUEL))
@@ -51,6 +52,9 @@ class Frame:
 
     def __setitem__(self, place: int, value: Staged) -> None:
         self._table.accesses.append(building.get().store(Int.of(value).ir, self._word(place)))
+
+    def routine(self, name: str) -> Int:
+        return self[self.routines.setdefault(name, self.reserve(1))]
 
     def memory(self, slot: int | None = None) -> Memory:
         self._memories.append(memory := Memory(slot))

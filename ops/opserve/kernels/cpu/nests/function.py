@@ -10,6 +10,7 @@ from opserve.base.arrays import Array as HostArray
 from opserve.base.arrays import DType
 from opserve.expr.nodes import PrimExpr, Var, variables
 from opserve.kernels.cpu.control import either, repeat_while
+from opserve.kernels.cpu.nests.algebra import library_rule
 from opserve.kernels.cpu.nests.arrays import (
     Array,
     Counting,
@@ -25,6 +26,7 @@ from opserve.kernels.cpu.nests.rows import lanes_for, row_numbers
 from opserve.kernels.cpu.nests.scope import Scope, stored_in
 from opserve.kernels.cpu.nests.steps import rule_for, scalar
 from opserve.kernels.cpu.staging import I64, Cell, Int, at_least, at_most, building
+from opserve.operators.function import as_list
 from opserve.operators.shapes import Hole
 from opserve.operators.solver import has_holes
 from opserve.program.form import Program, Step, Symbol, last_uses
@@ -127,8 +129,8 @@ class Nest:
                 results = (self._loop if isinstance(step.call, Loop) else self._branch)(scope, step)
             elif step.op == REPORT:
                 results = self._reported(scope, step)
-            elif rule := rule_for(step):
-                results = [rule(scope, step, *map(scope.values.__getitem__, step.reads))]
+            elif rule := (scope.lanes == 1 and library_rule(step)) or rule_for(step):
+                results = as_list(rule(scope, step, *map(scope.values.__getitem__, step.reads)))
             else:
                 results = self._delegated(scope, step)
             for symbol, result in zip(step.outputs, results, strict=True):

@@ -468,7 +468,7 @@ def _add(total: Any, term: Any) -> Any:
     return total.__add__(term, _LOOSE if total.dtype.kind == "f" else ())
 
 
-def _reduced(
+def reduced(
     scope: Scope, terms: Array, axes: Sequence[int], combine: Callable[..., Any], start: Any, dtype: DType
 ) -> Array:
     """The result has the other axes. Memory is walked in the order of all the axes."""
@@ -526,7 +526,7 @@ def reduction(scope: Scope, step: Step, data: Array) -> Array:
         dtype = (
             FLOAT64 if dtype == FLOAT32 and combine is _add and not is_small([count]) else dtype
         )  # lest it drift
-    total = _reduced(scope, data, axes, combine, start, dtype)
+    total = reduced(scope, data, axes, combine, start, dtype)
     divisor = Number(Int.of(count).ir, INT64).to(dtype) if name == "mean" else None
     if divisor or dtype != result:
         total = _lazy(scope, lambda x: (x / divisor if divisor else x).to(result), result, [total])
@@ -538,16 +538,25 @@ def reduction(scope: Scope, step: Step, data: Array) -> Array:
 
 def arg_extreme(scope: Scope, step: Step, data: Array) -> Array:
     """The first NaN, or else the first of the best."""
-    scope.frame.check(data.shape[0] > 0, "there is no largest or smallest of no elements")
-    data, best, place = scope.settled(data), Variable(data.dtype, scope.lanes), Variable(INT64, scope.lanes)
-    best.set(data.at([0]))
-    place.set(constant(0, INT64))
-    for index in each(data.shape):
-        x, old = data.at(index), best.get()
-        is_better = old.equals(old) & ~(x <= old if step.op == "np::argmax" else x >= old)
-        best.set(choose(is_better, x, old))
-        place.set(choose(is_better, Number(Int.of(index[0]).ir, INT64), place.get()))
-    return scalar(place.get())
+    axis, data = step.call.kwargs["axis"] % len(data.shape), scope.settled(data)
+    scope.frame.check(data.shape[axis] > 0, "there is no largest or smallest of no elements")
+    scope.frame.spend(size_of(data.shape))
+    kept = bool(step.call.kwargs.get("keepdims"))
+
+    def one(index: Index) -> Any:
+        before, after = index[:axis], index[axis + kept :]
+        best, place = Variable(data.dtype, scope.lanes), Variable(INT64, scope.lanes)
+        best.set(data.at([*before, 0, *after]))
+        place.set(constant(0, INT64))
+        for (at,) in each(data.shape[axis : axis + 1]):
+            x, old = data.at([*before, at, *after]), best.get()
+            is_better = old.equals(old) & ~(x <= old if step.op == "np::argmax" else x >= old)
+            best.set(choose(is_better, x, old))
+            place.set(choose(is_better, Number(Int.of(at).ir, INT64), place.get()))
+        return place.get()
+
+    result = Array((*data.shape[:axis], *[1] * kept, *data.shape[axis + 1 :]), INT64, one)
+    return Registers(result) if is_small(result.shape) else scope.copied(result)
 
 
 def cumsum(scope: Scope, step: Step, data: Array) -> Array:
@@ -582,7 +591,7 @@ def matmul(scope: Scope, step: Step, lhs: Array, rhs: Array) -> Array:
     reads = dict.fromkeys([*lhs.reads, *rhs.reads])
     if is_number(depth, 1):
         return Array(shape, dtype, lambda index: term([*index[:place], 0, *index[place:]]), reads)
-    return _reduced(
+    return reduced(
         scope, Array((*shape[:place], depth, *shape[place:]), dtype, term), [place], _add, 0, dtype
     )
 
@@ -632,7 +641,7 @@ def rule_for(step: Step) -> Callable[..., Array] | None:
     if isinstance(step.call.own, Elementwise):
         return elementwise if _function(step) else None
     rule, data = _RULES.get(step.op), step.reads[0] if step.reads else None
-    if rule in (arg_extreme, cumsum, nonzero) and (len(data.shape) != 1 or step.call.kwargs.get("keepdims")):  # type: ignore[union-attr]
+    if rule in (cumsum, nonzero) and len(data.shape) != 1:  # type: ignore[union-attr]
         return None
     is_ordering = step.op in ("np::max", "np::min", "np::argmax", "np::argmin") or step.call.kwargs.get(
         "combine"
