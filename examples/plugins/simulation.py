@@ -35,3 +35,34 @@ def reservoir(rain, *, capacity: float = 5):
         outflow[day] = level / 2
         level -= outflow[day]
     return outflow
+
+
+@opserve.op(trace=True)
+def outbreak(rates, *, days: int = 100, people: float = 10_000):
+    """The expected new cases on each day of an epidemic.
+
+    Args:
+        rates: the logarithms of the infection rate, the recovery rate and the first day's infected people.
+        days: how long it is followed, in ten steps a day.
+        people: how many can catch it.
+    """
+    infection, recovery, infected = np.exp(rates)
+    susceptible, cases = people - infected, np.zeros(days)
+    for step in range(10 * days):
+        new = 0.1 * infection * susceptible * infected / people
+        susceptible, infected = susceptible - new, infected + new - 0.1 * recovery * infected
+        cases[step // 10] += new
+    return cases
+
+
+@opserve.op(trace=True)
+def outbreak_misfit(rates, counted, *, people: float = 10_000):
+    """How unlikely the counts are under `outbreak`: their negative Poisson log-likelihood, less a constant.
+
+    Args:
+        rates: as for `outbreak`.
+        counted: the new cases that were seen on each day.
+        people: how many can catch it.
+    """
+    expected = outbreak(rates, days=len(counted), people=people)
+    return np.sum(expected - counted * np.log(expected))

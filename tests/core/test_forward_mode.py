@@ -1,6 +1,7 @@
 """Forward mode and Jacobians, which follow from backward, and gradients by finite differences."""
 
 import asyncio
+import re
 import subprocess
 import sys
 
@@ -131,6 +132,15 @@ def test_a_stored_graph_with_draws_states_and_sizes_that_depend_on_values(client
 def test_a_curve_is_fitted(server):
     printed = subprocess.check_output([sys.executable, ROOT / "examples/fit_curve.py", server.url], text=True)
     assert printed == "amplitude 2.00, decay 0.40, frequency 3.00, phase 0.50\n"
+
+
+def test_a_model_is_calibrated(server, tmp_path):
+    command = [sys.executable, ROOT / "examples/calibrate.py", server.url]
+    printed = subprocess.check_output(command, text=True, cwd=tmp_path)
+    found = re.findall(r"([\d.]+) ± ([\d.]+)", printed)
+    for (value, error), true in zip(np.array(found, float), (0.35, 0.15, 5), strict=True):
+        assert abs(value - true) < 3 * error < true
+    assert (tmp_path / "fit.png").read_bytes().startswith(b"\x89PNG")
 
 
 @pytest.mark.parametrize("function", [name for name in FUNCTIONS if name.isidentifier() and name != "neg"])

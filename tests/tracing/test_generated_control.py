@@ -6,13 +6,16 @@ import runpy
 import numpy as np
 import pytest
 
+import opserve
 from opserve.composites import traced as tracing
 from opserve.execution.interpreter import interpreted
 from opserve.execution.operators import CallPoint
+from opserve.execution.runner import Runner
 from opserve.operators.call import Call
+from opserve.runtime.device import open_device
 from opserve.tracing.trace import Untraceable
 
-ARRAYS, NUMBERS = "abc", "stu"
+ARRAYS, NUMBERS, STEPS = "abc", "stu", (1e-7, -1e-7)
 START = """import math
 import numpy as np
 
@@ -45,6 +48,7 @@ class Writer:
             "{a}[{k}] += 0.1 * {t}", "{a} += 0.1 * np.cos({b})", "{a} = np.sin({b}) + 0.1 * {s}", "{a} = {b}",
             "{a}, {b} = {b}, {a}", "{a} = {b}[::-1]", "{a}[1:] = 0.5 * {b}[:-1]", "{a}[:i] *= 0.9",
             "{s} = {a}[i:].sum() / 7", "kept.append({s})", "box['n'] += 0.1 * {s}", "{a} = {b}.copy()",
+            "{s} = {a}[i + {k} - 2] * 0.9", "{a}[3 * i - 7] = {t}", "{s} = ({a}[:i] * {b}[6 - i:]).sum() / 5",
             "view = {a}[2:4]; view *= 0.7", "{s} = np.array([{t}, 1.0, {a}[0]]).mean()",
         )  # fmt: skip
 
@@ -82,10 +86,14 @@ class Writer:
         return [f"if {self.test()}:", "    " + self.fill(*jumps)]
 
 
-def gradient(function, inputs):
+def gradient(function, inputs, engine):
     call = Call(tracing.TracedOperator(function, "generated"), {}, input_count=2)
-    forward, grads = CallPoint(interpreted, call, inputs).grad(None, None)
+    forward, grads = CallPoint(engine, call, inputs).grad(None, None)
     return [*forward.outputs, *grads], tracing.why_by_value(call, inputs)
+
+
+def no_second_try(self, error, *_):
+    raise error
 
 
 def refuse(*_):
@@ -100,25 +108,37 @@ def compare(seeds, folder, monkeypatch):
         (path := folder / f"program{seed}.py").write_text(source)
         program = runpy.run_path(path)["program"]
         *inputs, first, second = np.random.default_rng(seed).uniform(-1, 1, (4, 6))
-        ends = (program(inputs[0] + h * first, inputs[1] + h * second) for h in (1e-7, -1e-7))
-        slope = np.subtract(*ends) / 2e-7
-        for is_by_value in False, True:
+        try:
+            want = program(*map(np.copy, inputs))
+            slope = (
+                np.subtract(*(program(inputs[0] + h * first, inputs[1] + h * second) for h in STEPS)) / 2e-7
+            )
+        except IndexError:
+            want = None
+        for way in "native", "interpreted", "by value":
             with monkeypatch.context() as patch:
-                patch.setattr(tracing, "_MOST_STRAIGHT", 1)  # so that every loop is rolled
-                if is_by_value:
+                patch.setattr(tracing, "_MOST_UNROLLED", 1)  # so that every loop is rolled
+                engine = open_device("cpu", 1).engine if way == "native" else interpreted
+                if way == "by value":
                     patch.setattr(tracing.TracedOperator, "_traced", refuse)
-                (value, *grads), reason = gradient(program, inputs)
-            count += not reason
-            assert value == pytest.approx(program(*map(np.copy, inputs)), rel=1e-9), source
+                if want is None:
+                    with pytest.raises(opserve.OpserveError, match="out of bounds|only compared"):
+                        gradient(program, inputs, engine)
+                        pytest.fail(f"{way}: {source}")
+                    continue
+                patch.setattr(Runner, "again", no_second_try)  # which would hide a check that is wrong
+                (value, *grads), reason = gradient(program, inputs, engine)
+            count += way == "native" and not reason
+            assert value == pytest.approx(want, rel=1e-9), source
             assert grads[0] @ first + grads[1] @ second == pytest.approx(slope, rel=1e-4, abs=1e-6), source
     return count
 
 
 def test_generated_programs(tmp_path, monkeypatch):
-    assert compare(range(30), tmp_path, monkeypatch) >= 15
+    assert compare(range(30), tmp_path, monkeypatch) >= 12
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("first", range(100, 500, 100))
 def test_many_generated_programs(first, tmp_path, monkeypatch):
-    assert compare(range(first, first + 100), tmp_path, monkeypatch) >= 50
+    assert compare(range(first, first + 100), tmp_path, monkeypatch) >= 40

@@ -56,6 +56,13 @@ class Symbol:
         return Spec(self.shape, self.dtype)
 
     @property
+    def known_spec(self) -> Spec:
+        """With None for each size that has a hole."""
+        return Spec(
+            self.shape and tuple(None if n is None or has_holes(n) else n for n in self.shape), self.dtype
+        )
+
+    @property
     def holes(self) -> list[Hole]:
         """Those of its sizes that are just a hole, which its value tells."""
         return [size for size in self.shape or () if type(size) is Hole]
@@ -138,18 +145,20 @@ class Step:
         return all(symbol.is_static for symbol in self.reads) and not self.expressions
 
     @cached_property
+    def _expected(self) -> list[Spec]:
+        return [x.known_spec for x in self.results] if any(x.all_holes for x in self.results) else self.specs
+
+    @cached_property
     def _evaluator(self) -> Evaluator | None:
         """It gives the results' shapes, and those of the kwargs that have names in them."""
-        shapes = tuple(
-            x.shape and tuple(None if n is None or has_holes(n) else n for n in x.shape) for x in self.results
-        )
+        shapes = tuple(x.shape for x in self._expected)
         kwargs = tuple(item for item in self.call.kwargs.items() if has_names(item[1]))
         return evaluator((shapes, kwargs)) if kwargs or has_names(shapes) else None
 
     def sized(self, sizes: Mapping[str, int]) -> tuple[Call, list[Spec]]:
         """Its call and its specs, with these numbers for the names."""
         if not sizes or self._evaluator is None:
-            return self.call, self.specs
+            return self.call, self._expected
         shapes, kwargs = self._evaluator(sizes)
         specs = [Spec(shape, x.dtype) for shape, x in zip(shapes, self.specs, strict=True)]
         return self.call.with_numbers(kwargs) if kwargs else self.call, specs
@@ -161,7 +170,7 @@ class Step:
         if context.sizes and not self.is_static and not all(is_fixed(x.shape) for x in specs):
             specs = call.expect(inputs) if self.op in registry.builtins else specs  # numbers may tell more
         try:
-            if specs is not self.specs and limits.is_memory_limited:
+            if specs is not self._expected and limits.is_memory_limited:
                 limits.check_memory(
                     byte_count(specs) * (call.traits.moves != "view") + call.scratch(inputs, specs)
                 )

@@ -42,9 +42,7 @@ def can_nest(steps: Sequence[Step]) -> bool:
 class Nested(Routine):
     def __init__(self, name: str, bodies: Sequence[Program], likes: Sequence[Any]) -> None:
         self.bodies, self.likes = tuple(bodies), [Spec(x.shape, x.dtype) for x in likes]
-        specs = [
-            Spec(tuple(None if n is None or has_holes(n) else n for n in x.shape), x.dtype) for x in likes
-        ]
+        specs = [Symbol(*x).known_spec for x in self.likes]
         calls = [step.call for body in bodies for step in body.steps]
         super().__init__(name, len(bodies[0].inputs), specs, calls)
         self.trusted = self.operator.device_arrays = False  # never folded: it may take long

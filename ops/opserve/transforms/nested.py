@@ -224,7 +224,7 @@ def _pulled_branch(
             results = called(side.forward, inputs)
             own = [*results[count:], *map(as_stand_in, side.holes)]
             blanks = [
-                [zeros(Spec(tuple(0 if has_holes(n) else n for n in x.shape), x.dtype)) for x in xs]
+                [zeros(Symbol(tuple(0 if has_holes(n) else n for n in x.shape), x.dtype)) for x in xs]
                 for xs in saved
             ]
             return [

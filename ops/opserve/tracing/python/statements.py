@@ -5,6 +5,7 @@ each loop asks a *frame*, which reaches the function's variables through the cel
 """
 
 import ast
+import copy
 import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
@@ -90,6 +91,36 @@ class _Expressions(ast.NodeTransformer):
                 node.is_hooked = True  # type: ignore[attr-defined]  # a lambda's body is visited twice
                 return hook("new_list", node, ast.Constant(f"{node.lineno}:{node.col_offset}"))
         return node
+
+
+class _Comprehensions(ast.NodeTransformer):
+    """A list comprehension becomes a call of a function, which has it as a loop too, for many items."""
+
+    def __init__(self) -> None:
+        self.functions: list[ast.stmt] = []
+
+    def generic_visit(self, node: Any) -> Any:
+        is_scope = isinstance(node, (*_SCOPES, ast.GeneratorExp, ast.SetComp, ast.DictComp))
+        return node if is_scope else super().generic_visit(node)
+
+    def visit_ListComp(self, node: ast.ListComp) -> ast.expr:
+        (first, *others), name, made = node.generators, f"{OURS}list{len(self.functions)}", f"{OURS}made"
+        if others or any(isinstance(x, ast.NamedExpr | ast.Lambda) for x in ast.walk(node)):
+            return node
+        items, first.iter = self.visit(first.iter), _load(OURS)
+        twin = copy.deepcopy(node)
+        turn: ast.stmt = ast.Expr(ast.Call(ast.Attribute(_load(made), "append", ast.Load()), [twin.elt], []))
+        for test in reversed(twin.generators[0].ifs):
+            turn = ast.If(test, [turn], [])
+        body = [
+            ast.If(hook("are_few", _load(OURS)), [ast.Return(node)], []),
+            _set(made, ast.copy_location(ast.List([], ast.Load()), node)),
+            ast.For(twin.generators[0].target, _load(OURS), [turn], []),
+            ast.Return(_load(made)),
+        ]
+        function = ast.FunctionDef(name, ast.arguments([], [ast.arg(OURS)], None, [], [], None, []), body, [])
+        self.functions.append(ast.fix_missing_locations(ast.copy_location(function, node)))
+        return ast.copy_location(ast.Call(_load(name), [_lazily(items)], []), node)
 
 
 class _Statements:
@@ -202,6 +233,10 @@ def lower(function: ast.FunctionDef | ast.Lambda) -> None:
     own = [*_own_nodes(function.body)]
     if any(isinstance(node, _LEFT_ALONE) for node in own):
         return
+    if not function.name.startswith(OURS):
+        comprehensions = _Comprehensions()
+        body = [*map(comprehensions.visit, function.body)]
+        function.body = [*comprehensions.functions, *body]
     function.body = [*map(_Expressions().visit, function.body)]
     if any(isinstance(node, ast.If | ast.For | ast.While | ast.Assert | ast.Raise) for node in own):
         done = ast.Constant(True) if _never_ends(function.body[-1]) else _load(_DONE)

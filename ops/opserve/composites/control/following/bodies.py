@@ -5,8 +5,6 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
-import numpy as np
-
 from opserve.base.specs import Spec
 from opserve.composites.base import composite
 from opserve.composites.control.flow import Loop, branch
@@ -153,15 +151,14 @@ def native_loop(
     is_conditional: bool,
     appended: int,
 ) -> list[Symbol]:
-    """The same results as `np::loop` has. The last entries are `appended`: each turn gets them empty."""
+    """The same results as `np::loop` has. The last entries are `appended`, and no turn reads them."""
     carried, trace = len(entries) - appended, current_trace()
     steps = _hoisted(steps, {number, *entries}, outputs)
     captured = from_outside(steps, outputs, [*entries, number])
-    whole = body_of([number, *entries, *captured], steps, outputs)
+    whole = body_of([number, *entries[:carried], *captured], steps, outputs)
 
     def turn(*inputs: Symbol) -> list[Any]:
-        empty = [as_stand_in(np.zeros(0, x.dtype)).symbol for x in entries[carried:]]
-        results = called(whole, [*inputs[: carried + 1], *empty, *inputs[carried + 1 :]])
+        results = called(whole, inputs)
         return [*results[: len(entries)], *(StandIn(x)[None] for x in results[len(entries) :])]
 
     body = traced_body([number, *entries[:carried], *captured], turn)

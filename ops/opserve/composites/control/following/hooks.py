@@ -7,14 +7,14 @@ from typing import Any
 
 import numpy as np
 
-from opserve.base.errors import InvalidInput
+from opserve.base.errors import InvalidInput, ShapeMismatch
 from opserve.base.specs import Spec, is_fixed
 from opserve.composites.control.flow import ENDLESS
 from opserve.composites.control.following.branches import Branch
 from opserve.composites.control.following.kinds import Fixed, joined
 from opserve.composites.control.following.loops import Rolling
 from opserve.composites.control.following.regions import Region, Slot
-from opserve.composites.control.following.sequences import indexed, lazy
+from opserve.composites.control.following.sequences import FEW, indexed, lazy
 from opserve.expr.nodes import PrimExpr
 from opserve.operators.purposes import purpose
 from opserve.program.form import Step, Symbol
@@ -25,7 +25,7 @@ from opserve.tracing.python.numbers import weak
 from opserve.tracing.python.placeholders import Grown
 from opserve.tracing.python.statements import RESULT
 from opserve.tracing.stand_in import apply, as_stand_in, is_stand_in
-from opserve.tracing.trace import TooLong, current_trace, refuse
+from opserve.tracing.trace import TooLong, Untraceable, current_trace, refuse
 
 _MOST_UNROLLED = 3  # turns
 
@@ -69,6 +69,10 @@ class Control:
 
     def frame(self, holder: Any) -> "Frame":
         return Frame(self, dict(zip(holder.__code__.co_freevars, holder.__closure__, strict=True)))
+
+    def are_few(self, items: Any) -> bool:
+        """A short comprehension stays a list of its items, which may be sizes, or differ in kind."""
+        return (rows := indexed(items)) is None or (isinstance(rows.count, int) and rows.count <= FEW)
 
     def negation(self, value: Any) -> Any:
         return weak(np.logical_not(value)) if is_stand_in(value := truth(value)) else not value
@@ -258,5 +262,7 @@ def attempts(attempt: Callable[[Control], Any], inputs: Sequence[Symbol | None],
             ):
                 lessons.unrolled.add(loops[-1])
                 first = first or error
+            if len(lessons) == known and isinstance(error, ShapeMismatch) and control.regions:
+                raise Untraceable(f"an error on a path that may not be taken: {error}") from error
             if len(lessons) == known:
                 raise (first if first and isinstance(error, TooLong) else error) from error.__cause__

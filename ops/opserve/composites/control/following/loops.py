@@ -124,7 +124,7 @@ class Rolling:
         outputs = [
             *([as_stand_in(tests[1]).symbol] if tests else []),
             *(symbol_as(x.kind, x.last) for x in carried),
-            *(np.concatenate([x, rows.ravel()]).symbol for x, (_, rows) in zip(pieces, ragged, strict=True)),  # type: ignore[attr-defined]
+            *(self._appended(x, rows.ravel()).symbol for x, (_, rows) in zip(pieces, ragged, strict=True)),
             *(rows.symbol for _, rows in even),
         ]
         steps = pruned(self._frame.end(changes), outputs)
@@ -152,6 +152,10 @@ class Rolling:
             shape = (turns, *rows.shape) if isinstance(rows.shape[0], int) else (None,)
             added = Kind(shape, rows.dtype, False, False).stand_in(next(results))
             grown.rows = np.concatenate([grown.rows, added.reshape(-1, *rows.shape[1:])])
+
+    def _appended(self, earlier: StandIn, new: StandIn) -> Any:
+        """A native loop joins its turns' pieces itself."""
+        return new if self._frame.control.is_native else np.concatenate([earlier, new])
 
     def _check_writes(
         self, region: Region, carried: list[_Carried], shared: list[bool], written: list[bool]

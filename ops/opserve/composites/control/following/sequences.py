@@ -14,6 +14,8 @@ from opserve.tracing.python.placeholders import Grown
 from opserve.tracing.stand_in import as_stand_in, is_stand_in
 from opserve.tracing.trace import current_trace
 
+FEW = 32  # items
+
 
 class Indexed:
     """`count` is a number, a named size or a stand-in."""
@@ -44,6 +46,14 @@ def indexed(items: Any) -> Indexed | None:
     if type(items) in (list, tuple) and {*map(type, items)} in ({int}, {float}):
         table = as_stand_in(np.array(items))
         return Indexed(len(items), lambda at: weak(table[at]) if is_stand_in(at) else items[at])
+    if (
+        type(items) is list
+        and len(items) > FEW
+        and {*map(type, items)} == {tuple}
+        and len({*map(len, items)}) == 1
+    ):
+        columns: list[Any] = [*map(indexed, zip(*items, strict=True))]
+        return _zip(*columns) if columns and None not in columns else None
     return None
 
 

@@ -18,7 +18,7 @@ from opserve.base.arrays import DType
 from opserve.kernels.cpu.control import loop
 from opserve.kernels.cpu.conversion import element_type
 from opserve.kernels.cpu.nests.frame import Memory
-from opserve.kernels.cpu.nests.numbers import BOOL, INT64, Number, from_parts, spread
+from opserve.kernels.cpu.nests.numbers import BOOL, INT64, Number, constant, from_parts, spread
 from opserve.kernels.cpu.staging import Int, Staged, building
 
 Shape: TypeAlias = tuple[Staged, ...]
@@ -101,7 +101,8 @@ class Registers(Array):
 
         def at(index: Index) -> Any:
             if all(isinstance(x, int) for x in index):
-                return elements[tuple(index)]
+                # One that is out of range comes after a check that always fails.
+                return elements.get(tuple(index)) or constant(0, source.dtype)
             return self._spilled.at(index)
 
         super().__init__(source.shape, source.dtype, at)

@@ -263,7 +263,7 @@ def reshape(scope: Scope, step: Step, data: Array, *_: Array) -> Array:
             shape, [(0, unit(len(shape), places.get(axis, -1))) for axis in range(len(data.shape))]
         )
     scope.require_shape([size_of(shape)], [size_of(data.shape)])
-    if isinstance(data, Registers) and is_small(shape):
+    if isinstance(data, Registers) and is_small(shape) and math.prod(shape) == len(data.elements):
         return Array(shape, data.dtype, lambda index: data.elements[dot(index, dense_strides(shape))])
     room = scope.dense(data)
     return Stored(room.memory, room.address, shape, room.dtype, room.lanes)

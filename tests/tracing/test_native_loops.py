@@ -1,0 +1,328 @@
+"""Loops in machine code: NumPy's results and errors, their derivatives and rows, and ways to stop them."""
+
+import itertools
+import math
+import signal
+import subprocess
+import sys
+import time
+
+import numpy as np
+import pytest
+from onnx import TensorProto, helper
+
+import opserve
+from opserve.base.limits import limits
+from opserve.execution.runner import Runner
+from opserve.kernels.cpu.nests import function as emitting
+from opserve.runtime import native
+from tests.tracing.compare import several
+
+serial = itertools.count()
+TURNS = 300  # too many to unroll
+
+
+@pytest.fixture
+def made(monkeypatch):
+    """The native functions that are compiled. None may fail and be run again by value."""
+    found, compile_one = [], native.Native.__init__
+
+    def noting(self, *arguments):
+        compile_one(self, *arguments)
+        found.append(self)
+
+    def no_second_try(self, error, *_):
+        raise error
+
+    monkeypatch.setattr(native.Native, "__init__", noting)
+    monkeypatch.setattr(Runner, "again", no_second_try)
+    return found
+
+
+def compiled(function, threads=1, **kwargs):
+    operator = opserve.op(function, name=f"native{next(serial)}", trace=True)
+    return opserve.compile(operator, kwargs=kwargs, threads=threads)
+
+
+def left_to_python(made):
+    assert made, "nothing was native"
+    return [x.step.op for one in made for x in one.requests if hasattr(x, "step")]
+
+
+def random(*shape, seed=0):
+    return np.random.default_rng(seed).uniform(0.5, 1.5, shape)
+
+
+def assert_gradient(function, *inputs):
+    model, steps = compiled(function), [random(*x.shape, seed=1) * 1e-6 for x in inputs]
+    value, grads = model.grad(*inputs)
+    up, down = (function(*(x + h * dx for x, dx in zip(inputs, steps, strict=True))) for h in (1, -1))
+    assert value == pytest.approx(function(*inputs), rel=1e-10)
+    assert sum(map(np.vdot, several(grads), steps)) == pytest.approx((up - down) / 2, rel=1e-5)
+
+
+EDGES = {
+    "f": [0.0, -0.0, 1.5, -2.0, 3.0, 1e30, np.inf, -np.inf, np.nan],
+    "i": [0, 1, -1, 2, -7, 63, 64, "min", "max"],
+    "u": [0, 1, 2, 7, 64, "max"],
+    "c": [0, 1 + 2j, -3j, -1.5, 0.5 - 0.25j],
+}
+BINARY = {
+    "f": "add subtract multiply divide floor_divide remainder fmod power maximum minimum fmax fmin less "
+    "not_equal copysign hypot arctan2 logaddexp logical_xor",
+    "i": "add subtract multiply divide floor_divide remainder maximum greater_equal left_shift right_shift "
+    "bitwise_xor",
+    "c": "add multiply equal",
+}
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int64", "int8", "uint32", "complex128"])
+def test_arithmetic_at_the_edges_is_numpys(dtype, made):
+    kind = np.dtype(dtype).kind
+    values = [getattr(np.iinfo(dtype), x) if isinstance(x, str) else x for x in EDGES[kind]]
+    xs, ys = (np.tile(x.ravel(), 4) for x in np.meshgrid(*[np.array(values, dtype)] * 2))
+    ufuncs = tuple(getattr(np, name) for name in BINARY[kind.replace("u", "i")].split())
+
+    def pairs(xs, ys):
+        results = np.zeros((len(xs), len(ufuncs)), complex if kind == "c" else float)
+        for at in range(len(xs)):
+            for place, ufunc in enumerate(ufuncs):
+                value = ufunc(xs[at], ys[at])
+                results[at, place] = value % 127 if value.dtype.kind in "iu" else value
+        return results
+
+    with np.errstate(all="ignore"):
+        want = pairs(xs, ys)
+    np.testing.assert_allclose(
+        compiled(pairs)(xs, ys), want, rtol=4 * np.finfo(np.result_type(dtype, "f")).eps
+    )
+    assert not left_to_python(made)
+
+
+def filtered(move, readings):
+    mean, cov, total = np.zeros(3), np.eye(3), 0.0
+    for reading in readings:
+        mean, cov = move @ mean / 4, move @ cov @ move.T / 16 + np.eye(3)
+        gain = cov @ np.linalg.inv(cov + np.eye(3))
+        total += np.linalg.slogdet(cov)[1] + np.linalg.solve(np.linalg.cholesky(cov), reading - mean).sum()
+        mean, cov = mean + gain @ (reading - mean), cov - gain @ cov
+    return total
+
+
+def test_solves_and_factors_call_lapack(made):
+    move, readings = random(3, 3), random(TURNS, 3)
+    assert compiled(filtered)(move, readings) == pytest.approx(filtered(move, readings), rel=1e-12)
+    assert not left_to_python(made) and {"dgetrf", "dpotrf"} <= made[0].routines.keys()
+    assert_gradient(filtered, move, readings)
+
+
+def test_determinants_have_their_signs(made):
+    def signed(matrices):
+        return np.array([np.linalg.det(x) + np.linalg.slogdet(x)[0] for x in matrices])
+
+    matrices = random(TURNS, 4, 4) - 1
+    np.testing.assert_allclose(compiled(signed)(matrices), signed(matrices), rtol=1e-10)
+    assert not left_to_python(made)
+
+
+def test_large_products_call_blas(made):
+    def powered(weights, state):
+        for _ in range(TURNS):
+            state = np.tanh(state @ weights / 30)
+        return state.sum()
+
+    assert_gradient(powered, random(40, 40), random(33, 40))
+    assert not left_to_python(made) and "dgemm" in made[0].routines
+
+
+def triangular(matrix):
+    lower = np.eye(len(matrix))
+    for j in range(len(matrix)):
+        for i in range(j + 1, len(matrix)):
+            lower[i, j] = (matrix[i, j] - lower[i, :j] @ lower[j, :j]) / 30
+    return np.sum(lower**2)
+
+
+def bracketed(incomes):
+    def tax(income):
+        if income < 0.8:
+            return 0.1 * income
+        return math.sqrt(income) - 0.2
+
+    return np.sum(np.array([x - tax(x) for x in incomes if x > 0.6]) ** 2)
+
+
+@pytest.mark.parametrize("function, shape", [(triangular, (25, 25)), (bracketed, (5000,))])
+def test_sizes_that_change_from_turn_to_turn(function, shape, made):
+    assert_gradient(function, random(*shape))
+    assert not left_to_python(made)
+
+
+@pytest.mark.parametrize("index", [TURNS, -TURNS - 1, 2**62, -(2**63)])
+@pytest.mark.parametrize("writes", [False, True])
+def test_an_index_out_of_range_is_numpys_error(index, writes):
+    def scattered(x, places):
+        out = np.zeros(len(x))
+        for at in range(len(x)):
+            if writes:
+                out[places[at]] += x[at]
+            else:
+                out[at] = x[places[at]]
+        return out
+
+    x, places, model = random(TURNS), np.arange(TURNS) - 5, compiled(scattered)
+    np.testing.assert_array_equal(model(x, places), scattered(x, places))
+    places[200] = index
+    with pytest.raises(opserve.OpserveError, match=f"index {index} is out of bounds"):
+        model(x, places)
+
+
+def oscillator(rates, pushes):
+    state, path = np.array([1.0, 0.0]), np.zeros((len(pushes), 2))
+    for at, push in enumerate(pushes):
+        state = state + 0.01 * np.array([state[1], push - rates[0] * np.sin(state[0]) - rates[1] * state[1]])
+        path[at] = state if state[0] > 0 else state / 2
+    return path
+
+
+def halved(rates, pushes):
+    size = rates[0] * 100
+    while size > rates[1]:
+        size /= 2
+    return size * pushes
+
+
+@pytest.mark.parametrize("rows", [1, 3, 16, 37, 300])
+@pytest.mark.parametrize("function", [oscillator, halved])
+def test_rows_share_vectors_if_they_take_one_path(function, rows, made, monkeypatch):
+    widths, choose = [], emitting.lanes_for
+    monkeypatch.setattr(emitting, "lanes_for", lambda loop: widths.append(choose(loop)) or widths[-1])
+    rates, pushes, model = random(rows, 2), random(TURNS), compiled(function, threads=2)
+    for _ in range(2):
+        got = model.map(rates, pushes, shared=["pushes"])
+        np.testing.assert_allclose(got, [function(x, pushes) for x in rates], rtol=1e-9, atol=1e-12)
+    assert any(widths) == (function is oscillator and rows > 1)
+
+
+def test_jacobians_and_hessians_are_those_of_differences(made):
+    def energy(rates, pushes):
+        return np.sum(oscillator(rates, pushes) ** 2)
+
+    rates, pushes, path, total = random(2), random(TURNS), compiled(oscillator), compiled(energy)
+
+    def differences(function):
+        return np.stack([(function(rates + h) - function(rates - h)) / 2e-6 for h in 1e-6 * np.eye(2)], -1)
+
+    jacobian = path.jacobian(rates, pushes, wrt=["rates"])["output"]["rates"]
+    np.testing.assert_allclose(jacobian, differences(lambda x: oscillator(x, pushes)), atol=1e-7)
+    hessian = total.hessian(rates, pushes, wrt=["rates"])["rates"]["rates"]
+    np.testing.assert_allclose(hessian, differences(lambda x: total.grad(x, pushes)[1][0]), rtol=1e-6)
+
+
+def diffused(field, *, steps: int):
+    for _ in range(steps):
+        inner = field[1:-1, 1:-1]
+        flow = field[2:, 1:-1] + field[:-2, 1:-1] + field[1:-1, 2:] + field[1:-1, :-2] - 4 * inner
+        field = field.copy()
+        field[1:-1, 1:-1] += 0.1 * inner * flow
+    return np.sum(field**2)
+
+
+def test_a_gradient_checkpoints_where_its_residuals_would_not_fit(made, monkeypatch):
+    field = random(64, 64)
+    value, want = compiled(diffused, steps=503).grad(field)
+    monkeypatch.setattr(limits, "memory", 6 << 20)  # a fifth of all residuals
+    again, got = compiled(diffused, steps=503).grad(field)
+    assert again == pytest.approx(value, rel=1e-12)
+    np.testing.assert_allclose(got, want, rtol=1e-10)
+
+
+def test_the_code_does_not_grow_with_the_turns(made):
+    for steps in 1000, 100_000:
+        compiled(diffused, steps=steps)(random(4, 4))
+    assert made[0].length == made[1].length
+
+
+def test_results_are_the_callers_own(made):
+    model, rates = compiled(oscillator), random(2)
+    first = model(rates, random(TURNS))
+    kept = first.copy()
+    model(rates, random(TURNS, seed=1))
+    np.testing.assert_array_equal(first, kept)
+
+
+def test_progress_comes_from_inside(made):
+    def long(x, *, progress: opserve.Progress):
+        for at in range(20_000_000):
+            x = x * 0.5 + 1
+            progress(at + 1, 20_000_000)
+        return x
+
+    seen = []
+    assert compiled(long).run(np.array(1.0), on_progress=lambda *x: seen.append(x)).outputs == [2]
+    assert seen == sorted(seen) and seen[-1] == (20_000_000, 20_000_000) and 3 < len(seen) < 100
+    assert not left_to_python(made)
+
+
+ENDLESS = """
+import numpy as np, opserve
+
+@opserve.op(trace=True)
+def spin(x):
+    while x > 0:
+        x = x * 1.0
+    return x
+
+model = opserve.compile(spin)
+model(np.array(-1.0))
+try:
+    print("running", flush=True)
+    model(np.array(1.0))
+except KeyboardInterrupt:
+    print("stopped", model(np.array(-2.0)))
+"""
+
+
+def test_ctrl_c_stops_a_loop(tmp_path):
+    (script := tmp_path / "endless.py").write_text(ENDLESS)
+    with subprocess.Popen([sys.executable, script], stdout=subprocess.PIPE, text=True) as process:
+        try:
+            assert process.stdout.readline() == "running\n"
+            time.sleep(0.3)
+            process.send_signal(signal.SIGINT)
+            assert process.communicate(timeout=20)[0] == "stopped -2.0\n"
+        finally:
+            process.kill()
+
+
+def test_an_onnx_scan_is_native(made, tmp_path):
+    def values(*names, shape):
+        return [helper.make_tensor_value_info(x, TensorProto.DOUBLE, shape) for x in names]
+
+    nodes = [
+        helper.make_node("Mul", ["state", "row"], ["product"]),
+        helper.make_node("Tanh", ["product"], ["next"]),
+        helper.make_node("Neg", ["next"], ["seen"]),
+    ]
+    body = helper.make_graph(
+        nodes, "body", values("state", "row", shape=[3]), values("next", "seen", shape=[3])
+    )
+    scan = helper.make_node("Scan", ["first", "rows"], ["last", "all"], body=body, num_scan_inputs=1)
+    inputs = [*values("first", shape=[3]), *values("rows", shape=["N", 3])]
+    graph = helper.make_graph([scan], "scan", inputs, values("all", shape=["N", 3]))
+    (tmp_path / "scan.onnx").write_bytes(helper.make_model(graph).SerializeToString())
+    model, first, rows = (
+        opserve.compile(opserve.load(tmp_path / "scan.onnx")),
+        random(3),
+        random(TURNS, 3) + 1,
+    )
+
+    def plain(first):
+        return -np.array([*itertools.accumulate(rows, lambda x, y: np.tanh(x * y), initial=first)][1:])
+
+    got, grads = model.grad(first=first, rows=rows, out_grads=[np.ones((TURNS, 3))])
+    np.testing.assert_allclose(got, plain(first), rtol=1e-12)
+    np.testing.assert_allclose(
+        grads["first"], (plain(first + 1e-6) - plain(first - 1e-6)).sum(0) / 2e-6, rtol=1e-5
+    )
+    assert not left_to_python(made)
