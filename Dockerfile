@@ -5,7 +5,7 @@ ARG PYTHON=python:3.13-slim-bookworm
 FROM ${PYTHON} AS build
 WORKDIR /source
 COPY . .
-RUN python -m venv /opt/opserve && /opt/opserve/bin/pip install --no-cache-dir --constraint deploy/constraints.txt .
+RUN python -m venv /opt/opserve && /opt/opserve/bin/pip install --no-cache-dir --constraint deploy/constraints.txt '.[grpc]'
 
 FROM build AS build-cuda
 RUN /opt/opserve/bin/pip install --no-cache-dir --constraint deploy/constraints.txt '.[cuda]'
@@ -27,7 +27,8 @@ ENV PATH=/opt/opserve/bin:$PATH \
     OPSERVE_WARM=1
 USER 10001
 VOLUME /data
-EXPOSE 8000
+# The second is for gRPC, with OPSERVE_GRPC_PORT=8001.
+EXPOSE 8000 8001
 HEALTHCHECK --interval=10s --start-period=60s CMD ["python", "-c", "import os, urllib.request as r; r.urlopen('http://127.0.0.1:%s/readyz' % os.environ['OPSERVE_PORT'])"]
 ENTRYPOINT ["tini", "--", "opserve"]
 CMD ["serve"]

@@ -21,7 +21,7 @@ test-sweeps: .venv/has-test
 
 # Downloads a model of 90 MB.
 test-examples: .venv/has-test .venv/has-embeddings
-	$(BIN)/pytest -q examples/embeddings
+	$(BIN)/pytest -q examples/embeddings examples/generation
 
 # With Docker; or, as root, with buildah and debootstrap.
 test-image: .venv/has-test
@@ -33,14 +33,16 @@ lint: .venv/has-lint
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-docs: .venv/has-test
+docs: .venv/has-test .venv/has-test-tools
+	cd service/opserve_service/handlers/open_inference && $(CURDIR)/$(BIN)/python -m grpc_tools.protoc -I. \
+		--descriptor_set_out=inference.binpb inference.proto
 	$(BIN)/python -m scripts.operator_page > docs/operators.md
 	$(BIN)/python -m scripts.support_tables
 
-soak: .venv/has-test
+soak: .venv/has-test .venv/has-test-tools
 	$(BIN)/python -m tests.soak
 
-bench: .venv/has-test .venv/has-bench .venv/has-torch .venv-mxnet/ready
+bench: .venv/has-test .venv/has-grpc .venv/has-bench .venv/has-torch .venv-mxnet/ready
 	$(BIN)/pip uninstall -q -y openvino-telemetry
 	$(BIN)/python -m benchmarks $(ARGS)
 

@@ -13,13 +13,15 @@ from benchmarks import (
     onnx_models,
     quantized,
     scaling,
+    sizes,
     traced,
+    traffic,
     wire,
 )
 
 PARTS = {
     "onnx": onnx_models.main,
-    "sentences": onnx_models.sentences,
+    "sizes": sizes.main,
     "quantized": quantized.main,
     "forests": forests.main,
     "models": models.main,
@@ -35,7 +37,9 @@ PARTS = {
     "passes": lambda options: importlib.import_module("benchmarks.passes").main(options),  # loads PyTorch
     "wire": wire.main,
     "client": wire.client,
-    "batching": wire.batching,
+    "sessions": traffic.sessions,
+    "batching": traffic.batching,
+    "grpc": traffic.over_grpc,
     "replicas": wire.replicas,
     "scaling": scaling.main,
 }

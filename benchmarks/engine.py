@@ -2,7 +2,7 @@
 
 python engine.py ENGINE FOLDER BATCH THREADS MODE RESULT. It saves its first answer to RESULT, prints its peak
 memory, and then answers each line of input with its best time over the next tenth of a second.
-MODE is infer, bfloat16, train or sentences; in the last, the first answer is to 500 texts of many lengths.
+MODE is infer, bfloat16 or train.
 """
 
 import importlib.util
@@ -97,14 +97,6 @@ def with_openvino(folder, inputs, batch, threads, mode):
     return lambda inputs: list(request.infer({x: inputs[x] for x in names}, share_inputs=True).values())
 
 
-def sentences():
-    """500 of 5 to 128 tokens, in no order."""
-    rng = np.random.RandomState(0)
-    for length in rng.randint(5, 129, 500):
-        ids = rng.randint(1000, 30000, (1, length))
-        yield {"input_ids": ids, "attention_mask": 1 + 0 * ids, "token_type_ids": 0 * ids}
-
-
 def peak_kib():
     """Not from getrusage, whose figure starts at the peak of the process that started this one."""
     return int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
@@ -117,8 +109,8 @@ def main(engine, folder, batch, threads, mode, result):
         for name, x in np.load(folder / "inputs.npz").items()
     }
     run = globals()[f"with_{engine}"](folder, inputs, batch, int(threads), mode)
-    texts, start = list(sentences()) if mode == "sentences" else [], time.time()
-    answer = [np.stack([run(x)[0][0].mean(0) for x in texts])] if texts else run(inputs)
+    start = time.time()
+    answer = run(inputs)
     answered = time.time()
     np.savez(result, *answer)
     run(inputs)

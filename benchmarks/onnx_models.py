@@ -55,20 +55,3 @@ def main(options):
     ratios["Geometric mean"] = [*map(statistics.geometric_mean, zip(*ratios.values(), strict=True))]
     for name, own in ratios.items():
         row(name, *(f"{ratio:.2f}" for ratio in own))
-
-
-def sentences(options):
-    """Each turn is a new process, with nothing planned or packed. Only the kernels are cached, on disk."""
-    prepare()
-    heading(
-        "500 sentences through MiniLM, in s", "Threads", "opserve", "ONNX Runtime", "Ratio", "Peak memory's"
-    )
-    for threads in 1, 2:
-        rounds = []
-        for _ in range(4):
-            with ExitStack() as stack:
-                rounds.append(started(stack, NAMES[:2], "minilm_16", 1, threads, "sentences"))
-            assert rounds[-1][0].agrees_with(rounds[-1][1].answer), "our answers aren't ONNX Runtime's"
-        ours, theirs = (statistics.median(x.first_run for x in own) for own in zip(*rounds[1:], strict=True))
-        memory = rounds[-1][0].peak / rounds[-1][1].peak
-        row(threads, f"{ours:.1f}", f"{theirs:.1f}", f"{ours / theirs:.2f}", f"{memory:.2f}")

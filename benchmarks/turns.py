@@ -21,7 +21,7 @@ ENGINES = {"opserve": "opserve", "mxnet": "MXNet", "onnxruntime": "ONNX Runtime"
 ROUNDS, FEWEST_ROUNDS, SECONDS_FOR_ROUNDS = 21, 5, 5  # slow work gets fewer rounds
 # A rounding error that takes a ReLU's input across zero switches a whole path of the gradient: MXNet's and
 # ours are each up to 1.6% from float64's.
-AGREEMENT = {"infer": 1e-4, "sentences": 1e-4, "train": 2 * 0.016}
+AGREEMENT = {"infer": 1e-4, "train": 2 * 0.016}
 TIMESTAMP = r"(\d{4}-\d\d-\d\d |\[)?\d\d:\d\d:\d\d[.\d]*\]? "
 
 

@@ -1,4 +1,4 @@
-"""The server as shipped, driven by wrk: beside other servers, with batching, and as two replicas."""
+"""The server as shipped, driven by wrk: beside other servers, and as two replicas."""
 
 import re
 import shutil
@@ -169,27 +169,6 @@ def client(options):
                 rounds=rounds,
             )
             row("×".join(map(str, shape)), f"{1e3 * ours:.2f}", f"{1e3 * raw:.2f}", f"{ours / raw:.2f}")
-
-
-def batching(options):
-    heading(
-        "Batching an MLP (784, 1024, 1024, 10) at 32 connections", "Alone, per second", "Batched", "Ratio"
-    )
-    graph = opserve.Graph()
-    value, features = graph.input("data"), 784
-    for units in 1024, 1024, 10:
-        weight = graph.alloc_arg("weight", floats(units, features) / 32)
-        value, features = (
-            graph.add("relu", graph.add("FullyConnected", value, weight, num_hidden=units, no_bias=True)),
-            units,
-        )
-    graph.outputs, x = [value], floats(1, 784)
-    with Server(scratch(), "--workers", 1, "--threads", 1) as server, server.client() as connection:
-        connection.put_graph("alone", graph)
-        connection.put_graph("batched", graph, batch_size=16)
-        targets = [(server, f"/v1/graphs/{name}/forward") for name in ("alone", "batched")]
-        alone, batched = rates(targets, {"inputs": {"data": tensor(x)}}, opserve.compile(graph)(data=x), 32)
-    row(f"{alone:,.0f}", f"{batched:,.0f}", f"{batched / alone:.1f}")
 
 
 def replicas(options):

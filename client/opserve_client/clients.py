@@ -120,6 +120,7 @@ class _Client(HasMode[Mode]):
         replace: bool = True,
         batch_size: int | None = None,
         batch_wait: float | None = None,
+        pad: Mapping[str, Any] | None = None,
         samples: Sequence[Mapping[str, Any]] | None = None,
         precision: Precision | None = None,
     ) -> RemoteGraph[Any]:
@@ -127,11 +128,16 @@ class _Client(HasMode[Mode]):
 
         With `if_match`, only in place of that digest; without `replace`, only if the name is free.
         Batching or a precision that isn't given stays as the name has it; a copy takes its source's. The
-        server checks that batching changes no result, on `samples` or else on random inputs.
+        server checks that batching changes no result, on `samples` or else on random inputs. `pad` has a
+        value for each input that may be made longer, so that calls of unequal lengths share a batch.
         """
         source = {"copy_of": graph.name} if isinstance(graph, RemoteGraph) else sent_graph(graph)
         message = source | {"batch_size": batch_size, "batch_wait": batch_wait} | sent_samples(samples)
-        message |= {} if precision is None else {"precision": precision}
+        message |= {
+            key: x
+            for key, x in {"pad": pad and natives(pad), "precision": precision}.items()
+            if x is not None
+        }
         headers = {} if if_match is None else {"if-match": if_match}
         if not replace:
             headers["if-none-match"] = "*"

@@ -13,6 +13,7 @@ from opserve.wire.calling import GraphShapes, Named, Names, Outcome, Results, na
 from opserve.wire.methods import GraphMethods, Rest
 from opserve.wire.modes import Mode, in_mode
 from opserve.wire.tensors import dtype_name
+from opserve_client.sessions import RemoteSession
 from opserve_client.transport import Transport, path_of
 from opserve_client.values import natives, received_by_name, received_graph, received_shape, received_within
 
@@ -123,6 +124,13 @@ class RemoteGraph(GraphMethods[Mode]):
         mode = {"outputs": outputs, "is_train": is_train, "seed": seed, "profile": profile, "digest": digest}
         return (await self.execute(named_tensors(inputs), on_progress, "forward", **mode)).results()
 
+    def session(
+        self, state: Mapping[str, str], initial: Named | None = None, *, idle_seconds: float | None = None
+    ) -> RemoteSession[Mode]:
+        """`state` has, for some inputs, the output that is each one's next value. Those stay on the server."""
+        start = m.SessionStart(dict(state), named_tensors(initial or {}), idle_seconds)
+        return RemoteSession(self._transport, self.mode, self.name, start)
+
     @in_mode
     async def infer_shape(self, shapes: Named, *, outputs: Names = None) -> GraphShapes:
         """Shapes throughout, from those of some inputs. A dimension may be a name, or None."""
@@ -153,6 +161,7 @@ class RemoteGraph(GraphMethods[Mode]):
         samples: Sequence[Mapping[str, Any]] | None = None,
         batch_size: int | None = None,
         batch_wait: float | None = None,
+        pad: Named | None = None,
         precision: Precision | None = None,
     ) -> "RemoteGraph[Any]":
         """Apply passes, each a name or a name with options, and store the result. It has their `reports`.
@@ -163,7 +172,12 @@ class RemoteGraph(GraphMethods[Mode]):
             {"name": x} if isinstance(x, str) else {"name": x[0], "options": natives(x[1])} for x in passes
         ]
         message = {"passes": choices, "save_as": save_as, "shapes": natives(shapes), "verify": verify}
-        settings = {"batch_size": batch_size, "batch_wait": batch_wait, "precision": precision}
+        settings = {
+            "batch_size": batch_size,
+            "batch_wait": batch_wait,
+            "pad": pad and natives(pad),
+            "precision": precision,
+        }
         message |= {key: x for key, x in settings.items() if x is not None} | sent_samples(samples)
         stored = await self._post("passes", message, m.GraphInfo, repeatable=save_as != self.name)
         return RemoteGraph(self._transport, self.mode, save_as, stored)

@@ -44,6 +44,7 @@ class Settings(msgspec.Struct, kw_only=True, frozen=True, forbid_unknown_fields=
     max_call_bytes: int = 256 * MIB
     max_graph_bytes: int = 2048 * MIB
     max_memory_bytes: int = 4096 * MIB
+    max_session_bytes: int | None = None  # of each worker; by default, a quarter of its working memory
     max_nodes: Count = 100_000
     max_rank: Annotated[int, msgspec.Meta(ge=1, le=32)] = 32
     max_queue: Annotated[int, msgspec.Meta(ge=0)] = 256

@@ -38,7 +38,8 @@ def test_the_image_pins_every_dependency_to_a_version_that_is_allowed():
     lines = (ROOT / "deploy/constraints.txt").read_text().splitlines()[1:]
     pinned = {canonicalize_name(name): version for name, version in (line.split("==") for line in lines)}
     project = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-    for needed in map(Requirement, project["dependencies"] + project["optional-dependencies"]["cuda"]):
+    extras = project["optional-dependencies"]
+    for needed in map(Requirement, project["dependencies"] + extras["cuda"] + extras["grpc"]):
         assert pinned[canonicalize_name(needed.name)] in needed.specifier, needed
 
 

@@ -122,7 +122,7 @@ def compare(seeds, folder, monkeypatch):
                 if way == "by value":
                     patch.setattr(tracing.TracedOperator, "_traced", refuse)
                 if want is None:
-                    with pytest.raises(opserve.OpserveError, match="out of bounds|only compared"):
+                    with pytest.raises(opserve.OpserveError, match=r"out of bounds|only compared"):
                         gradient(program, inputs, engine)
                         pytest.fail(f"{way}: {source}")
                     continue

@@ -21,8 +21,10 @@ spec:
           image: opserve
           ports:
             - { name: http, containerPort: 8000 }
+            - { name: grpc, containerPort: 8001 }
           env:
             - { name: TMPDIR, value: /tmp } # so that a killed pod leaves nothing on the shared volume
+            - { name: OPSERVE_GRPC_PORT, value: "8001" }
             - name: OPSERVE_API_KEY
               valueFrom:
                 secretKeyRef: { name: opserve, key: api-key }

@@ -1,7 +1,7 @@
 """A graph or an operator that runs in this process. Each has the methods of its twin in the client."""
 
 import copy
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any
 
@@ -16,6 +16,7 @@ from opserve.execution.point import Point
 from opserve.graph.graph import Graph
 from opserve.graph.interface import infer_shapes
 from opserve.graph.runner import GraphRunner
+from opserve.graph.state import State
 from opserve.operators.base import Operator
 from opserve.operators.binding import Inferred
 from opserve.operators.call import Call, Forward
@@ -32,6 +33,7 @@ from opserve.wire.calling import (
 )
 from opserve.wire.methods import GraphMethods, How, OperatorMethods, Rest
 from opserve.wire.modes import Blocking
+from opserve.wire.sessions import SessionMethods
 
 
 def _listening(on_progress: Listener | None) -> AbstractContextManager[Any]:
@@ -87,9 +89,31 @@ class CompiledGraph(GraphMethods[Blocking]):
             outcome = self._runner.execute(named_tensors(inputs), outputs, is_train, seed, profile=profile)
         return outcome.results()
 
+    def session(
+        self, state: Mapping[str, str], initial: Named | None = None, *, idle_seconds: float | None = None
+    ) -> "LocalSession":
+        """`state` has, for some inputs, the output that is each one's next value. It never expires here."""
+        return LocalSession(State.first(self._runner, state, named_tensors(initial or {})))
+
     def infer_shape(self, shapes: Named, *, outputs: Names = None) -> GraphShapes:
         """Shapes throughout, from those of some inputs. A dimension may be a name, or None."""
         return infer_shapes(self._runner.graph, shapes, outputs)
+
+
+class LocalSession(SessionMethods[Blocking]):
+    def __init__(self, state: State) -> None:
+        super().__init__(Blocking())
+        self._now = state
+
+    async def _step(self, inputs: Named, outputs: Names, seed: int | None) -> Outcome:
+        outcome, self._now = self._now.step(inputs, outputs, seed)
+        return outcome
+
+    async def _state(self) -> dict[str, Array]:
+        return self._now.by_name()
+
+    async def _end(self) -> None:
+        self._now = self._now._replace(arrays={})
 
 
 class CompiledOperator(OperatorMethods[Blocking]):

@@ -63,6 +63,12 @@ class Conflict(OpserveError):
     code, status = "conflict", 409
 
 
+class SessionLost(OpserveError):
+    """The session has expired or ended, or its worker has died. It never starts afresh by itself."""
+
+    code, status = "session_lost", 410
+
+
 class DigestMismatch(OpserveError):
     """The stored graph or the operator isn't the version that the caller named."""
 

@@ -124,7 +124,9 @@ class Composite(Holder, Expanding):
             sizes = iter(dims)
             named = [x and Symbol(tuple(islice(sizes, len(x.shape))), x.dtype) for x in inputs]
             outputs = self.expand(env, named).outputs
-            return _Outputs(outputs and [Spec(Solver().give(x.shape), x.dtype) for x in outputs])
+            return _Outputs(
+                None if outputs is None else [Spec(Solver().give(x.shape), x.dtype) for x in outputs]
+            )
 
         ranks = [x and (len(x.shape), x.dtype) for x in inputs]
         kind = env.call.key[1:], self.generation and self.generation(), *ranks

@@ -40,7 +40,10 @@ class Backend(Protocol):
     """One graph's place on a device. Arrays go in and come out on the host."""
 
     takes_names: bool  # whether it plans for named sizes
-    identity: str | None  # all that its plans depend on, if they can be kept on disk
+
+    @property
+    def identity(self) -> str | None:
+        """All that its plans depend on, if they can be kept on disk."""
 
     def plan(self, program: Program, parameters: Mapping[str, Array]) -> Any:
         """Something with the `program`, and the `arrays` that it has made and holds. With names, it runs

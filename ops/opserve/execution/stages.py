@@ -66,7 +66,7 @@ class Stage:
     @cached_property
     def value_bytes(self) -> Dim:
         counts = Counter(x.spec for step in self._whole.steps for x in step.outputs if x.is_sized)
-        return sum(count * x.dtype.itemsize * math.prod(x.shape) for x, count in counts.items())  # type: ignore[no-any-return]
+        return sum(count * x.dtype.itemsize * math.prod(x.shape) for x, count in counts.items())
 
     @cached_property
     def is_approximate(self) -> bool:

@@ -79,10 +79,10 @@ class Sizes:
             self.refuse(left)
         if not self._compares or not isinstance(right, PrimExpr | Real):
             return False
-        condition = apply("==", left, right)
+        condition = apply("==", left, right)  # type: ignore[arg-type]
         if not self.covers(condition) or not self.holds(condition):
             return False
-        factors = [] if condition.dtype == FLOAT else [x for product in terms(left - right) for x in product]
+        factors = [] if condition.dtype == FLOAT else [x for product in terms(left - right) for x in product]  # type: ignore[arg-type]
         free = [x for x in factors if isinstance(x, Var) and x.name not in self._fixed]
         is_alike = len(factors) == 2 and all(isinstance(x, Var) for x in factors)
         if free and (len(factors) == 1 or (is_alike and len({*map(self.value, factors)}) == 1)):
@@ -205,7 +205,7 @@ def usual(size: Any) -> Any:
         return tuple(map(usual, size))
     if type(size) is int or not isinstance(size, PrimExpr):
         return size
-    return size.value if isinstance(size, IntImm) else current_sizes.get().value(size, is_usual=True)  # type: ignore[union-attr]
+    return size.value if isinstance(size, IntImm) else current_sizes.get().value(size, is_usual=True)
 
 
 def are_equal(left: Any, right: Any) -> bool:
@@ -233,4 +233,4 @@ def shortened(size: Any) -> Any:
     """A name for a size that isn't negative, lest what is computed from it grow long. Only for a plan."""
     if not isinstance(size, Apply):
         return size.value if isinstance(size, IntImm) else size
-    return current_sizes.get().named(size)  # type: ignore[union-attr]
+    return current_sizes.get().named(size)

@@ -1,8 +1,8 @@
 """Running a graph."""
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Hashable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
 
 from opserve.base.arrays import Array, DType
 from opserve.base.keeping import content_digest
@@ -19,6 +19,9 @@ from opserve.graph.nodes import DIMS, with_inner
 from opserve.graph.stages import GraphStage
 
 _MANY_NODES, _MANY_BYTES = 200, 1 << 20
+_MOST_VARIANTS = 4
+
+T = TypeVar("T")
 
 
 class GraphRunner(Runner):
@@ -29,6 +32,7 @@ class GraphRunner(Runner):
         with collector_paused():
             self.graph, self._is_inner, self._digest = graph.copy(), is_inner, digest
         super().__init__(backend, self.graph.parameters())
+        self._variants: dict[Hashable, tuple[GraphRunner, Any]] = {}
         self._nodes = [*with_inner(self.graph.nodes)]
         operators = (node.call.own for node in self._nodes if node.op == "Custom" and node.call)
         self._watched = [*dict.fromkeys(x for x in operators if x.generation)]
@@ -54,6 +58,14 @@ class GraphRunner(Runner):
         return {
             (name, at) for name, dims in shapes.items() for at, x in enumerate(dims) if type(x) is not int
         }
+
+    def variant(self, key: Hashable, edit: Callable[[Graph], T]) -> tuple["GraphRunner", T]:
+        """One for an edited copy of its graph, on the same weights, with what the edit has returned."""
+        if key not in self._variants:
+            result, identity = edit(graph := self.graph.copy()), self._identity
+            runner = GraphRunner(graph, self._backend, digest=lambda: f"{identity} {key}")
+            self._variants = dict([*self._variants.items()][-_MOST_VARIANTS:]) | {key: (runner, result)}
+        return self._variants[key]
 
     def first_stage(self, inputs: Mapping[str, Any], request: Request) -> Stage:
         stage = GraphStage(self.graph, inputs, request, self._is_inner)

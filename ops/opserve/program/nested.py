@@ -31,7 +31,7 @@ def body_of(inputs: Sequence[Symbol], steps: list[Step], outputs: Sequence[Symbo
 
 
 def can_nest(steps: Sequence[Step]) -> bool:
-    """Whether they may be a body: our own, with no draws, on numbers of the usual dtypes and of known ranks."""
+    """Whether they may be a body: our own, with no draws, on the usual dtypes and known ranks."""
     symbols = (x for step in steps for x in (*step.reads, *step.outputs))
     return all(x.call.is_all_ours and not (x.call.is_random or x.changes_state) for x in steps) and all(
         x.shape is not None and None not in x.shape and x.dtype is not None and x.dtype.char in _DTYPES
@@ -60,7 +60,7 @@ class Nested(Routine):
         raise NotImplementedError
 
     def giving(self, places: Collection[int]) -> tuple["Nested", list[int], list[int]]:
-        """One that does only what these outputs need, with the places of its inputs and outputs among ours."""
+        """One that does only what these outputs need, and where its inputs and outputs are among ours."""
         raise NotImplementedError
 
 
@@ -97,10 +97,11 @@ class Branch(Nested):
 class Loop(Nested):
     """At most as many turns as the first input says, for which the body gets the turn's number.
 
-    The next inputs are `carried`: the body's first outputs are their next values. Its other outputs are pieces,
-    which are joined along their first axes. The step's last output is the count of turns that were taken.
+    The next inputs are `carried`: the body's first outputs are their next values. Its other outputs are
+    pieces, which are joined along their first axes. The step's last output counts the turns taken.
     """
 
+    body: Program
     is_segment = False  # of a longer loop; if so, backward runs it again in place of keeping its residuals
     is_over_rows = False  # whether its turns are the rows of a `map`, and may be taken several at once
 

@@ -76,7 +76,7 @@ class Report(Routine):
         report(*map(float, inputs))
         return [inputs[0]]
 
-    def differentiable(self, inputs: Sequence[Any], names: Sequence[str]) -> list[str]:
+    def differentiable(self, inputs: Sequence[Any], wrt: Sequence[str] | None = None) -> list[str]:
         return []
 
 

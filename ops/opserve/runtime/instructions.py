@@ -10,7 +10,7 @@ from opserve.runtime.slicing import Sliced
 
 
 class Import(NamedTuple):
-    """Copy an array into the arena."""
+    """Copy an array into the arena or, if its buffer is outside, lend it to the kernels."""
 
     value: Symbol
     view: View

@@ -16,6 +16,7 @@ from opserve.kernels.cpu.target import LANES, NARROW
 from opserve.kernels.cpu.views import Buffer, View
 from opserve.operators.solver import plain
 from opserve.passes.fuse_elementwise import Chain
+from opserve.primitives.appending import APPEND
 from opserve.program.form import Origin, Program, Step, Symbol
 from opserve.program.nested import Nested
 from opserve.runtime.constants import Constants
@@ -93,6 +94,7 @@ class Lowering(LoopPlanner):
         self.checked: set[tuple[Any, ...]] = set()  # indices, with the sizes that they lie within
         self._arrays = {*program.inputs.values()} - constants.keys()
         self._inputs = set() if outer is not None else set(self._arrays)
+        self.appended = {x.outputs[0] for x in self.steps if x.op == APPEND}  # read where they lie, too
         self._position, self._positions = 0, {step: at for at, step in enumerate(self.steps)}
         self._last_reads: dict[Symbol, float] = {
             x: at for at, step in enumerate(self.steps) for x in step.reads
@@ -149,7 +151,8 @@ class Lowering(LoopPlanner):
 
     def is_from_reference(self, value: Symbol | None) -> bool:
         """If so, NumPy rearranges it for less than a copy into the arena would cost."""
-        return value in self._arrays and value not in self._inputs and value not in self.views
+        is_lent = value in self._inputs or value in self.appended
+        return value in self._arrays and not is_lent and value not in self.views
 
     def is_used(self, value: Symbol) -> bool:
         return value in self._last_reads
@@ -172,6 +175,7 @@ class Lowering(LoopPlanner):
             if value in self._inputs and _is_large(buffer.size):
                 buffer.is_outside, self.borrowed[value] = True, buffer
             else:
+                buffer.is_outside = value in self.appended and _is_large(buffer.size) and _is_ascending(view)
                 self._add(Import(value, view), [buffer])
         return self.views[value]
 
@@ -375,7 +379,7 @@ class Lowering(LoopPlanner):
         orders = (view.order for view in views.values())
         # NumPy keeps its operands' layout where it can, and layers will want channels last again.
         order = next(orders, None) or next(filter(None, map(self._likely_orders.get, step.reads)), ())
-        for value in step.outputs:
+        for value in step.outputs if step.op != APPEND else ():
             if len(value.shape or ()) == len(order):
                 self._likely_orders[value] = order
 

@@ -52,16 +52,16 @@ class Native(Routine):
 
     def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:
         if self._threads == 1 or (count := int(inputs[0])) < 2 * LANES:
-            return self._run(inputs, context)
+            return self._alone(inputs, context)
         start, share = time.perf_counter(), -(-count // (self._threads * LANES)) * LANES
         if count * self._seconds < _WORTH_THREADS:
-            results = self._run(inputs, context)
+            results = self._alone(inputs, context)
             self._seconds = (time.perf_counter() - start) / count
             return results
         is_over = threading.Event()
 
         def some(first: int) -> list[Array]:
-            return self._run([np.array(min(share, count - first)), *inputs[1:]], context, first, is_over)
+            return self._alone([np.array(min(share, count - first)), *inputs[1:]], context, first, is_over)
 
         with ThreadPoolExecutor(self._threads - 1) as pool:
             try:
@@ -74,7 +74,7 @@ class Native(Routine):
         self._seconds = (time.perf_counter() - start) / share
         return [*map(np.concatenate, zip(*(x[:-1] for x in parts), strict=True)), inputs[0]]
 
-    def _run(
+    def _alone(
         self, inputs: Sequence[Array], context: Context, first_row: int = 0, is_over: Any = None
     ) -> list[Array]:
         idle = _idle.get(self) or _idle.put(self, [])
@@ -91,7 +91,7 @@ class Native(Routine):
 
 
 class _Workspace:
-    """The table and the blocks of one run at a time. The next finds them as they are, and allocates nothing."""
+    """The table and the blocks of one run at a time. The next finds them, and allocates nothing."""
 
     def __init__(self, native: Native, function: Any) -> None:
         self._native, self._function, self.held = native, function, 0
@@ -103,7 +103,7 @@ class _Workspace:
         self._words[DONE] = _NO_REPORT
         next(helping := self._helping())
         self._help = _Help(helping.send)
-        self._words[HELP] = ctypes.cast(self._help, ctypes.c_void_p).value
+        self._words[HELP] = ctypes.cast(self._help, ctypes.c_void_p).value or 0
         for described, array in native.constants:
             self._describe(described, array)
         for name, place in native.routines.items():

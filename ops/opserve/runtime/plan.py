@@ -80,6 +80,7 @@ class Plan:
         self._from_primitives = {
             x for step in lowering.steps if step.op.startswith("np::") for x in step.outputs
         }.intersection(self._results)
+        self._appended = lowering.appended  # a copy would have no room to grow
         self._inputs = {name: value for name, value in program.inputs.items() if value not in constants}
         self._pause: tuple[Step, Spots] | None = None
         self._calls = self._actions(
@@ -122,7 +123,7 @@ class Plan:
             spots[value] = Spot(buffer if buffer.is_outside else None, view.dtype, layout)
         return spots
 
-    def _actions(self, rows: Sequence[tuple[Any, ...]], slices: Mapping[Step, "_Slices"]) -> list[Action]:
+    def _actions(self, rows: Sequence[tuple[Any, ...]], slices: Mapping[Any, "_Slices"]) -> list[Action]:
         """Neighbouring launches become one batch."""
         calls = []
         for _, group in itertools.groupby(rows, lambda row: isinstance(row[1], Launch) or id(row)):
@@ -205,7 +206,9 @@ class Plan:
             for value, buffer in self._borrowed.items()
         }
         outside |= {
-            x.buffer: aligned_empty(self._numbers[x.layout][1], x.dtype) for x in self._owned.values()
+            x.buffer: aligned_empty(self._numbers[x.layout][1], x.dtype)
+            for x in self._owned.values()
+            if x.buffer
         }
         return Run(arena, arrays, outside, self._numbers, context, seconds)
 
@@ -213,7 +216,7 @@ class Plan:
         return [run.array(value, self._result_spots) for value in self._results]
 
     def _of_their_own(self, results: list[Array], given: Sequence[Array]) -> list[Array]:
-        taken, owned = set(map(id, given)), set(self._owned)
+        taken, owned = set(map(id, given)), {*self._owned, *self._appended}
         for index, (value, result) in enumerate(zip(self._results, results, strict=True)):
             is_new = (
                 value in self._from_primitives

@@ -82,7 +82,10 @@ def run_batch(batch: Batch, nodes: Sequence[tuple[Origin | None, int]], sizes: i
 
 
 def run_import(value: Symbol, spot: Spot, dead: list[Symbol], run: Run) -> None:
-    np.copyto(run.at(spot), run.arrays[value])
+    if spot.buffer is None:
+        np.copyto(run.at(spot), run.arrays[value])
+    else:
+        run.outside[spot.buffer] = np.ascontiguousarray(run.arrays[value])
     run.drop(dead)
 
 

@@ -33,9 +33,9 @@ def is_exactly(size: Dim, number: int) -> bool:
     if is_given(size) or decisions is None or lower_bound(size) > number:
         return size == number
     condition = size > number if lower_bound(size) == number else expression("!=", size, number)
-    if has_holes(size) or not current.get().assume(condition):
+    if has_holes(size) or not current.get().assume(condition):  # type: ignore[arg-type]
         raise Undecidable(f"whether {size} == {number} isn't known before it runs")
-    decisions.append((size, number))
+    decisions.append((size, number))  # type: ignore[arg-type]
     return False
 
 

@@ -44,6 +44,7 @@ def vjp(program: Program, wrt: Sequence[str], seeds: Sequence[str | None]) -> Pr
                 sources = [step.inputs[step.call.arguments.index(name)] for name in names]
                 reached.update(filter(None, sources))
                 given = [totals.pop(y, None) for y in step.results]
+                shares: Sequence[tuple[Symbol | None, Symbol]]
                 if isinstance(step.call, Nested):
                     shares = nested.pulled(step, [*map(step.call.arguments.index, names)], given, totals)
                 else:

@@ -11,8 +11,6 @@ from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
 from opserve.base.limits import limits
 from opserve.base.specs import Spec
 from opserve.expr.sizes import is_given, usual
@@ -50,6 +48,10 @@ def called(body: Program, inputs: Sequence[Symbol | None]) -> list[Symbol]:
 
 def recorded(call: Nested, inputs: Sequence[Symbol]) -> list[Symbol]:
     return current_trace().add(call, inputs, call.likes)
+
+
+def _tensor(symbol: Symbol) -> Any:
+    return StandIn(symbol)
 
 
 def row(array: Symbol, at: Any) -> Any:
@@ -123,7 +125,7 @@ class _Split(NamedTuple):
 def _split(
     body: Program, wrt: Sequence[int], seeded: Sequence[int], totals: Sequence[int], fixed: Collection[int]
 ) -> _Split:
-    """The `totals` are inputs whose gradients so far are seeds too, so that shares are added to them in place."""
+    """The `totals` are inputs whose gradients so far are seeds too, to which shares are added in place."""
     given, count = [*body.inputs.values()], len(body.outputs)
     seeds = (*(f"g{at}" if at in seeded else None for at in range(count)), *(f"s{at}" for at in totals))
     whole = replace(body, outputs=[*body.outputs, *(given[at] for at in totals)])
@@ -217,7 +219,7 @@ def _pulled_branch(
     call: Any = step.call
     seeded, count = [at for at in outputs if grads[at]], len(step.outputs)
     sides = [_split(body, wrt, seeded, [*sums], range(len(step.inputs))) for body in call.bodies]
-    saved = [[*side.forward.outputs[count:], *[COUNT] * len(side.holes)] for side in sides]
+    saved: list[list[Any]] = [[*side.forward.outputs[count:], *[COUNT] * len(side.holes)] for side in sides]
 
     def forward(side: _Split) -> Program:
         def function(*inputs: Symbol) -> list[Any]:
@@ -262,7 +264,7 @@ def _pulled_branch(
 def _pulled_loop(
     step: Step, wrt: list[int], outputs: list[int], grads: list[Any], sums: dict[int, Symbol]
 ) -> list[Symbol]:
-    """A second loop takes the turns from the last. It carries the gradients, and where it is in ragged pieces."""
+    """A second loop takes the turns from the last. It carries gradients, and its places in ragged stacks."""
     loop: Any = step.call
     body, carried, count = loop.body, loop.carried, len(loop.body.outputs)
     seeded, captured = (
@@ -298,7 +300,7 @@ def _pulled_loop(
             [next(given) for _ in range(length)]
             for length in (len(wrt), len(ragged), 1, len(captured), len(joined), len(holes))
         )
-        turn, starts = StandIn(turns) - 1 - StandIn(back), dict[int, Any]()  # type: ignore[operator]
+        turn, starts = _tensor(turns) - 1 - _tensor(back), dict[int, Any]()
         for hole, stack in zip(holes, sizes, strict=True):
             _define(hole, row(stack, turn))
         parts = []
@@ -310,7 +312,7 @@ def _pulled_loop(
             start = (
                 turn * length
                 if at not in ragged
-                else starts.setdefault(at, StandIn(places[ragged.index(at)]) - length)
+                else starts.setdefault(at, _tensor(places[ragged.index(at)]) - length)
             )
             parts.append(
                 apply(
@@ -382,7 +384,7 @@ def _in_segments(step: Step, length: int) -> list[Step]:
 
     def some(first: Any, turns: Any, inputs: Sequence[Symbol], is_segment: bool) -> list[Symbol]:
         def turn(number: Symbol, *rest: Symbol) -> list[Symbol]:
-            return called(loop.body, [(StandIn(number) + StandIn(rest[-1])).symbol, *rest[:-1]])  # type: ignore[operator]
+            return called(loop.body, [(_tensor(number) + _tensor(rest[-1])).symbol, *rest[:-1]])
 
         inner = Loop(
             traced_body([*loop.body.inputs.values(), COUNT], turn),
@@ -395,7 +397,7 @@ def _in_segments(step: Step, length: int) -> list[Step]:
         return recorded(inner, [as_stand_in(turns).symbol, *inputs, as_stand_in(first).symbol])[:-1]
 
     body = traced_body(
-        [*loop.body.inputs.values()], lambda at, *rest: some(StandIn(at) * length, length, rest, True)
+        [*loop.body.inputs.values()], lambda at, *rest: some(_tensor(at) * length, length, rest, True)
     )
     with Solver(), Trace.extending([]) as trace, trace.as_part_of(step):
         most = recorded(
@@ -406,9 +408,9 @@ def _in_segments(step: Step, length: int) -> list[Step]:
             segments * length, loop.turns % length, [*most[:carried], *step.reads[carried + 1 :]], False
         )
         pieces = [
-            np.concatenate([StandIn(x), StandIn(y)]).symbol
+            apply("Concat", StandIn(x), StandIn(y), dim=0).symbol
             for x, y in zip(most[carried:], last[carried:], strict=False)
-        ]  # type: ignore[attr-defined]
+        ]
         same = apply("np::reshape", as_stand_in(0), shape=()).symbol.source.call
         copies = [
             Step(trace.bind(same.operator, {"shape": y.shape}, 1), [x], [y], step.origin)

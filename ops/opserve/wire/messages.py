@@ -15,6 +15,7 @@ Verify: TypeAlias = bool | Annotated[float, Meta(ge=0)]  # a number is a toleran
 Seed: TypeAlias = Annotated[int, Meta(ge=0, lt=2**53)]
 BatchSize: TypeAlias = Annotated[int, Meta(ge=1, le=1024)]
 BatchWait: TypeAlias = Annotated[float, Meta(ge=0, le=1)]
+Pad: TypeAlias = dict[str, bool | int | float | str]
 
 
 class Request(Struct, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
@@ -225,6 +226,7 @@ class GraphUpload(GraphBody[T], Generic[T]):
     copy_of: str | None = None
     batch_size: BatchSize | None = None
     batch_wait: BatchWait | None = None
+    pad: Pad | None = None
     precision: Precision | None = None
     samples: list[dict[str, T]] | None = None  # calls on which batching is checked
 
@@ -271,6 +273,7 @@ class StoredPasses(Request, Generic[T]):
     samples: list[dict[str, T]] | None = None
     batch_size: BatchSize | None = None
     batch_wait: BatchWait | None = None
+    pad: Pad | None = None
     precision: Precision | None = None
 
 
@@ -299,6 +302,7 @@ class GraphInfo(Reply, Generic[T]):
     missing_ops: list[str]
     batch_size: int = 1
     batch_wait: float = 0.002
+    pad: Pad = {}
     batch_checked: bool | None = None  # where batching is on, whether storing the graph could check it
     precision: Precision = "float32"  # that it runs in
     precision_asked: Precision | None = None  # if that is another, which this server's processor lacks
@@ -384,6 +388,30 @@ class GraphOutputs(Reply, Generic[T]):
     jacobian: dict[str, dict[str, T]] | None = None  # by output, then by input
     hessian: dict[str, dict[str, T]] | None = None
     profile: list[dict[str, Any]] | None = None
+
+
+class SessionStart(Request, Generic[T]):
+    state: dict[str, str]  # for some inputs, the output that is each one's next value
+    initial: dict[str, T] | None = None
+    idle_seconds: Annotated[float, Meta(gt=0, le=86_400)] | None = None
+
+
+class Started(Reply):
+    session: str
+    digest: str
+
+
+class SessionStep(Request, Generic[T]):
+    inputs: dict[str, T]
+    step: int
+    outputs: list[str] | None = None
+    seed: Seed | None = None
+
+
+class SessionState(Reply, Generic[T]):
+    state: dict[str, T]
+    step: int  # the next
+    digest: str
 
 
 # By the last part of a route's path: an operator's request, its reply, and the derivative's field in that.

@@ -215,7 +215,7 @@ class GraphMethods(HasMode[Mode]):
     """Inputs come in a dict or as keywords, and may override parameters. `outputs` may name any nodes'."""
 
     __all__: ClassVar[tuple[str, ...]] = (
-        "grad", "hessian", "hvp", "infer_shape", "jacobian", "jvp", "map", "run", "vjp",
+        "grad", "hessian", "hvp", "infer_shape", "jacobian", "jvp", "map", "run", "session", "vjp",
     )  # fmt: skip
 
     async def execute(

@@ -19,6 +19,7 @@ _FORM = {
         "data": {"type": "array", "items": _FILE},
         "batch_size": {"type": "integer", "format": "int64"},
         "batch_wait": {"type": "number", "format": "double"},
+        "pad": {"type": "string"},
         "precision": {"enum": ["float32", "bfloat16"]},
         "samples": _FILE,
     },

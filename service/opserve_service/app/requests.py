@@ -40,6 +40,11 @@ class Headers(dict[bytes, bytes]):
         scheme, _, token = self.get(b"authorization", b"").partition(b" ")
         return token.strip() if scheme.lower() == b"bearer" else None
 
+    @property
+    def request_id(self) -> str | None:
+        given = self.get(b"x-request-id", b"")
+        return given.decode() if _REQUEST_ID.fullmatch(given) else None
+
 
 def read_request(
     method: str, path: str, query: bytes, headers: Headers, route: Route | None, name: str
@@ -48,7 +53,7 @@ def read_request(
     passed_on = headers.keys() & _PASSED_ON | ({b"content-type"} if media_type == MULTIPART else set())
     extras = {header.decode(): headers[header].decode("latin-1") for header in passed_on}
     extras |= {f"?{key}": value for key, value in parse_qsl(query.decode("latin-1"))}
-    given_id, stream = headers.get(b"x-request-id", b""), extras.pop("?stream", "false")
+    stream = extras.pop("?stream", "false")
     is_open_inference = bool(route and route.is_open_inference)  # whose clients send no Content-Type
     takes_message = bool(route and route.body and not is_open_inference)
     digits = _LENGTH.fullmatch(headers.get(b"content-length", b"0"))
@@ -69,7 +74,7 @@ def read_request(
         route=route,
         name=name,
         key=headers.key,
-        id=given_id.decode() if _REQUEST_ID.fullmatch(given_id) else None,
+        id=headers.request_id,
         length=length,
         media_type=media_type,
         accept=JSON if is_open_inference else accept,

@@ -11,6 +11,7 @@ from opserve.wire import encoding as wire
 from opserve.wire.messages import Progressed, Steps
 from opserve_service.calls.bodies import Body
 from opserve_service.handlers.jobs import Answer, Job, failure
+from opserve_service.handlers.live import holder_of
 from opserve_service.handlers.routes import Route
 from opserve_service.handlers.usage import Usage
 from opserve_service.workers.shared import THRESHOLD
@@ -38,9 +39,11 @@ class Request:
     streams: bool  # progress may come ahead of the answer
     fault: OpserveError | None  # why it is refused, even with the right key
     target: tuple[str, str] = field(init=False)
+    holder: str | None = field(init=False)  # the tag of the one worker that can answer it
 
     def __post_init__(self) -> None:
         self.target = (self.route.name if self.route else "other", self.name)
+        self.holder = holder_of(self.name) if self.route and self.route.is_of_a_session else None
 
 
 class Call:

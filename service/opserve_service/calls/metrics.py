@@ -3,6 +3,7 @@
 import bisect
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from prometheus_client import CollectorRegistry, Counter, Gauge, Histogram, ProcessCollector, generate_latest
@@ -12,6 +13,7 @@ from prometheus_client.registry import Collector
 from opserve_service.calls.models import Models
 from opserve_service.handlers.context import Context
 from opserve_service.workers.frames import Answers
+from opserve_service.workers.process import WorkerProcess
 
 _SECONDS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60)
 
@@ -53,6 +55,8 @@ class Metrics:
         self._queue_length = Gauge("queue_length", "Calls waiting or running.", **ours)
         self._queue_bytes = Gauge("queue_bytes", "Bytes of large bodies being held.", **ours)
         self._workers = Gauge("workers", "Workers that are ready.", **ours)
+        self._sessions = Gauge("sessions", "Live sessions.", **ours)
+        self._session_bytes = Gauge("session_bytes", "Bytes that they hold.", **ours)
         self.restarts = Counter("worker_restarts", "Workers replaced.", ["reason"], **ours)
         for reason in "crash", "timeout", "abandoned", "memory", "failed_start":
             self.restarts.labels(reason)
@@ -63,10 +67,12 @@ class Metrics:
         plans = Counter("plan_cache", "Look-ups of a graph's plan.", ["result"], **ours)
         self._hits, self._misses = plans.labels("hit"), plans.labels("miss")
 
-    def render(self, queue_length: int, queue_bytes: int, workers: int) -> bytes:
+    def render(self, queue_length: int, queue_bytes: int, workers: Sequence[WorkerProcess]) -> bytes:
         self._queue_length.set(queue_length)
         self._queue_bytes.set(queue_bytes)
-        self._workers.set(workers)
+        self._workers.set(len(workers))
+        self._sessions.set(sum(x.session_count for x in workers))
+        self._session_bytes.set(sum(x.session_bytes for x in workers))
         return generate_latest(self._registry)
 
     def count_work(self, done: Answers, batched: bool) -> None:

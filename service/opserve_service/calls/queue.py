@@ -8,10 +8,12 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from itertools import filterfalse
 
-from opserve.base.errors import OpserveError, Overloaded, Timeout, Unavailable, WorkerDied
-from opserve.wire.messages import Steps
+from opserve.base.errors import OpserveError, Overloaded, SessionLost, Timeout, Unavailable, WorkerDied
+from opserve.wire.messages import Done, Steps
 from opserve_service.calls.call import Call
 from opserve_service.calls.metrics import Metrics
+from opserve_service.handlers.jobs import answer_with
+from opserve_service.handlers.live import LOST
 from opserve_service.log import log
 from opserve_service.settings import Settings
 from opserve_service.workers.frames import Answers
@@ -21,6 +23,9 @@ from opserve_service.workers.process import WorkerProcess
 _QUICK_SECONDS = 0.002
 _MOST_SENT_AHEAD = 32
 _MOST_TARGETS = 4096
+# A shorter wait for company gains less than it idles: calls gather by themselves while a worker is busy.
+_WORTH_WAITING = 0.002
+_FIRST_WAIT = 0.1  # seconds, before it is known whether calls come in company
 _GRACE_SECONDS = 2  # for a call whose client has left to end by itself, since a new worker takes as long
 _LEFT = Unavailable("the client has left")
 
@@ -31,6 +36,7 @@ class Bundle:
 
     target: tuple[str, str]
     calls: list[Call]
+    was_filling: bool = False
     timer: asyncio.TimerHandle | None = None  # while it waits to fill
 
     def report(self, progress: Steps) -> None:
@@ -55,6 +61,7 @@ class Queue:
         self._filling: dict[tuple[str, str], Bundle] = {}
         self._quick: set[tuple[str, str]] = set()
         self._batching: dict[tuple[str, str], tuple[int, float]] = {}
+        self._company: dict[tuple[str, str], int] = {}  # how many calls came together last time
 
     def admit(self) -> None:
         if self.length >= self.settings.max_queue + self.settings.workers:
@@ -71,15 +78,24 @@ class Queue:
         self.dispatch()
 
     def _join(self, call: Call, target: tuple[str, str]) -> None:
-        """A bundle joins the queue when it is full or has waited, and goes on filling until it is sent."""
+        """A bundle joins the queue at once, unless company is expected, and goes on filling until it is sent."""
         size, wait = self._batching[target]
+        company = self._company.get(target)
         if (bundle := self._filling.get(target)) is None:
-            bundle = self._filling[target] = Bundle(target, [])
-            bundle.timer = asyncio.get_running_loop().call_later(wait, self._release, bundle)
+            bundle = self._filling[target] = Bundle(target, [], was_filling=True)
+            if company != 1 and wait > _WORTH_WAITING:
+                seconds = wait if company else min(wait, _FIRST_WAIT)
+                bundle.timer = asyncio.get_running_loop().call_later(seconds, self._release, bundle)
+            else:
+                self._waiting.append(bundle)
         bundle.calls.append(call)
         if len(bundle.calls) >= size:
             del self._filling[target]
+        if len(bundle.calls) >= min(size, company or size):
             self._release(bundle)
+        elif bundle.timer and not company and len(bundle.calls) == 2:  # company has come, so more may
+            bundle.timer.cancel()
+            bundle.timer = asyncio.get_running_loop().call_later(wait, self._release, bundle)
 
     def _release(self, bundle: Bundle) -> None:
         if bundle.timer:
@@ -89,24 +105,49 @@ class Queue:
             self.dispatch()
 
     def dispatch(self) -> None:
-        while self._waiting and (worker := self._choose(self._waiting[0])):
-            bundle = self._waiting.popleft()
-            if self._filling and self._filling.get(bundle.target) is bundle:
-                del self._filling[bundle.target]
-            if bundle.calls:
-                worker.send(bundle, [call.job for call in bundle.calls])
+        """In order, but a call that waits for its session's worker doesn't keep the others idle."""
+        passed: list[Bundle] = []
+        while self._waiting:
+            bundle = self._waiting[0]
+            holder = bundle.calls[0].request.holder if bundle.calls else None
+            workers = self.workers if holder is None else [x for x in self.workers if x.tag == holder]
+            if holder is not None and not any(x.is_reachable for x in workers):
+                self._lose(self._waiting.popleft().calls[0], SessionLost(LOST))
+            elif worker := self._choose(bundle, workers, may_be_busy=not passed):
+                self._waiting.popleft()
+                if self._filling and self._filling.get(bundle.target) is bundle:
+                    del self._filling[bundle.target]
+                if bundle.calls:
+                    worker.send(bundle, [call.job for call in bundle.calls])
+            elif any(x.is_reachable and not x.bundles for x in self.workers):
+                passed.append(self._waiting.popleft())
+            else:
+                break
+        if passed:
+            self._waiting.extendleft(reversed(passed))
 
-    def _choose(self, bundle: Bundle) -> WorkerProcess | None:
+    def _choose(
+        self, bundle: Bundle, workers: list[WorkerProcess], may_be_busy: bool
+    ) -> WorkerProcess | None:
         best = None
-        for worker in self.workers:
+        if bundle.target[0] == "start_session":  # it will stay where it begins
+            workers = sorted((x for x in workers if x.is_reachable), key=lambda x: x.session_bytes)[:1]
+        for worker in workers:
             if worker.is_reachable and (best is None or len(worker.bundles) < len(best.bundles)):
                 best = worker
         if best is None or not best.bundles:
             return best
-        quick = bundle.target in self._quick and best.bundles[-1].target in self._quick
+        quick = may_be_busy and bundle.target in self._quick and best.bundles[-1].target in self._quick
         if quick and len(best.bundles) < _MOST_SENT_AHEAD and best.elapsed < _QUICK_SECONDS:
             return best
         return None
+
+    def _lose(self, call: Call, error: SessionLost) -> None:
+        """Not at once, since a door may be submitting it."""
+        is_ending = call.request.method == "DELETE"
+        answer = answer_with(Done(), call.request.accept) if is_ending else call.failure(error)
+        self.length -= 1
+        asyncio.get_running_loop().call_soon(call.resolve, answer)
 
     def on_answers(self, worker: WorkerProcess, bundle: Bundle, done: Answers) -> None:
         target, good_runs = bundle.target, len(done.batch_sizes)
@@ -118,12 +159,16 @@ class Queue:
             elif self._batching:
                 self._batching.pop(target, None)
         is_batched = target in self._batching
+        if bundle.was_filling:
+            self._company[target] = len(bundle.calls) + len(
+                self._filling[target].calls if target in self._filling else ()
+            )
         if is_batched or done.seconds >= _QUICK_SECONDS or worker.own_timeout:  # its next may take hours
             self._quick.discard(target)
         else:
             self._quick.add(target)
         if len(self._quick) + len(self._batching) > _MOST_TARGETS:
-            self._quick, self._batching = set(), {}
+            self._quick, self._batching, self._company = set(), {}, {}
         if is_batched or done.plan_lookups:
             self.metrics.count_work(done, is_batched)
         bundle.count_run(done.seconds, good_runs)
@@ -151,9 +196,13 @@ class Queue:
             self._waiting.extendleft(Bundle(running.target, [call]) for call in reversed(running.calls))
         elif running.calls:
             job, limit = running.calls[0].job, worker.own_timeout or self.settings.timeout
-            error: OpserveError = WorkerDied(f"{job.name}: the worker {how} during this call")
+            is_of_a_session = running.calls[0].request.holder is not None
+            name = "the session is lost" if is_of_a_session else job.name
+            error = (SessionLost if is_of_a_session else WorkerDied)(
+                f"{name}: the worker {how} during this call"
+            )
             if worker.end == "timeout":
-                error = Timeout(f"{job.name}: the call was stopped after the limit of {limit:g} seconds")
+                error = Timeout(f"{name}: the call was stopped after the limit of {limit:g} seconds")
             log("call failed", logging.ERROR, request_id=job.request_id, code=error.code, message=str(error))
             running.count_run(seconds, 0)
             self._fail(running.calls, error)
@@ -199,4 +248,6 @@ class Queue:
 
 
 def _is_given_up(call: Call, worker: WorkerProcess, now: float) -> bool:
+    if worker.session_count:  # stopping it would lose them
+        return False
     return call.abandoned_at is not None and now - max(call.abandoned_at, worker.began) > _GRACE_SECONDS

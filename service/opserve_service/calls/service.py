@@ -1,6 +1,7 @@
-"""The core behind both doors. A door admits a call, fills its body, submits it, and finishes it."""
+"""The core behind all doors. A door admits a call, fills its body, submits it, and finishes it."""
 
 import asyncio
+import re
 import time
 from collections.abc import Callable
 from typing import Any
@@ -20,6 +21,7 @@ from opserve_service.log import log
 from opserve_service.workers.shared import THRESHOLD
 
 _TICK_SECONDS = 0.02
+_SESSION_ID = re.compile(r"(?<=/sessions/)[^/]+")  # a secret
 ABANDONED = 499  # nginx's status for a client that has left
 
 
@@ -47,12 +49,17 @@ class Service:
     def _adopt(self, catalog: Catalog) -> None:
         self.context.catalog = catalog
 
+    @property
+    def trouble(self) -> str | None:
+        """Why it isn't ready, if it isn't."""
+        return "draining" if self.draining else self.supervisor.trouble
+
     def require_ready(self) -> None:
-        if trouble := "draining" if self.draining else self.supervisor.trouble:
+        if trouble := self.trouble:
             raise Unavailable(f"the server isn't ready: {trouble}")
 
     def render_metrics(self) -> bytes:
-        workers = sum(worker.is_reachable for worker in self.queue.workers)
+        workers = [worker for worker in self.queue.workers if worker.is_reachable]
         return self.metrics.render(self.queue.length, self.budget.held, workers)
 
     def admit(self, call: Call) -> None:
@@ -118,5 +125,8 @@ class Service:
         if writes:
             self.metrics.models.look_up_anew()
         if self.settings.access_log or writes or (request.route and status >= 400):
-            fields: dict[str, Any] = {"method": request.method, "path": request.path[:300]}
+            fields: dict[str, Any] = {
+                "method": request.method,
+                "path": _SESSION_ID.sub("{id}", request.path[:300]),
+            }
             log("request", request_id=call.id, **fields, status=status, seconds=round(seconds, 6))

@@ -240,6 +240,10 @@ def push(
     ] = None,
     batch_size: BatchSize = None,
     batch_wait: BatchWait = None,
+    pad: Annotated[
+        list[str] | None,
+        typer.Option(metavar="INPUT=VALUE", help="Lets calls of unequal lengths share a batch."),
+    ] = None,
     precision: Precision = None,
     samples: Samples = None,
     json: Json = False,
@@ -257,6 +261,8 @@ def push(
         if_match=if_match,
         batch_size=batch_size,
         batch_wait=batch_wait,
+        pad=pad
+        and {name: _number(x) for name, x in options.pairs([*filter(None, pad)], "INPUT=VALUE").items()},
         samples=calls,
         precision=cast(Any, precision),
     )
@@ -276,3 +282,10 @@ def push(
         if info.batch_size > 1:
             state = "checked" if info.batch_checked else "not checked; --samples may help"
             print(f"batches of up to {info.batch_size}, {state}")
+
+
+def _number(text: str) -> int | float:
+    try:
+        return int(text) if text.lstrip("-").isdecimal() else float(text)
+    except ValueError:
+        raise typer.BadParameter(f"--pad takes a number, got {text!r}") from None

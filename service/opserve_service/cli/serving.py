@@ -1,5 +1,6 @@
 """`opserve serve`."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -22,6 +23,9 @@ def serve(
         str, _flag("host", "Beyond loopback, this needs $OPSERVE_API_KEY or --no-auth.")
     ] = "127.0.0.1",
     port: Annotated[int, _flag("port", "0 picks a free one.", min=0, max=65535)] = 8000,
+    grpc_port: Annotated[
+        int | None, _flag("grpc-port", "Serve the Open Inference Protocol over gRPC too.", min=0, max=65535)
+    ] = None,
     plugin: Plugins = None,
     model: Annotated[list[str] | None, _flag("model", "Store a model at start.", metavar="NAME=PATH")] = None,
     store: Annotated[Path | None, _flag("store", "By default, in your data folder.")] = None,
@@ -57,6 +61,9 @@ def serve(
     max_queue_bytes: Annotated[
         str | None, _size("max-queue-bytes", "Of all bodies held at once.", "1GiB")
     ] = None,
+    max_session_bytes: Annotated[
+        str | None, _size("max-session-bytes", "Of a worker's sessions.", "a quarter of the working memory")
+    ] = None,
     max_queue: Annotated[int, _flag("max-queue", "Calls that may wait.", min=0)] = 256,
     max_nodes: Annotated[int, _flag("max-nodes", "Of a graph.", min=1)] = 100_000,
     max_rank: Annotated[int, _flag("max-rank", "Dimensions of a tensor.", min=1, max=32)] = 32,
@@ -72,6 +79,7 @@ def serve(
     from opserve_service.settings import settings_for
     from opserve_service.store.models import store_files
 
+    open_grpc = None if grpc_port is None else _grpc_door(host, grpc_port, ssl_certfile, ssl_keyfile)
     access = Access.of()
     if not (is_loopback(host) or access.key or no_auth):
         raise InvalidInput(f"serving on {host} needs a key in OPSERVE_API_KEY, or --no-auth")
@@ -90,6 +98,7 @@ def serve(
         max_call_bytes=max_call_bytes,
         max_graph_bytes=max_graph_bytes,
         max_memory_bytes=max_memory_bytes,
+        max_session_bytes=max_session_bytes,
         max_nodes=max_nodes,
         max_rank=max_rank,
         max_queue=max_queue,
@@ -100,4 +109,15 @@ def serve(
     for name, path in pairs(model, "NAME=PATH").items():
         store_files(context.store.graphs, name, path, read_files)
     tls = {"ssl_certfile": ssl_certfile, "ssl_keyfile": ssl_keyfile}
-    server.serve(context, access, hosts, host=host, port=port, **tls)
+    server.serve(context, access, hosts, open_grpc, host=host, port=port, **tls)
+
+
+def _grpc_door(host: str, port: int, certificate: Path | None, key: Path | None) -> Any:
+    from opserve.base.errors import InvalidInput
+
+    os.environ.setdefault("GRPC_ENABLE_FORK_SUPPORT", "0")  # workers are forked only to be executed
+    try:
+        from opserve_service.grpc.listener import Listener
+    except ModuleNotFoundError as error:
+        raise InvalidInput(f"--grpc-port needs `pip install 'opserve[grpc]'`: {error}") from None
+    return lambda service: Listener(service, host, port, certificate, key)

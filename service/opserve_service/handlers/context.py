@@ -22,6 +22,8 @@ from opserve.wire.messages import Env, Kwargs
 from opserve.wire.tensors import to_array
 from opserve_service.handlers.catalog import Catalog
 from opserve_service.handlers.jobs import Job
+from opserve_service.handlers.live import Sessions
+from opserve_service.handlers.padding import Padding, paddings
 from opserve_service.handlers.usage import Model, Usage
 from opserve_service.settings import Settings
 from opserve_service.store import Store
@@ -49,6 +51,10 @@ class Loaded:
         return {name: str(operator.version) for name, operator in found if operator is not None}
 
     @cached_property
+    def paddings(self) -> dict[str, Padding]:
+        return paddings(self.graph, dict(self.record.pad))
+
+    @cached_property
     def own_timeouts(self) -> float:
         """The sum over the nodes whose operators have a time-out of their own."""
         calls = (node.call for node in with_inner(self.graph.nodes) if node.op == "Custom")
@@ -67,6 +73,8 @@ class Context:
         self.settings, self.device_name = settings, device
         self.store = Store(settings.store, max(settings.timeout, _LEAST_PATIENCE))
         self.catalog = Catalog()
+        budget = settings.max_session_bytes
+        self.sessions = Sessions(settings.max_memory_bytes // 4 if budget is None else budget)
         self.usage: dict[Model, Usage] = {}  # in the HTTP process
         self.set_timeout: Callable[[float], None] = lambda seconds: None  # a worker's, for the current call
         self.off_the_clock: Callable[[], AbstractContextManager[Any]] = nullcontext

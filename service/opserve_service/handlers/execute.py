@@ -31,7 +31,11 @@ def execute(context: Context, job: Job) -> Answer:
         reply = ROUTES[job.route].handler(context, job, decode(job))
         return reply if isinstance(reply, Answer) else answer_with(reply, job.accept)
     except Exception as error:
-        if isinstance(error, OpserveError) and error.status >= 500:
-            context.ran_out_of_memory |= isinstance(error.__cause__, MemoryError)
-            log("call failed", logging.ERROR, error, request_id=job.request_id, code=error.code)
-        return failure(reported(error, job.request_id), job.accept, ROUTES[job.route].is_open_inference)
+        return answer_to(context, job, error)
+
+
+def answer_to(context: Context, job: Job, error: Exception) -> Answer:
+    if isinstance(error, OpserveError) and error.status >= 500:
+        context.ran_out_of_memory |= isinstance(error.__cause__, MemoryError)
+        log("call failed", logging.ERROR, error, request_id=job.request_id, code=error.code)
+    return failure(reported(error, job.request_id), job.accept, ROUTES[job.route].is_open_inference)

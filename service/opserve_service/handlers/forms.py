@@ -14,7 +14,13 @@ from opserve.wire.messages import GraphUpload
 
 MULTIPART = "multipart/form-data"
 _CHUNK = 1 << 20
-_SETTINGS = ("batch_size", "batch_wait", "precision", "samples")  # each is JSON, but a word needs no quotes
+_SETTINGS = (
+    "batch_size",
+    "batch_wait",
+    "pad",
+    "precision",
+    "samples",
+)  # each is JSON, but a word needs no quotes
 
 
 class Form(GraphUpload[Any]):

@@ -71,6 +71,7 @@ def info(context: Context, job: Job, name: str, record: Record, graph: Graph, **
     ]
     fields = {"inputs": inputs, "output_names": graph.output_names, "missing_ops": graph.missing_ops}
     fields |= settings_of(record) | ({"batch_checked": record.batch_checked} if record.batch_size > 1 else {})
+    fields["pad"] = dict(record.pad)
     if record.precision != "float32" and context.open_device(record.precision).precision == "float32":
         fields |= {"precision": "float32", "precision_asked": record.precision}
     answer = answer_with({"name": name, "digest": record.digest, **fields, **more}, job.accept)

@@ -3,6 +3,7 @@
 import logging
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from itertools import product, zip_longest
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -16,6 +17,7 @@ from opserve.graph.runner import GraphRunner
 from opserve.passes.inputs import random_inputs
 from opserve_service.handlers.context import Context, Loaded
 from opserve_service.handlers.jobs import unbatched
+from opserve_service.handlers.padding import Padding, corner
 from opserve_service.log import log
 from opserve_service.store.graphs import Record
 
@@ -25,6 +27,7 @@ Outputs: TypeAlias = list[Array]
 TOLERANCE = 1e-3  # of an output's largest value
 _OWN_ROWS = (1, 1, 2)  # of the calls that are made up where there are no samples
 _MOST_JOINED = 8
+_ADDED = (1, 13)  # elements of padding
 _TIMEOUTS_ALLOWED = 16  # a check is about so many runs
 MAY_HANG_OR_CRASH = ("Custom", "onnx::Loop", "_while_loop")
 
@@ -65,14 +68,27 @@ _KINDS = (
 )
 
 
-def joined(calls: Sequence[Sequence[Array]]) -> list[Array]:
-    return [np.concatenate(parts) for parts in zip(*calls, strict=True)]
+def joined(calls: Sequence[Sequence[Array]], paddings: Sequence[Padding | None] = ()) -> list[Array]:
+    wholes = []
+    for parts, padding in zip_longest(zip(*calls, strict=True), paddings):
+        if padding:
+            longest = [*map(max, zip(*(x.shape[1:] for x in parts), strict=True))]
+            parts = [padding.to(x, (len(x), *longest)) for x in parts]
+        wholes.append(np.concatenate(parts))
+    return wholes
 
 
 def split(outputs: Outputs, rows: Sequence[int]) -> list[Outputs]:
     """Each call's rows of the joined outputs."""
     ends = np.cumsum(rows).tolist()
     return [[x[end - count : end] for x in outputs] for count, end in zip(rows, ends, strict=True)]
+
+
+def cut(outputs: Outputs, shapes: Sequence[Any]) -> Outputs:
+    """Without what padding has added."""
+    return [
+        x[corner(shape)] if 0 < x.ndim == len(shape) else x for x, shape in zip(outputs, shapes, strict=True)
+    ]
 
 
 def copied(outputs: Outputs) -> Outputs:
@@ -116,14 +132,35 @@ def check_graph(
     context: Context, graph: Graph, batch_size: int, samples: Sequence[Inputs], shapes: Mapping[str, Any]
 ) -> None:
     """Raises RowsMix or Undecided, or the error of a sample that doesn't run."""
+    trials, usual = _begun(context, graph, samples, shapes)
+    trials.check(usual, min(batch_size, _MOST_JOINED))
+
+
+def check_padding(
+    context: Context,
+    graph: Graph,
+    paddings: Mapping[str, Padding],
+    samples: Sequence[Inputs],
+    shapes: Mapping[str, Any],
+) -> None:
+    """As `check_graph`, for the promise that padding changes no result."""
+    trials, usual = _begun(context, graph, samples, shapes)
+    names = sorted({name for padding in paddings.values() for name in padding.axes.values()})
+    for case in usual[:_MOST_JOINED]:
+        for longer, more in product(dict.fromkeys([tuple(names), *((x,) for x in names)]), _ADDED):
+            trials.compare_padded(case, paddings, longer, more)
+
+
+def _begun(
+    context: Context, graph: Graph, samples: Sequence[Inputs], shapes: Mapping[str, Any]
+) -> tuple["_Trials", list["_Case"]]:
     if draws(graph, is_train=False):
         raise Undecided("it draws random numbers")
     calls = (node.call for node in with_inner(graph.nodes) if node.op == "Custom")
     own_timeouts = sum(call.operator.call_timeout or 0 for call in calls if call is not None)
     context.set_timeout((context.settings.timeout + own_timeouts) * _TIMEOUTS_ALLOWED)
     trials = _Trials(GraphRunner(graph, context.open_device()))
-    usual = trials.given(samples) if samples else trials.made_up(shapes)
-    trials.check(usual, min(batch_size, _MOST_JOINED))
+    return trials, trials.given(samples) if samples else trials.made_up(shapes)
 
 
 def check_late(context: Context, name: str, loaded: Loaded) -> None:
@@ -233,6 +270,28 @@ class _Trials:
         # A weight of zero hides every neighbour but NaN.
         if any(x.dtype.kind in "fc" for x in last.values()) and _survives_any_input(self._runner.graph):
             yield [first, _Case(_changed(last, "fc", lambda x: x * np.nan))]
+
+    def compare_padded(
+        self, case: _Case, paddings: Mapping[str, Padding], names: Sequence[str], more: int
+    ) -> None:
+        """With so many more elements along the dimensions of these names."""
+        inputs, alone = dict(case.inputs), case.alone or []
+        for name in paddings.keys() & inputs.keys():
+            sizes = [
+                x + more * (paddings[name].axes.get(at) in names) for at, x in enumerate(inputs[name].shape)
+            ]
+            inputs[name] = paddings[name].to(inputs[name], sizes)
+        try:
+            found = cut(self._run(inputs), [x.shape for x in alone])
+        except OpserveError as error:
+            if more == min(_ADDED) and len(names) == len(
+                {x for p in paddings.values() for x in p.axes.values()}
+            ):
+                raise Undecided(f"it fails on padded inputs ({error})") from None
+            return  # it may have a longest length, or sizes that go together; such calls would run alone
+        for name, own, padded, scale in zip(self._names, alone, found, case.scales, strict=True):
+            if own.shape != padded.shape or not _agree(own, padded, scale):
+                raise RowsMix(f"the output {excerpt(name)} changes when its inputs are padded")
 
     def _measured(self, inputs: Inputs) -> _Case:
         try:

@@ -10,6 +10,8 @@ from opserve.wire import encoding as wire
 from opserve.wire.messages import Error, Failure
 from opserve_service.log import log
 
+GRPC = "gRPC"  # as a job's media type. Those that headers give are in lower case
+
 
 class SharedBody(msgspec.Struct, array_like=True):
     """A body that lies in shared memory. The answer may take its place."""
@@ -51,12 +53,15 @@ def is_batched(target: Any) -> bool:
     return bool(target.batch_size > 1 and target not in unbatched)
 
 
+def batching_of(target: Any) -> tuple[int, float] | None:
+    return (target.batch_size, target.batch_wait) if target and is_batched(target) else None
+
+
 def answer_with(message: Any, media_type: str, status: int = 200, target: Any = None) -> Answer:
     """`target` is the operator or stored graph that ran forward. The queue learns its batching so."""
     pieces = wire.encode(message, media_type)
-    batching = (target.batch_size, target.batch_wait) if target and is_batched(target) else None
     length = len(pieces[0]) if len(pieces) == 1 else sum(map(len, pieces))
-    return Answer(status, pieces, length, {"content-type": media_type}, batching)
+    return Answer(status, pieces, length, {"content-type": media_type}, batching_of(target))
 
 
 def reported(error: Exception, request_id: str) -> OpserveError:

@@ -1,6 +1,6 @@
 """A forward call that has been read but not yet run, so that it may run alone or in a batch."""
 
-from collections.abc import Hashable, Mapping
+from collections.abc import Hashable, Mapping, Sequence
 from functools import partial
 from typing import Any, Protocol
 
@@ -14,6 +14,7 @@ from opserve.operators.call import Call
 from opserve_service.handlers import graphs, operators
 from opserve_service.handlers.context import Context, Loaded
 from opserve_service.handlers.jobs import Job
+from opserve_service.handlers.padding import Padding
 
 
 class PendingCall(Protocol):
@@ -21,6 +22,7 @@ class PendingCall(Protocol):
     key: Hashable  # equal for calls that differ only in their inputs
     inputs: list[Array]
     output_names: list[str]
+    paddings: Sequence[Padding | None]  # of its inputs; empty if none is padded
 
     def run(self, inputs: list[Array]) -> list[Array]:
         """The outputs for its own inputs, or for those of a batch."""
@@ -34,6 +36,7 @@ class OperatorCall:
         self._context, self._job, self._call = context, job, call
         self.target, self.inputs, self.output_names = call.operator, inputs, call.outputs
         self.key: Hashable = call
+        self.paddings: Sequence[Padding | None] = ()
 
     def run(self, inputs: list[Array]) -> list[Array]:
         return operators.run(self._context, self._job, self._call, inputs).outputs
@@ -54,6 +57,9 @@ class GraphCall:
         self.target, self.inputs = loaded.record, list(self._named.values())
         self.output_names = loaded.graph.output_names if outputs is None else outputs
         self.key: Hashable = (loaded.record, tuple(self._named), tuple(self.output_names))
+        self.paddings: Sequence[Padding | None] = ()
+        if loaded.record.pad and loaded.record.batch_size > 1:
+            self.paddings = [*map(loaded.paddings.get, self._named)]
 
     def run(self, inputs: list[Array]) -> list[Array]:
         named = dict(zip(self._named, inputs, strict=True))

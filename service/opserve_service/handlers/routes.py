@@ -15,6 +15,7 @@ _RUNNING = ("/forward", "/backward", "/grad", "/jvp", "/hvp", "/jacobian", "/hes
 _KINDS: dict[str, tuple[Kind, ...]] = {
     "ops": ("operator",),
     "graphs": ("graph",),
+    "sessions": (),
     "models": ("graph", "operator"),
 }
 
@@ -37,6 +38,11 @@ class Route:
     @cached_property
     def is_open_inference(self) -> bool:
         return self.path.startswith("/v2")
+
+    @cached_property
+    def is_of_a_session(self) -> bool:
+        """If so, one worker alone can answer it, and the name in its path is a secret."""
+        return self.path.startswith("/v1/sessions/")
 
     @cached_property
     def parameter(self) -> str | None:

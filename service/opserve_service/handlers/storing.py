@@ -6,12 +6,19 @@ from typing import Any
 
 from opserve.base.arrays import Array
 from opserve.base.bare import settle
-from opserve.base.errors import Conflict, InvalidGraph
+from opserve.base.errors import Conflict, InvalidGraph, InvalidInput
 from opserve.graph.graph import Graph
 from opserve.graph.interface import input_dtypes
 from opserve_service.handlers.context import Context
-from opserve_service.handlers.independence import RowsMix, Undecided, check_graph, log_unchecked
+from opserve_service.handlers.independence import (
+    RowsMix,
+    Undecided,
+    check_graph,
+    check_padding,
+    log_unchecked,
+)
 from opserve_service.handlers.jobs import Job
+from opserve_service.handlers.padding import paddings
 from opserve_service.handlers.readiness import prepare
 from opserve_service.store.graphs import SETTINGS, Conditions, Record
 
@@ -27,7 +34,8 @@ def conditions(job: Job) -> Conditions:
 
 def settings_of(holder: Any) -> dict[str, Any]:
     """The settings that a record has, or that a request gives."""
-    return {key: value for key in SETTINGS if (value := getattr(holder, key, None)) is not None}
+    settings = {key: value for key in SETTINGS if (value := getattr(holder, key, None)) is not None}
+    return settings | ({"pad": tuple(sorted(dict(settings["pad"]).items()))} if "pad" in settings else {})
 
 
 def read_samples(
@@ -55,9 +63,12 @@ def store_version(
     settings = settings_of(copy_of or (None if current else made_from)) | settings_of(request)
     wanted = settings_of(current) | settings
     size, precision = wanted.get("batch_size", 1), wanted.get("precision", "float32")
-    checked = bool(copy_of and copy_of.batch_checked and not samples)
+    pad = wanted.get("pad", ())
+    checked = bool(copy_of and copy_of.batch_checked and not samples and pad == copy_of.pad)
     inherits = f"graph {name!r} would inherit batch_size={size}"
     try:
+        if pad and (size > 1 or request.pad) and not checked:
+            _check_padding(context, name, graph, dict(pad), samples, shapes or {}, request, bool(copy_of))
         if size > 1 and not checked:
             check_graph(context, graph, size, samples, shapes or {})
             checked = True
@@ -79,3 +90,28 @@ def store_version(
     if runner.is_slow_to_plan and not record.missing_ops:
         prepare(context, context.graph(name).runner, samples)  # this one's weights outlive the request
     return record
+
+
+def _check_padding(
+    context: Context,
+    name: str,
+    graph: Graph,
+    pad: dict[str, Any],
+    samples: Sequence[Mapping[str, Array]],
+    shapes: Mapping[str, Any],
+    request: Any,
+    is_copy: bool,
+) -> None:
+    inherits = f"graph {name!r} would inherit pad={pad}"
+    try:
+        check_padding(context, graph, paddings(graph, pad), samples, shapes)
+    except Undecided as error:
+        if request.pad is None and not is_copy:
+            raise Conflict(
+                f"{inherits}, which can't be checked: {error}; send samples of its inputs, or pad={{}}"
+            ) from None
+        log_unchecked(name, error)
+    except InvalidInput as error:
+        if request.pad is None:
+            raise Conflict(f"{inherits}, but {error}; send another pad, or pad={{}} to turn it off") from None
+        raise InvalidGraph(f"graph {name!r} can't be padded: {error}") from None

@@ -156,7 +156,7 @@ class Folder:
             if _sha256(data) != digest:
                 raise OSError(0, f"the checksum of blob {digest[:12]} doesn't match")
         if data:
-            data.madvise(mmap.MADV_DONTNEED)  # most of it is never read again, once it has been packed
+            data.madvise(mmap.MADV_DONTNEED)  # most of it is never read again, once it has been packed  # type: ignore[union-attr]
         return data
 
     def keep_blobs(self, digests: set[str]) -> None:

@@ -22,7 +22,7 @@ from opserve_service.store.folder import Folder, check_name, checksum_of
 
 _KIND = "graphs"
 _ALIGNMENT = 64
-SETTINGS = ("batch_size", "batch_wait", "precision")
+SETTINGS = ("batch_size", "batch_wait", "pad", "precision")
 _KEPT = (*SETTINGS, "model_files")  # from one version under a name to the next
 
 
@@ -32,6 +32,7 @@ class Record(msgspec.Struct, frozen=True):
     custom_ops: tuple[str, ...]  # what its nodes need besides built-ins
     batch_size: int = 1
     batch_wait: float = 0.002
+    pad: tuple[tuple[str, Any], ...] = ()  # inputs, each with its value
     batch_checked: bool = False  # whether this version's rows were found to be independent
     precision: Precision = "float32"
     model_files: str | None = None  # the checksum of the files that --model last had for this name

@@ -13,6 +13,7 @@ HEADER = 8
 
 class Ready(msgspec.Struct, array_like=True, tag=0):
     catalog: Catalog
+    tag: str  # with which the ids of its sessions begin
 
 
 class Failed(msgspec.Struct, array_like=True, tag=1):
@@ -35,6 +36,7 @@ class Answers(msgspec.Struct, array_like=True, tag=3):
     batch_sizes: list[int]
     plan_lookups: tuple[int, int] | None  # hits and misses
     retire: bool  # the worker is no longer fit to serve
+    sessions: tuple[int, int]  # how many it holds, and their bytes
 
 
 class OwnTimeout(msgspec.Struct, array_like=True, tag=4):

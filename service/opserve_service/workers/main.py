@@ -130,9 +130,9 @@ class Worker:
                 answer.pieces = self.attachments.write(jobs[index], answer.pieces, answer.length, may_rerun)
             if answer.status >= 500:
                 is_fit = is_fit and _is_healthy(context)
-        self.send(
-            frames.Answers(answers, time.perf_counter() - start, sizes, plan_cache_counts(), not is_fit)
-        )
+        (sessions := context.sessions).drop_expired(unless_within=1)
+        seconds, held = time.perf_counter() - start, (len(sessions), sessions.size)
+        self.send(frames.Answers(answers, seconds, sizes, plan_cache_counts(), not is_fit, held))
         return is_fit
 
 
@@ -161,7 +161,7 @@ def main(connection: int, lifeline: int) -> None:
     try:
         try:
             context = worker.start()
-            worker.send(frames.Ready(Catalog.of_this_process()))
+            worker.send(frames.Ready(Catalog.of_this_process(), context.sessions.tag))
         except Exception as error:
             explained = isinstance(error, Unavailable)
             log("worker can't start", logging.ERROR, None if explained else error)

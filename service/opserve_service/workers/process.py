@@ -32,6 +32,7 @@ class WorkerProcess(asyncio.Protocol):
         self.began = 0.0  # the first
         self._clock_zero = 0.0  # the same, put off by any time off the clock
         self.retired = False
+        self.tag, self.session_count, self.session_bytes = "", 0, 0
         self.is_reachable = True  # it may be sent more
         self.own_timeout: float | None = None  # of the first, in place of the server's
         self.killed_for: Any = None  # a bundle
@@ -145,7 +146,7 @@ class WorkerProcess(asyncio.Protocol):
     def _handle(self, message: frames.FromWorker) -> None:
         if type(message) is frames.Answers:
             self.began = self._clock_zero = time.monotonic()
-            self._stopped_at = None
+            self._stopped_at, (self.session_count, self.session_bytes) = None, message.sessions
             self._on_answers(self, self.bundles.popleft(), message)
             self.own_timeout = None
             if self.retired:
@@ -161,6 +162,7 @@ class WorkerProcess(asyncio.Protocol):
         elif self._ready.done():
             return  # its start was given up
         elif isinstance(message, frames.Ready):
+            self.tag = message.tag
             self._ready.set_result(message.catalog)
         elif isinstance(message, frames.Failed):
             self._ready.set_exception(Unavailable(message.reason))

@@ -99,7 +99,7 @@ class Loop:
         return [*carried, *map(np.stack, zip(*rows, strict=True))] if rows else None
 
     def _native(self) -> list[Tensor] | None:
-        """If its steps are small, and keep their sizes. Large ones are better off in a plan, with its kernels."""
+        """If its steps are small, and keep their sizes. Large ones need a plan and its kernels."""
         trace, given = current_trace(), _symbols({**self.carried, **self.sliced, **self.captured})
         literals = {name: StandIn(x) for name, x in given.items() if x.digest and name in self.captured}
         inputs, carried = {name: x for name, x in given.items() if name not in literals}, len(self.carried)

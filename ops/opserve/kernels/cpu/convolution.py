@@ -10,7 +10,7 @@ Narrower numbers go through the same loops, with a word of two or four channels 
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -417,7 +417,8 @@ def convolve(
     pixels = plain(target.shape[0] * target.shape[2] * target.shape[3])
     depth = window[0].count * window[1].count * filters.channels
     work = pixels * filters.groups * depth * filters.filters
-    tiles, panels = -(-pixels // ROWS), -(-filters.filters // PANEL)
+    tiles: Any = -(-pixels // ROWS)
+    panels = -(-filters.filters // PANEL)
 
     read_per_pixel = usual(filters.channels) * math.prod(min(usual(x.count), x.stride) for x in window)
     floats = _SMALL_BLOCK_FLOATS if usual(depth * filters.filters) <= _SMALL_WEIGHTS else _BLOCK_FLOATS

@@ -156,7 +156,7 @@ def reduce(
     # Partial results have a first axis for the blocks, the last of which takes what is left over.
     lengths = [row[0] for row in nest]
     blocks, rest = (0, reduced[0]) if blocks is None else (blocks, reduced[0] % block)
-    parts = View.empty((plain(blocks + (rest != 0)), *lengths, 1), dtype=FLOAT64)
+    parts = View.empty((plain(blocks + (rest != 0)), *lengths, 1), dtype=FLOAT64)  # type: ignore[arg-type]
     if blocks != 0:
         split = [
             View(x.address, (blocks, *lengths, block), (block * x.strides[-1], *x.strides)) for x in sources

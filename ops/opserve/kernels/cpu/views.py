@@ -42,7 +42,7 @@ class Address:
     dtype: DType = FLOAT32
 
     def __add__(self, elements: int) -> Address:
-        return Address(self.owner, plain(self.offset + elements), self.dtype)
+        return Address(self.owner, plain(self.offset + elements), self.dtype)  # type: ignore[arg-type]
 
     @property
     def byte_offset(self) -> int:
@@ -134,7 +134,7 @@ class View:
 
     def sliced(self, axis: int, start: int, length: int, step: int = 1) -> View:
         shape, strides = list(self.shape), list(self.strides)
-        shape[axis], strides[axis] = plain(length), strides[axis] * step
+        shape[axis], strides[axis] = plain(length), strides[axis] * step  # type: ignore[assignment]
         return View(self.address + start * self.strides[axis], tuple(shape), tuple(strides))
 
     def broadcast(self, shape: Sequence[int]) -> View:

@@ -212,10 +212,10 @@ def best_tile(channels: int, target_shape: Sequence[int], packs_each_run: bool =
 
     def cost(tile: int | None) -> float:
         if tile is None:
-            return 9 * channels * filters * max(batch * height * width, _WEIGHT_COST)
+            return float(9 * channels * filters * max(batch * height * width, _WEIGHT_COST))
         patches = batch * -(-height // tile) * -(-width // tile)
         products = channels * filters * (max(patches, ROWS) + weight_cost)
-        return (tile + 2) ** 2 * (products + patches * (channels + filters) * _TRANSFORM_COST) * 1.05
+        return float((tile + 2) ** 2 * (products + patches * (channels + filters) * _TRANSFORM_COST)) * 1.05
 
     return min((None, *_POINTS), key=cost)
 

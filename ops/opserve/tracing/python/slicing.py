@@ -42,7 +42,7 @@ def _needs_one_step(x: StandIn, parts: tuple[Any, ...]) -> bool:
 
 def _in_one_step(x: StandIn, parts: tuple[Any, ...]) -> tuple[StandIn, Any]:
     """In a loop, a view of a view would be copied whole at each assignment, and in the gradient."""
-    count, indices = sum(type(part) is slice for part in parts), []
+    count, indices = sum(type(part) is slice for part in parts), list[StandIn]()
     for size, part in zip(x.shape, parts, strict=False):
         if type(part) is slice:
             later = count - 1 - sum(index.ndim > 0 for index in indices)

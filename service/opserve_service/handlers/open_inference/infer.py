@@ -1,6 +1,8 @@
 """Running a model."""
 
+import importlib
 from collections.abc import Sequence
+from functools import cache
 from typing import Any
 
 from msgspec import ValidationError, convert
@@ -14,7 +16,7 @@ from opserve.operators.base import Operator
 from opserve.wire import encoding as wire
 from opserve.wire.messages import Env
 from opserve_service.handlers.context import Context, Loaded
-from opserve_service.handlers.jobs import Answer, Job, answer_with
+from opserve_service.handlers.jobs import GRPC, Answer, Job, answer_with, batching_of
 from opserve_service.handlers.open_inference.messages import (
     HEADER_LENGTH,
     InferParameters,
@@ -43,7 +45,8 @@ class Inference:
         model = find_model(context, job.name)
         request, inputs = _read(job, model, context.settings.max_call_bytes)
         self._name, self._id, parameters = job.name, request.id, request.parameters or {}
-        self._is_binary = _binary_by_default(parameters)
+        self._is_grpc = job.media_type == GRPC
+        self._is_binary = self._is_grpc or _binary_by_default(parameters)
         self._wanted = [
             (output.name, self._wants_binary(output.parameters)) for output in request.outputs or ()
         ]
@@ -67,11 +70,13 @@ class Inference:
 
     def answer(self, arrays: list[Array]) -> Answer:
         named = list(zip(self.call.output_names, arrays, strict=True))
-        if self._wanted:
-            by_name = dict(named)
-            written = [write_tensor(name, by_name[name], is_binary) for name, is_binary in self._wanted]
-        else:
-            written = [write_tensor(name, array, self._is_binary) for name, array in named]
+        by_name = dict(named)
+        chosen = [(name, by_name[name], is_binary) for name, is_binary in self._wanted]
+        chosen = chosen or [(name, array, self._is_binary) for name, array in named]
+        if self._is_grpc:
+            message = _protobuf().write_reply(self._name, self._id, self._source, [x[:2] for x in chosen])
+            return Answer(200, [message], len(message), {}, batching_of(self.call.target))
+        written = [write_tensor(*x) for x in chosen]
         reply: dict[str, Any] = {"model_name": self._name, "model_version": "1", "parameters": self._source}
         reply["outputs"] = [tensor for tensor, _ in written]
         if self._id is not None:
@@ -91,7 +96,15 @@ def model_infer(context: Context, job: Job, body: None) -> Answer:
     return inference.answer(inference.call.run(inference.call.inputs))
 
 
+@cache
+def _protobuf() -> Any:
+    """It takes time to import, and most servers never need it."""
+    return importlib.import_module("opserve_service.handlers.open_inference.protobuf")
+
+
 def _read(job: Job, model: Loaded | Operator, limit: int) -> tuple[InferRequest, dict[str, Array]]:
+    if job.media_type == GRPC:
+        return _protobuf().read_request(job.body)  # type: ignore[no-any-return]
     if not is_raw(job):
         return read_request(job, limit)
     name, spec = only_input(job, model)

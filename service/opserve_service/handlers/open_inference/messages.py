@@ -108,7 +108,7 @@ def read_request(job: Job, limit: int) -> tuple[InferRequest, dict[str, Array]]:
                 raise InvalidInput("it is given twice")
             if size is not None and size > len(rest):
                 raise InvalidInput(f"binary_data_size is {size:,}, and {len(rest):,} bytes are left")
-            inputs[tensor.name] = _read_tensor(tensor, None if size is None else rest[:size])
+            inputs[tensor.name] = read_tensor(tensor, None if size is None else rest[:size])
         except OpserveError as error:
             raise error.at(f"input {excerpt(tensor.name)}") from None
         rest = rest[size:] if size else rest
@@ -135,12 +135,16 @@ def _decompressed(job: Job, limit: int) -> Any:
     return body
 
 
-def _read_tensor(tensor: InferInput, binary: memoryview | None) -> Array:
+def layout_of(tensor: InferInput) -> tuple[DType, tuple[int, ...]]:
     if tensor.datatype not in DATATYPES:
         raise InvalidInput(f"datatype must be one of {', '.join(DATATYPES)}, got {excerpt(tensor.datatype)}")
-    dtype, shape = DATATYPES[tensor.datatype], checked_shape(tensor.shape)
     if tensor.parameters and tensor.parameters.shared_memory_region:
         raise InvalidInput("the shared memory extension is not supported")
+    return DATATYPES[tensor.datatype], checked_shape(tensor.shape)
+
+
+def read_tensor(tensor: InferInput, binary: memoryview | None) -> Array:
+    dtype, shape = layout_of(tensor)
     if binary is not None:
         if is_text(dtype):
             return from_items(_split(binary, math.prod(shape)), dtype, shape)

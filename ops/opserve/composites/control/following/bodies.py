@@ -171,7 +171,7 @@ def native_loop(
 
 
 def _hoisted(steps: list[Step], changing: set[Symbol], outputs: Sequence[Symbol]) -> list[Step]:
-    """Arithmetic that is the same in every turn is recorded before the loop. Gives the steps that are left."""
+    """Arithmetic that is the same in every turn is recorded before the loop. Gives the other steps."""
     same = []
     for step in steps:
         is_harmless = isinstance(step.call.own, Elementwise) or step.op in _HARMLESS

@@ -61,7 +61,7 @@ class Home:
             variable.set(value.at(index))
 
     def value(self, scope: Scope) -> Array:
-        shape = tuple(x if type(x) is int else x.value for x in self._shape)
+        shape = tuple(x.value if isinstance(x, Cell) else x for x in self._shape)
         if self.memory is None:
             return Registers(Array(shape, self._dtype, lambda index: self._elements[tuple(index)].get()))
         scope.owned.add(self.memory)

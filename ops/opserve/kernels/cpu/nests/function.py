@@ -151,7 +151,7 @@ class Nest:
         sizes = {name.name: frame.reserve(1) for name in sorted(names, key=str)}
         for name in names:
             frame[sizes[name.name]] = scope.sizes[name]
-        inputs = [x and self._written(scope.dense(scope.values[x])) for x in step.inputs]
+        inputs = [None if x is None else self._written(scope.dense(scope.values[x])) for x in step.inputs]
         outputs = [(frame.new_slot(), self._described(x)) for x in step.outputs]
         frame.ask(Delegated(step, inputs, [(memory.slot, x) for memory, x in outputs], sizes))  # type: ignore[misc]
         scope.owned.update(memory for memory, _ in outputs)
@@ -233,7 +233,11 @@ class Nest:
                 turn.value = at_most(turn.value + rows, count) if wide else plus(turn.value, 1)
             frame.spend((turn.value - first) * (len(body.steps) + 1))
             frame.breathe()
-        return [*(x.value(scope) for x in (*homes, *piles)), scalar(Number(turn.value.ir, INT64))]
+        return [
+            *(x.value(scope) for x in homes),
+            *(x.value(scope) for x in piles),
+            scalar(Number(turn.value.ir, INT64)),
+        ]
 
 
 def _of_any_length(like: Symbol) -> Symbol:

@@ -96,7 +96,7 @@ class Number:
         return [self]
 
     def like(self, value: Any) -> Number:
-        return value if isinstance(value, Number) else constant(value, self.dtype)  # type: ignore[return-value]
+        return value if isinstance(value, Number) else constant(value, self.dtype)
 
     __add__ = __radd__ = _arithmetic("fadd", "add", "or_")
     __mul__ = __rmul__ = _arithmetic("fmul", "mul", "and_")
@@ -104,12 +104,12 @@ class Number:
     __and__, __or__, __xor__ = (_arithmetic("", name, name) for name in ("and_", "or_", "xor"))
     __lt__, __le__, __gt__, __ge__, equals, differs = map(_comparison, ("<", "<=", ">", ">=", "==", "!="))
 
-    def __neg__(self) -> Number:
+    def __neg__(self) -> Any:
         return (
             Number(building.get().fneg(self.ir), self.dtype)
             if self.dtype.kind == "f"
             else self.like(0) - self
-        )  # type: ignore[no-any-return]
+        )
 
     def __invert__(self) -> Number:
         return self ^ ~self.dtype.type(0)  # type: ignore[no-any-return]
@@ -117,7 +117,7 @@ class Number:
     def __abs__(self) -> Number:
         if self.dtype.kind == "f":
             return _intrinsic("fabs", self)
-        return where(self < 0, -self, self) if self.dtype.kind == "i" else self  # type: ignore[no-any-return]
+        return where(self < 0, -self, self) if self.dtype.kind == "i" else self
 
     def to(self, dtype: DType) -> Any:
         builder, old, new = building.get(), self.dtype, dtype
@@ -368,7 +368,7 @@ _ON_INTEGERS = _ON_REALS | {
     "isfinite": lambda x: x.equals(x),
 }
 _DIVIDING = {"divide": operator.truediv, "reciprocal": lambda x: x.like(1) / x}
-_ON_FLOATS = _ON_REALS | _DIVIDING | {
+_ON_FLOATS: dict[str, Any] = _ON_REALS | _DIVIDING | {
     "fabs": abs,
     "isinf": lambda x: abs(x).equals(math.inf),
     "isfinite": lambda x: abs(x) < math.inf,
@@ -381,7 +381,7 @@ _ON_FLOATS = _ON_REALS | _DIVIDING | {
     **{name: partial(_intrinsic, name) for name in ("sqrt", "copysign", "floor", "ceil", "trunc", "rint")},
     **{name: partial(_from_libm, in_c) for name, in_c in COSTLY.items()},
 }  # fmt: skip
-_ON_COMPLEX = _ON_ALL | _DIVIDING | {
+_ON_COMPLEX: dict[str, Any] = _ON_ALL | _DIVIDING | {
     "absolute": lambda z: _from_libm("hypot", *z.parts),
     "exp": _complex_exp,
     "isinf": lambda z: reduce(operator.or_, map(_ON_FLOATS["isinf"], z.parts)),

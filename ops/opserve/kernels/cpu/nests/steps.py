@@ -511,6 +511,7 @@ def reduction(scope: Scope, step: Step, data: Array) -> Array:
     name, result = step.op.removeprefix("np::"), step.specs[0].dtype
     axes = sorted(normalize_axes(step.call.kwargs["axis"], len(data.shape)))
     count, dtype = size_of([data.shape[axis] for axis in axes]), result
+    combine: Callable[..., Any]
     if name in ("max", "min"):
         scope.frame.check(count > 0, "there is no largest or smallest of no elements")
         limits = (

@@ -1,0 +1,1 @@
+"""The third door: the Open Inference Protocol over gRPC. Only this folder needs grpcio."""
