@@ -21,7 +21,11 @@ from tests.servers import Process, Server, free_port, wait_for
 
 ROUNDS, SECONDS = 3, 2
 IN_TURN = """bodies = {{}}
-for at = 1, {count} do bodies[at] = io.open("{folder}/" .. at, "rb"):read("*a") end
+for at = 1, {count} do
+  file = io.open("{folder}/" .. at, "rb")
+  bodies[at] = file:read("*a")
+  file:close()
+end
 turn = 0
 function request()
   turn = turn % #bodies + 1
@@ -165,7 +169,7 @@ def over_grpc(options):
             start = time.perf_counter()
             return sum(pool.map(caller, [start + SECONDS] * 8)) / (time.perf_counter() - start)
 
-    prepare("resnet50")
+    prepare("trained_resnet50")
     opserve.save(perceptron(16, 64, 4), small := WORK / "small.onnx")
     heading(
         "tritonclient.grpc from 8 threads, calls a second",
@@ -176,7 +180,7 @@ def over_grpc(options):
     )
     for title, path, x, workers in (
         ("an MLP of 1,300 weights", small, floats(1, 16), 1),
-        ("ResNet-50", MODELS / "resnet50/model.onnx", floats(1, 3, 224, 224), 2),
+        ("ResNet-50", MODELS / "trained_resnet50/model.onnx", floats(1, 3, 224, 224), 2),
     ):
         runtime, folder, port = runtime_for(path), scratch(), free_port()
         name = runtime.get_inputs()[0].name

@@ -115,6 +115,11 @@ class Server(Process):
         return sum(float(line.split()[-1]) for line in lines if line.startswith(f"opserve_{series}"))
 
 
+def address_of(server):
+    """Its gRPC door's."""
+    return f"127.0.0.1:{next(x['grpc_port'] for x in server.events if x['event'] == 'listening')}"
+
+
 def nginx(folder, *servers, site=None):
     """deploy/nginx.conf, or another site that listens on 8000, in front of the servers."""
     port, folder, site = free_port(), Path(folder), site or (ROOT / "deploy" / "nginx.conf").read_text()

@@ -7,7 +7,15 @@ import opserve
 
 @opserve.op(trace=True)
 def smooth(field, *, steps: int = 4):
-    """Let heat spread along the first axis. The shape rule and the gradient follow from the body."""
+    """Let heat spread along the first axis. The shape rule and the gradient follow from the body.
+
+    Args:
+        field: Temperatures along a rod. Its two ends stay as they are.
+        steps: How many times heat moves to the neighbours.
+
+    Example:
+        smooth([0, 0, 0, 10, 0, 0, 0], steps=4)
+    """
     field = field.copy()
     for _ in range(steps):
         field[1:-1] += 0.1 * np.diff(field, 2, axis=0)
@@ -19,6 +27,7 @@ def soft_dense(data, weight, *, units: int, limit: float = 1.0):
     """A dense layer whose result is squashed into (-limit, limit).
 
     Args:
+        data: A row of features for each sample.
         weight: A row for each unit.
         units: The number of features in the result.
         limit: The bound that the result approaches.
@@ -36,19 +45,36 @@ def _(grad, data, weight, output, *, limit):
 
 @opserve.op(shape="(...)->(...)")
 def jitter(data, *, scalar: float, rng: opserve.Random):
-    """Add uniform noise from [0, scalar)."""
+    """Add uniform noise from [0, scalar).
+
+    Args:
+        data: Any numbers.
+        scalar: The width of the noise.
+    """
     return data + scalar * rng.random(data.shape)
 
 
 @opserve.op(outputs=("values", "counts"))
 def tally(data):
-    """Distinct values, and how often each occurs."""
+    """Distinct values, and how often each occurs.
+
+    Args:
+        data: The values to count, in any shape.
+
+    Example:
+        tally([3, 1, 3, 3, 2, 1])
+    """
     return np.unique(data, return_counts=True)
 
 
 @opserve.register("center")
 class Center(opserve.Operator):
-    """Subtract a running mean."""
+    """Subtract a running mean.
+
+    Args:
+        data: A row for each sample.
+        mean: The mean so far. In training it moves towards the data's, by the kwarg `rate` (0.1).
+    """
 
     def list_auxiliary_states(self, env):
         return ["mean"]

@@ -8,7 +8,11 @@ from opserve import Pattern
 
 @opserve.op(trace=True)
 def silu(data):
-    """x * sigmoid(x)."""
+    """x * sigmoid(x), a smooth ReLU.
+
+    Args:
+        data: Any numbers.
+    """
     return data * (0.5 + 0.5 * np.tanh(data / 2))
 
 

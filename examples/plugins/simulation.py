@@ -7,14 +7,30 @@ import opserve
 
 @opserve.op(trace=True)
 def damped_wave(parameters, times):
-    """A cosine that dies away. The parameters are its amplitude, decay rate, frequency and phase."""
+    """A cosine that dies away.
+
+    Args:
+        parameters: Its amplitude, decay rate, frequency and phase.
+        times: Where to evaluate it.
+
+    Example:
+        damped_wave([2, 0.4, 3, 0], [0, 0.5, 1, 1.5, 2])
+    """
     amplitude, decay, frequency, phase = parameters
     return amplitude * np.exp(-decay * times) * np.cos(frequency * times + phase)
 
 
 @opserve.op(shape="(2)->(2)", timeout=3600, gradient="finite_differences")
 def pendulum(state, *, seconds: int, progress: opserve.Progress):
-    """A pendulum's angle and speed after some seconds. A gradient can't pass through SciPy's solver."""
+    """A pendulum's angle and speed after some seconds. A gradient can't pass through SciPy's solver.
+
+    Args:
+        state: Its first angle, in radians, and its speed.
+        seconds: How long it swings.
+
+    Example:
+        pendulum([0.5, 0], seconds=2)
+    """
     from scipy.integrate import solve_ivp  # here, so that the other examples start without it
 
     for second in range(seconds):
@@ -26,7 +42,15 @@ def pendulum(state, *, seconds: int, progress: opserve.Progress):
 
 @opserve.op(trace=True)
 def reservoir(rain, *, capacity: float = 5):
-    """Each day, half of the water flows out. What doesn't fit spills, and is lost."""
+    """Each day, half of the water flows out. What doesn't fit spills, and is lost.
+
+    Args:
+        rain: The water that comes in on each day.
+        capacity: The most that it holds.
+
+    Example:
+        reservoir([2, 9, 0, 0], capacity=4)
+    """
     level, outflow = 0.0, np.zeros(len(rain))
     for day in range(len(rain)):
         level += rain[day]
@@ -42,9 +66,12 @@ def outbreak(rates, *, days: int = 100, people: float = 10_000):
     """The expected new cases on each day of an epidemic.
 
     Args:
-        rates: the logarithms of the infection rate, the recovery rate and the first day's infected people.
-        days: how long it is followed, in ten steps a day.
-        people: how many can catch it.
+        rates: The logarithms of the infection rate, the recovery rate and the first day's infected people.
+        days: How long it is followed, in ten steps a day.
+        people: How many can catch it.
+
+    Example:
+        outbreak([-1, -2, 1.5], days=100)
     """
     infection, recovery, infected = np.exp(rates)
     susceptible, cases = people - infected, np.zeros(days)
@@ -60,9 +87,12 @@ def outbreak_misfit(rates, counted, *, people: float = 10_000):
     """How unlikely the counts are under `outbreak`: their negative Poisson log-likelihood, less a constant.
 
     Args:
-        rates: as for `outbreak`.
-        counted: the new cases that were seen on each day.
-        people: how many can catch it.
+        rates: As for `outbreak`.
+        counted: The new cases that were seen on each day.
+        people: How many can catch it.
+
+    Example:
+        outbreak_misfit([-1, -2, 1.5], [2, 1, 3, 4, 4])
     """
     expected = outbreak(rates, days=len(counted), people=people)
     return np.sum(expected - counted * np.log(expected))

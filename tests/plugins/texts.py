@@ -33,3 +33,14 @@ def traced_double(data):
 @opserve.op(shape="(...)->(...)")
 def plain_tanh(data):
     return np.tanh(data)
+
+
+@opserve.op(dtypes="string")
+def joined_by(text: opserve.Text, *, separator: str = "-"):
+    return separator.join(text.tolist())
+
+
+@opserve.op(trace=True)
+def chatty(data):
+    print(end="")
+    return data

@@ -12,15 +12,11 @@ import pytest
 from opserve_service.handlers.open_inference import protobuf
 from tests.conftest import PLUGIN_FLAGS
 from tests.graphs import floats, network
-from tests.servers import Server, free_port, wait_for
+from tests.servers import Server, address_of, free_port, wait_for
 
 grpc, triton = pytest.importorskip("grpc"), pytest.importorskip("tritonclient.grpc")
 KEY = {"authorization": "Bearer secret"}
 FLAGS = "--workers", 1, "--grpc-port", 0, "--max-call-bytes", "4MiB", "--timeout", 3
-
-
-def address_of(server):
-    return f"127.0.0.1:{next(x['grpc_port'] for x in server.events if x['event'] == 'listening')}"
 
 
 @pytest.fixture(scope="module")

@@ -78,9 +78,8 @@ def test_a_growing_state_is_not_copied(attending):
         _, state = state.step(inputs, None, None)
         addresses.add(state.arrays["past"].ctypes.data)
     assert len(addresses) == 1
-    assert (
-        state.runner.plans.plans()[-1].plan.at({"size0": 100_000}).arena_size < state.size * 100_000 / 800 / 4
-    )
+    scratch = state.runner.plans.plans()[-1].plan.at({"size0": 100_000}).arena_size
+    assert scratch < 100_000 * inputs["new"].nbytes / 2  # nor do the kernels get a copy
 
 
 def test_two_appends_to_one_array_do_not_meet():

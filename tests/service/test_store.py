@@ -101,6 +101,17 @@ def test_a_name_cannot_leave_the_folder(server, client, name):
     assert set(server.store.parent.rglob("*")) == before
 
 
+def test_a_store_with_onnx_graphs_and_text_opens_whole(start, tmp_path):
+    """The folder was written by the second release, and must never be written again."""
+    shutil.copytree(Path(__file__).with_name("store-format-1-onnx"), tmp_path / "store")
+    client = start().client()
+    info, (best, y) = client.graph("labels").info(), client.graph("labels")(x=[[1, 0], [0, 1]])
+    assert (info.digest[:8], info.batch_size, info.batch_wait, info.pad) == ("ba403073", 4, 0.01, {})
+    assert (best.tolist(), y.tolist()) == ([1, 0], [[1, 2], [3, 0]])
+    assert client.graph("words")().tolist() == [2, 1] and client.op("halve")([3]) == 1.5
+    assert client.graph("words").download().args["lines"].tolist() == ["one twö", "three"]
+
+
 def test_a_store_of_format_1_opens_whole_and_a_newer_one_is_refused(start, tmp_path):
     """The folder was written by the first release, and must never be written again."""
     shutil.copytree(Path(__file__).with_name("store-format-1"), tmp_path / "store")

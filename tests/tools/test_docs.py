@@ -24,6 +24,7 @@ from opserve.api.compiled import CompiledGraph
 from opserve.operators.function import FunctionOperator
 from opserve_client.graphs import RemoteGraph
 from opserve_client.operators import RemoteOp
+from opserve_client.sessions import RemoteSession
 from opserve_service import create_app
 from scripts.operator_page import page
 from scripts.support_tables import pages
@@ -187,7 +188,7 @@ def surface(server):
             yield from described(f"{module.__name__}.{name}", getattr(module, name))
     yield from described("opserve_service.create_app", create_app)
     yield from map(framework_function, ("torch", "jax"))
-    for handed_out in CompiledGraph, RemoteOp, RemoteGraph:
+    for handed_out in CompiledGraph, RemoteOp, RemoteGraph, RemoteSession:
         yield from (line for line in described(handed_out.__name__, handed_out) if "__init__" not in line)
     for thing in things_with_fields(server):
         yield f"{type(thing).__name__} has {' '.join(sorted(public_members(thing)))}"

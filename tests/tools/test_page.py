@@ -3,7 +3,6 @@
 import io
 import os
 import re
-import shutil
 import subprocess
 import sys
 
@@ -16,10 +15,10 @@ from tests.graphs import floats, network
 from tests.onnx.models import written
 from tests.onnx.test_files import DENSE, WEIGHT, with_data_at
 from tests.servers import Process, free_port, wait_for
+from tests.tools import browsing
+from tests.tools.browsing import expect, npy
 
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-pytestmark = pytest.mark.skipif(not shutil.which("chromium"), reason="needs chromium")
+browser, visit, page = browsing.browser, browsing.visit, browsing.page
 MARKUP = "<img src=x onerror=alert(1)>"
 SITE = """
 from fastapi import FastAPI
@@ -44,89 +43,6 @@ def waits(data, *, progress: opserve.Progress):
         time.sleep(0.05)
     return data
 '''
-
-
-class Page:
-    """Playwright's page, with short ways to what a user sees."""
-
-    def __init__(self, page, url):
-        self._page, self._url = page, url
-
-    def __getattr__(self, name):
-        return getattr(self._page, name)
-
-    def open(self, address):
-        self._page.goto(f"{self._url}/#{address}")
-
-    def press(self, name, role="button"):
-        self.get_by_role(role, name=name, exact=True).click()
-
-    def field(self, name):
-        return self.get_by_label(name, exact=True).locator("visible=true")
-
-    def node(self, name):
-        return self.locator(".node", has=self.get_by_text(name, exact=True))
-
-    @property
-    def result(self):
-        return self.locator(".result:visible")
-
-    def expect_values(self, *tensors):
-        """The values of all tensors in the result, whatever their spacing."""
-        patterns = [
-            re.compile(r"\s*".join(["^", *map(re.escape, text.replace(" ", "")), "$"])) for text in tensors
-        ]
-        expect(self.result.locator("pre")).to_have_text(patterns)
-
-    def upload(self, *files):
-        self.get_by_label("Upload a model").set_input_files(files)
-
-    def downloaded(self, name):
-        with self.expect_download() as event:
-            self.press(name)
-        return event.value.path().read_bytes()
-
-
-@pytest.fixture(scope="module")
-def browser():
-    expect.set_options(timeout=60_000)
-    with playwright.sync_playwright() as driver:
-        launched = driver.chromium.launch(executable_path=shutil.which("chromium"), args=["--disable-quic"])
-        yield launched
-        launched.close()
-
-
-@pytest.fixture
-def visit(browser):
-    """Opens pages, which must raise no error and load nothing from elsewhere."""
-    context, troubles = browser.new_context(), []
-    context.set_default_timeout(60_000)
-
-    def opened(url):
-        page = context.new_page()
-        page.on("pageerror", troubles.append)
-        page.on("request", lambda x: x.url.removeprefix("blob:").startswith(url) or troubles.append(x.url))
-        return Page(page, url)
-
-    yield opened
-    context.close()
-    assert troubles == []
-
-
-@pytest.fixture
-def page(visit, server, client):
-    def names():
-        return {entry["name"] for entry in server.http.get("/v1/graphs").json()["graphs"]}
-
-    before = names()
-    yield visit(server.url)
-    for name in names() - before:
-        client.delete_graph(name)
-
-
-def npy(array, name="x.npy", save=np.save):
-    save(buffer := io.BytesIO(), array)
-    return {"name": name, "mimeType": "application/octet-stream", "buffer": buffer.getvalue()}
 
 
 def test_an_operator_by_keyboard_with_its_address_and_its_code(page):
@@ -316,7 +232,7 @@ def test_a_model_node_by_node_and_run_on_an_image(page, client):
     page.keyboard.press("ArrowUp")
     panel = page.get_by_role("tabpanel")
     expect(panel).to_contain_text(
-        re.compile(rf"kernel\(3, 3\).*\(4, 3, 3, 3\).*{graph.args['bias'][0]:.7g}", re.S)
+        re.compile(rf"kernel\(3, 3\).*\(4, 3, 3, 3\).*{graph.args['bias'][0]!s}", re.S)
     )
     page.reload()
     expect(panel.get_by_role("heading", name="Convolution")).to_be_visible()

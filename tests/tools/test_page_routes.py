@@ -12,6 +12,7 @@ from opserve.help.samples import sample_inputs, usual_kwargs
 from opserve.operators.call import Call
 from opserve.operators.registry import registry
 from tests.graphs import floats, network
+from tests.servers import ROOT
 
 EXAMPLE_PLUGINS = [
     "smooth",
@@ -174,3 +175,47 @@ def test_verify_finds_the_one_size_that_a_dense_layer_allows(shape, expected):
     graph.outputs = [graph.add("FullyConnected", x, dense, num_hidden=2, no_bias=True)]
     report = opserve.apply_pass("optimize", graph, shapes={"data": shape}, verify=True).report
     assert report["verify"]["shapes"] == {"data": expected}
+
+
+def test_the_apis_examples_run_as_they_are(start):
+    server = start("--workers", 1)
+    document, names = server.http.get("/openapi.json").json(), {}
+    routes = [
+        (method, path, x) for path, methods in document["paths"].items() for method, x in methods.items()
+    ]
+    assert {tag for *_, x in routes for tag in x["tags"]} == {x["name"] for x in document["tags"]}
+    for method, path, operation in sorted(routes, key=lambda x: (x[0] != "put", x[0] == "delete")):
+        parameters = operation.get("parameters", [])
+        url = path.format(**{x["name"]: x["example"] for x in parameters if x["in"] == "path"} | names)
+        query = {
+            x["name"]: x["schema"]["enum"][0] for x in parameters if x["in"] == "query" and x.get("required")
+        }
+        body = operation.get("requestBody", {}).get("content", {}).get("application/json", {}).get("example")
+        reply = server.http.request(method, url, json=body, params=query)
+        assert reply.is_success, f"{method} {url}: {reply.text}"
+        if path.endswith("/sessions"):
+            names["id"] = reply.json()["session"]
+
+
+def test_each_example_operator_explains_its_arguments_and_its_sample_shows_something(start):
+    server = start("--workers", 1, plugins=["--plugin", ROOT / "examples/plugins"])
+    for name in (x["name"] for x in server.http.get("/v1/ops").json()["ops"] if x.get("origin")):
+        sample = server.post(f"/v1/ops/{name}/sample").json()
+        assert all(x.get("doc") for x in server.http.get(f"/v1/ops/{name}").json()["kwargs"]), name
+        assert len(sample.pop("docs")) == len(sample["inputs"]), name
+        assert server.post(f"/v1/ops/{name}/forward", **sample).json()["outputs"][0] != sample["inputs"][0], (
+            name
+        )
+
+
+def test_a_constraint_reads_as_a_product():
+    graph = opserve.Graph()
+    weights = (
+        graph.alloc_arg("filters", np.ones((4, 1, 4, 4), "float32")),
+        graph.alloc_arg("dense", np.ones((2, 64), "float32")),
+    )
+    pooled = graph.add("Pooling", graph.input("data"), kernel=(4, 4), stride=(4, 4))
+    mapped = graph.add("Convolution", pooled, weights[0], kernel=(4, 4), num_filter=4, no_bias=True)
+    graph.outputs = [graph.add("FullyConnected", mapped, weights[1], num_hidden=2, no_bias=True)]
+    constraints = opserve.compile(graph).infer_shape({"data": ("N", 1, "H", "W")}).constraints
+    assert constraints[0] == "(H // 4 - 3) * (W // 4 - 3) == 16"

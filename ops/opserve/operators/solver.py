@@ -95,6 +95,28 @@ def _is_negated(subject: PrimExpr) -> bool:
     return all(coefficient < 0 for coefficient in terms(subject).values())
 
 
+def _spelled(constraint: Any) -> str:
+    """A product of sizes, as after a flattening, is written as one: (H - 3) * (W - 3) == 16."""
+    left, right = constraint.operands
+    polynomial = terms(left)
+    top = max(polynomial, key=len, default=())
+    if (
+        constraint.function != "=="
+        or len(top) < 2
+        or not isinstance(right, IntImm)
+        or right.value % polynomial[top]
+    ):
+        return str(constraint)
+    scale = polynomial[top]
+    factors = [x + polynomial.get((*top[:at], *top[at + 1 :]), 0) // scale for at, x in enumerate(top)]
+    if terms(as_expr(scale * math.prod(factors))) != polynomial:
+        return str(constraint)
+    return (
+        " * ".join(str(x) if isinstance(x, Var) else f"({x})" for x in factors)
+        + f" == {right.value // scale}"
+    )
+
+
 class Solver:
     """Inside `with Solver():`, the helpers of `shapes` report here.
 
@@ -125,7 +147,7 @@ class Solver:
         open_ones = (
             c for c in [*self._equalities, *bounds] if not isinstance(substitute(c, self._pinned), IntImm)
         )
-        return [*pins, *map(str, open_ones)]
+        return [*pins, *map(_spelled, open_ones)]
 
     def resolve(self, dim: Dim) -> Dim:
         while not isinstance(dim, int) and any(name.name in self.filled for name in variables(dim)):

@@ -268,6 +268,7 @@ class PassChoice(Request):
 class StoredPasses(Request, Generic[T]):
     passes: list[PassChoice]
     save_as: str
+    digest: str | None = None  # the call fails if the source has another
     shapes: dict[str, WireShape] | None = None
     verify: Verify | None = None
     samples: list[dict[str, T]] | None = None

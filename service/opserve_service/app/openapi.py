@@ -5,6 +5,7 @@ from typing import Any
 
 from opserve.wire import encoding as wire
 from opserve.wire.messages import Error
+from opserve_service.app.examples import BODIES, GROUPS, group_of, name_for
 from opserve_service.app.schemas import message_schemas
 from opserve_service.handlers.forms import MULTIPART
 from opserve_service.handlers.routes import ROUTES, Route
@@ -27,9 +28,11 @@ _FORM = {
 _PLAIN_ERROR = {"type": "object", "properties": {"error": {"type": "string"}}, "required": ["error"]}
 _MORE_PARAMETERS: dict[str, list[Any]] = {
     "get_graph_file": [
-        {"name": "format", "in": "query", "required": True, "schema": {"enum": ["onnx", "symbol", "params"]}},
+        {"name": "format", "in": "query", "required": True, "schema": {"enum": ["symbol", "params", "onnx"]}},
         {"name": "shapes", "in": "query", "description": "For ONNX, in JSON.", "schema": {"type": "string"}},
+        {"name": "digest", "in": "query", "schema": {"type": "string"}},
     ],
+    "list_ops": [{"name": "onnx", "in": "query", "schema": {"type": "boolean"}}],
     "get_graph": [{"name": "params", "in": "query", "schema": {"type": "boolean"}}],
     **{
         name: [
@@ -43,6 +46,10 @@ _MORE_PARAMETERS: dict[str, list[Any]] = {
 def add_table_routes(document: dict[str, Any]) -> None:
     messages = (m for route in ROUTES.values() for m in (route.body, route.reply) if m is not None)
     by_message, components = message_schemas([Error, *dict.fromkeys(messages)])
+    document["tags"] = [{"name": name, "description": about} for name, about in GROUPS.items()]
+    for operations in document["paths"].values():
+        for operation in operations.values():
+            operation["tags"] = ["Server"]
     for route in ROUTES.values():
         document["paths"].setdefault(route.path, {})[route.method.lower()] = _operation(route, by_message)
     document["components"] = {
@@ -58,13 +65,20 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
         return {media_type: {"schema": schema} for media_type in types}
 
     in_path = [
-        {"name": name, "in": "path", "required": True, "schema": {"type": "string"}}
+        {
+            "name": name,
+            "in": "path",
+            "required": True,
+            "schema": {"type": "string"},
+            "example": name_for(route),
+        }
         for name in re.findall(r"{(\w+)}", route.path)
     ]
     error = _PLAIN_ERROR if route.is_open_inference else schemas[Error]
     operation: dict[str, Any] = {
         "operationId": route.name,
         "summary": route.summary,
+        "tags": [group_of(route)],
         "parameters": in_path + _MORE_PARAMETERS.get(route.name, []),
         "responses": {
             "200": {"description": "Done.", "content": content(schemas[route.reply])},
@@ -79,4 +93,5 @@ def _operation(route: Route, schemas: dict[Any, Any]) -> dict[str, Any]:
     if route.body is not None:
         form = {MULTIPART: {"schema": _FORM}} if route.name == "put_graph" else {}
         operation["requestBody"] = {"required": True, "content": content(schemas[route.body]) | form}
+        operation["requestBody"]["content"][wire.JSON]["example"] = BODIES[route.name]
     return operation

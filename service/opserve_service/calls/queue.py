@@ -22,6 +22,9 @@ from opserve_service.workers.process import WorkerProcess
 # Calls that last took less than this are sent ahead to a busy worker, which then never waits for its next.
 _QUICK_SECONDS = 0.002
 _MOST_SENT_AHEAD = 32
+_INSTANT_SECONDS = (
+    0.00015  # joining such calls takes longer than running them, so they aren't held back for it
+)
 _MOST_TARGETS = 4096
 # A shorter wait for company gains less than it idles: calls gather by themselves while a worker is busy.
 _WORTH_WAITING = 0.002
@@ -60,6 +63,7 @@ class Queue:
         self._waiting: deque[Bundle] = deque()
         self._filling: dict[tuple[str, str], Bundle] = {}
         self._quick: set[tuple[str, str]] = set()
+        self._instant: set[tuple[str, str]] = set()
         self._batching: dict[tuple[str, str], tuple[int, float]] = {}
         self._company: dict[tuple[str, str], int] = {}  # how many calls came together last time
 
@@ -138,7 +142,8 @@ class Queue:
         if best is None or not best.bundles:
             return best
         quick = may_be_busy and bundle.target in self._quick and best.bundles[-1].target in self._quick
-        if quick and len(best.bundles) < _MOST_SENT_AHEAD and best.elapsed < _QUICK_SECONDS:
+        most = 2 if bundle.was_filling and bundle.target not in self._instant else _MOST_SENT_AHEAD
+        if quick and len(best.bundles) < most and best.elapsed < _QUICK_SECONDS:
             return best
         return None
 
@@ -163,12 +168,14 @@ class Queue:
             self._company[target] = len(bundle.calls) + len(
                 self._filling[target].calls if target in self._filling else ()
             )
-        if is_batched or done.seconds >= _QUICK_SECONDS or worker.own_timeout:  # its next may take hours
+            if len(bundle.calls) == 1:
+                (self._instant.add if done.seconds < _INSTANT_SECONDS else self._instant.discard)(target)
+        if done.seconds >= _QUICK_SECONDS or worker.own_timeout:  # its next may take hours
             self._quick.discard(target)
         else:
             self._quick.add(target)
         if len(self._quick) + len(self._batching) > _MOST_TARGETS:
-            self._quick, self._batching, self._company = set(), {}, {}
+            self._quick, self._instant, self._batching, self._company = set(), set(), {}, {}
         if is_batched or done.plan_lookups:
             self.metrics.count_work(done, is_batched)
         bundle.count_run(done.seconds, good_runs)

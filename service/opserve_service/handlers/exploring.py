@@ -3,6 +3,7 @@
 from typing import Any, Generic
 
 from opserve.expr.nodes import PrimExpr
+from opserve.graph.nodes import with_inner
 from opserve.graph.sizing import guessed_shapes, sized, suitable_sizes
 from opserve.graph.summary import summarize
 from opserve.help.notes import meaning
@@ -32,6 +33,7 @@ class Sample(m.Reply, Generic[T]):
 
 class InspectRequest(m.Request):
     shapes: dict[str, m.WireShape] | None = None
+    digest: str | None = None
 
 
 @route("POST", "/v1/ops/{op}/sample", body=SampleRequest, reply=Sample)
@@ -49,7 +51,9 @@ def sample_op(context: Context, job: Job, body: SampleRequest) -> Sample[Any]:
 @route("POST", "/v1/graphs/{name}/inspect", body=InspectRequest, reply=dict[str, Any])
 def inspect_graph(context: Context, job: Job, body: InspectRequest) -> dict[str, Any]:
     """Describe each node: its kwargs, inputs, outputs and cost. It is for people, and fields may change."""
-    graph = context.graph(job.name).graph
+    (loaded := context.graph(job.name)).require(job.name, body.digest, None)
+    graph = loaded.graph
+    ops = {node.op for node in with_inner(graph.nodes)}
     assumed = guessed_shapes(graph, body.shapes or {})
     summary = summarize(graph, assumed)
     variables = {row.name: row.shapes[0] or () for row in summary.nodes if row.op == "input"}
@@ -58,6 +62,8 @@ def inspect_graph(context: Context, job: Job, body: InspectRequest) -> dict[str,
     sizes = suitable_sizes(shapes.values(), summary.constraints, _IMAGE_SIDE if has_image else _OTHER_SIZE)
     dims = [dim for shape in shapes.values() for dim in shape if isinstance(dim, PrimExpr)]
     return vars(summary) | {
+        "digest": loaded.record.digest,
+        "is_mxnets": not any("::" in op or op == "_formula" for op in ops),
         "shapes": shapes,
         "sizes": dict(zip(map(str, dims), sized(tuple(dims), sizes), strict=True)),
     }

@@ -119,6 +119,7 @@ def get_graph(context: Context, job: Job, body: None) -> Answer:
 def get_graph_file(context: Context, job: Job, body: None) -> Answer:
     """Download a stored graph as an ONNX file, or as either of MXNet's."""
     loaded, kind = context.graph(job.name), job.extras.get("?format", "")
+    loaded.require(job.name, job.extras.get("?digest"), None)
     graph = loaded.graph
     if kind != "symbol":
         context.check_result(

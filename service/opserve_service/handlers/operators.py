@@ -27,11 +27,12 @@ from opserve_service.store.formulas import Definition
 
 @route("GET", "/v1/ops", reply=m.OpList, in_gateway=True)
 def list_ops(context: Context, job: Job, body: None) -> m.OpList:
-    """List the operators: built-ins with their aliases, plugins and formulas. Not np::NAME or onnx::NAME."""
+    """List the operators: built-ins with their aliases, plugins and formulas. With `onnx=true`, ONNX's too."""
+    shown = ("onnx::",) if job.extras.get("?onnx") == "true" else ()
     docs = {
         name: (info.doc, info.origin)
         for name, info in context.catalog.ops.items()
-        if "::" not in name or info.origin
+        if "::" not in name or info.origin or name.startswith(shown)
     }
     for name in context.store.formulas:
         try:

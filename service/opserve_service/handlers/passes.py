@@ -41,6 +41,7 @@ def apply_stored_passes(context: Context, job: Job, body: m.StoredPasses[Any]) -
     if len(body.passes) > MAX_PASSES:
         raise TooLarge(f"{len(body.passes):,} passes; the limit is {MAX_PASSES}")
     source = context.graph(job.name)
+    source.require(job.name, body.digest, None)
     check_name(body.save_as)
     steps = [(choice.name, as_map(choice.options)) for choice in body.passes]
     samples, shapes = read_samples(context, source.graph, body.samples), body.shapes or {}

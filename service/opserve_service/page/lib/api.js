@@ -62,7 +62,7 @@ async function errorOf(response) {
 
 /** A call's reply. With `onprogress`, the reply is streamed, and that is told of each step. */
 export async function api(method, parts, { onprogress, ...options } = {}) {
-  const response = await send(method, parts, onprogress ? { ...options, query: { stream: true } } : options);
+  const response = await send(method, parts, onprogress ? { ...options, query: { ...options.query, stream: true } } : options);
   const reply = await lastMessage(response, onprogress);
   if (reply.error) throw failure(reply.error);
   return reply;

@@ -2,6 +2,9 @@
 import { button, duration, fill, h, newId, note, withCode } from "./dom.js";
 import { isQuoted, parseLiteral } from "./literals.js";
 
+export const STOPPING = 5000; // ms, within which a server ends a call whose client has left
+let stoppedAt = -Infinity;
+
 /** A control with its name, its meaning and a place for its error. */
 export function field(name, control, { hint, doc, extras } = {}) {
   const id = (control.id = newId());
@@ -34,7 +37,8 @@ export function kwargFields(kwargs) {
     inputs.set(name, textInput({ placeholder: required ? "required" : inPython(usual), list: choices.length ? list.id : null }));
     return field(name, inputs.get(name), { hint: type, doc, extras: list });
   });
-  const typed = () => Object.fromEntries([...inputs].map(([name, input]) => [name, input.value.trim()]).filter(([, text]) => text));
+  const texts = new Set(kwargs.filter(({ type }) => /^str\b/.test(type)).map(({ name }) => name)); // whose spaces count
+  const typed = () => Object.fromEntries([...inputs].map(([name, { value }]) => [name, texts.has(name) ? value : value.trim()]).filter(([, text]) => text));
   return {
     root: h("div", { class: "kwargs" }, fields),
     typed,
@@ -82,7 +86,7 @@ export function showProblem(form, error, fallback) {
 export function actionForm(content, actions, placeholder) {
   const problem = h("p", { class: "problem", role: "alert" });
   const [bar, status] = [h("progress", { "aria-label": "Progress" }), h("span", { role: "status" })];
-  const stop = button("Stop", () => running.abort());
+  const stop = button("Stop", () => ([stoppedAt, status.textContent] = [performance.now(), "Stopping…"]) && running.abort());
   const working = h("div", { class: "row working", hidden: true }, bar, stop);
   const outdated = h("p", { class: "outdated", hidden: true }, "This result is from before your last change.");
   const shown = h("div", {}, placeholder && note(placeholder));
@@ -102,7 +106,8 @@ export function actionForm(content, actions, placeholder) {
     clearProblems(form);
     fill(shown);
     bar.removeAttribute("value");
-    [working.hidden, outdated.hidden, hasResult, status.textContent] = [false, true, false, "Working…"];
+    const waiting = started - stoppedAt < STOPPING ? "Waiting: the server may still be stopping the last call…" : "Working…";
+    [working.hidden, outdated.hidden, hasResult, status.textContent] = [false, true, false, waiting];
     let [outcome, error] = [null, null];
     try {
       outcome = await action({ signal: own.signal, onprogress });
@@ -111,8 +116,8 @@ export function actionForm(content, actions, placeholder) {
     }
     if (running !== own) return;
     if (document.activeElement === stop) buttons[0].focus();
-    [working.hidden, status.textContent] = [true, own.signal.aborted ? "Stopped." : ""];
-    if (own.signal.aborted) return;
+    [working.hidden, status.textContent] = [true, error?.name === "AbortError" ? "Stopped." : ""];
+    if (error?.name === "AbortError") return;
     if (error) return reveal(showProblem(form, error, problem));
     if (!outcome) return;
     fill(shown, outcome);

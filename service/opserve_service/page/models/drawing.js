@@ -13,6 +13,7 @@ export function drawing(name, onchoose) {
   let [marks, times, matches, match] = [new Map(), new Map(), [], 0];
 
   function draw(summary) {
+    [made.digest, chosen] = [summary.digest, made.digest === summary.digest ? chosen : -1];
     const ports = new Map(summary.nodes.flatMap((node) => node.outputs).map((port) => [port.name, port]));
     const ends = summary.outputs.filter((x) => ports.has(x)).map((x) => ({ name: x, op: "output", kwargs: {}, inputs: [ports.get(x)], outputs: [] }));
     nodes = [...summary.nodes, ...ends];

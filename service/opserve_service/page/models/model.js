@@ -33,9 +33,11 @@ function tabs(titles, onchoose) {
 export function modelView({ name, digest }, section) {
   const [root, stage] = [h("div", { class: "model" }), h("div", { class: "stage" })];
   const state = { tab: "Model" };
-  const side = tabs(["Model", "Node", "Run", "Passes"], (tab) => remember("models", name, Object.assign(state, { tab })));
+  const keep = () => parts?.run && !isOpening && remember("models", name, { ...state, ...parts.overview.saved(), ...parts.run.saved() });
+  const side = tabs(["Model", "Node", "Run", "Passes"], (tab) => ((state.tab = tab), keep()));
+  root.oninput = keep;
   const figure = drawing(name, showNode);
-  let [parts, loading] = [null, null];
+  let [parts, loading, isOpening] = [null, null, false];
 
   /** What the tabs share. `summary` is the server's account of the graph under the shapes that the user gave. */
   const model = {
@@ -44,11 +46,27 @@ export function modelView({ name, digest }, section) {
     figure,
     stage,
     summary: null,
-    call: (route, body, options) => api("POST", ["graphs", name, route], { body, ...options }),
+    digest,
+    /** Every request is for the graph that is drawn. */
+    call: (route, body, options) => api("POST", ["graphs", name, route], { body: { ...body, digest: model.digest }, ...options }).catch(model.failed),
+    failed(error) {
+      if (error.code !== "digest_mismatch" || error.message.includes("If-None-Match")) throw error;
+      section.go(name, `${name} has been replaced on the server. This is the new one.`);
+      throw new Error(`${name} has been replaced.`);
+    },
+    /** Go on with the version that a pass has just stored under this name. */
+    async adopt(stored, shapes) {
+      const typed = parts.run.saved();
+      [model.digest, parts] = [stored.digest, { pass: parts.pass }];
+      await model.reshape(shapes);
+      describe(stored.inputs);
+      parts.run.restore(typed);
+      keep();
+    },
     async reshape(shapes) {
       model.summary = await model.call("inspect", { shapes });
       figure.draw(model.summary);
-      parts?.run.update();
+      parts?.run?.update();
       if (figure.chosen()) showNode(figure, figure.chosen(), false);
     },
     /** Take up any shapes that were typed but not yet applied. */
@@ -66,31 +84,40 @@ export function modelView({ name, digest }, section) {
     if (bringForward) side.choose("Node");
   }
 
-  async function load() {
-    fill(root, note("Reading the model…"));
-    const [info, { passes }] = await Promise.all([api("GET", ["graphs", name]), api("GET", ["passes"]), model.reshape({})]);
-    model.inputs = info.inputs;
-    parts = { overview: overviewPanel(model), run: runPanel(model), pass: passPanel(model, passes) };
+  function describe(inputs) {
+    model.inputs = inputs;
+    Object.assign(parts, { overview: overviewPanel(model), run: runPanel(model) });
     fill(side.panels.Model, parts.overview.root);
     fill(side.panels.Node, note("Click a node, or find one by name, to see its arguments, shapes and weights."));
     fill(side.panels.Run, parts.run.root);
+  }
+
+  async function load() {
+    fill(root, note("Reading the model…"));
+    const [info, { passes }] = await Promise.all([api("GET", ["graphs", name]), api("GET", ["passes"]), model.reshape({})]);
+    parts = { pass: passPanel(model, passes) };
+    describe(info.inputs);
     fill(side.panels.Passes, parts.pass.root);
     fill(stage, figure.root);
     fill(root, stage, side.root);
   }
 
-  async function open({ tab = state.tab, node = state.node }) {
+  async function open({ tab = state.tab, node = state.node, ...query }) {
     try {
       await (loading ??= load());
     } catch (error) {
       loading = null;
       return fill(root, h("div", { class: "welcome" }, h("p", { class: "problem", role: "alert" }, error.message), deleteButton(model)));
     }
+    isOpening = true;
+    parts.run.restore(query);
+    await parts.overview.restore(query);
+    isOpening = false;
     const found = node && figure.find(node);
     if (found) showNode(figure, found, false);
     side.choose(Object.hasOwn(side.panels, tab) ? tab : "Model");
     figure.reveal(found);
   }
 
-  return { root, open, isCurrent: (now) => now === digest };
+  return { root, open, isCurrent: (now) => now === model.digest };
 }

@@ -18,10 +18,10 @@ export function nodePanel(model, figure, node) {
     async function load() {
       fill(holder, note("Reading…"));
       try {
-        const { outputs } = await api("POST", ["graphs", figure.name, "forward"], { body: { inputs: {}, outputs: [port.name] } });
+        const { outputs } = await api("POST", ["graphs", figure.name, "forward"], { body: { inputs: {}, outputs: [port.name], digest: figure.digest } });
         fill(holder, tensorView(port.name, fromWire(outputs[0])));
       } catch (error) {
-        fill(holder, h("p", { class: "problem" }, error.message));
+        fill(holder, h("p", { class: "problem" }, error.code === "digest_mismatch" ? "This version is no longer stored." : error.message));
       }
     }
     if (port.shape && sizeOf(port.shape) <= SHOWN_UNASKED) load();

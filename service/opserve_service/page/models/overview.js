@@ -20,6 +20,17 @@ function attempt(text, action, attributes) {
   return [made, problem];
 }
 
+/** One for each file that its format's own tools open. `current()` gives the model's name, inputs and summary. */
+export function downloadButtons({ is_mxnets }, prefix, current) {
+  async function save(format) {
+    const { name, inputs, summary, failed } = await current();
+    const shapes = JSON.stringify(Object.fromEntries(inputs.filter(({ shape }) => !shape).map((x) => [x.name, summary.shapes[x.name]])));
+    const response = await send("GET", ["graphs", name, "file"], { query: { format, shapes, digest: summary.digest } }).catch(failed);
+    download(name + FILES[format][1], await response.blob());
+  }
+  return Object.entries(FILES).filter(([format]) => is_mxnets || format === "onnx").map(([format, [title]]) => attempt(prefix + title, () => save(format)));
+}
+
 export function deleteButton({ name, section }) {
   async function remove() {
     if (!(await ask(`Delete ${name}?`, h("p", {}, "Programs that call it will fail. This can't be undone."), { Delete: "danger" }))) return;
@@ -72,11 +83,12 @@ export function overviewPanel(model) {
     describe();
   }
 
-  async function save(format) {
-    await apply();
-    const undeclared = model.inputs.filter(({ shape }) => !shape).map(({ name }) => [name, model.summary.shapes[name]]);
-    const response = await send("GET", ["graphs", model.name, "file"], { query: { format, shapes: JSON.stringify(Object.fromEntries(undeclared)) } });
-    download(model.name + FILES[format][1], await response.blob());
+  const suggested = new Map(inputs.map(({ name, input }) => [name, input.value]));
+  const saved = () => Object.fromEntries(inputs.filter((x) => x.input.value !== suggested.get(x.name)).map((x) => [`~shape.${x.name}`, x.input.value]));
+
+  function restore(query) {
+    for (const { name, input } of inputs) input.value = query[`~shape.${name}`] ?? input.value;
+    return apply().catch(() => {}); // which has shown it
   }
 
   const onsubmit = (event) => {
@@ -85,7 +97,7 @@ export function overviewPanel(model) {
   };
   const form = h("form", { onsubmit }, inputs.map((x) => x.root), problem, inputs.length > 0 && h("button", {}, "Show shapes"));
   describe();
-  const downloads = h("div", { class: "row" }, Object.entries(FILES).map(([format, [title]]) => attempt(title, () => save(format))));
+  const downloads = h("div", { class: "row" }, downloadButtons(model.summary, "", () => apply().then(() => model)));
   const root = [h("h3", {}, "Input shapes"), note("A size is a number or a name.", model.inputs.some(({ shape }) => !shape) && " The model's file doesn't give them all, so check these guesses."), form, about, h("h3", {}, "Download"), downloads, h("p", { class: "row" }, deleteButton(model))];
-  return { root, apply };
+  return { root, apply, saved, restore };
 }

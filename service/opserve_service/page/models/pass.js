@@ -2,9 +2,10 @@
 import { address } from "../lib/address.js";
 import { api } from "../lib/api.js";
 import { button, count, fill, h, labelled, note, select, withCode } from "../lib/dom.js";
-import { actionForm, at, field, kwargFields, textInput } from "../lib/forms.js";
+import { actionForm, at, field, kwargFields, STOPPING, textInput } from "../lib/forms.js";
 import { showShape } from "../lib/literals.js";
 import { drawing } from "./drawing.js";
+import { downloadButtons } from "./overview.js";
 import { storeAs } from "./storing.js";
 
 const ROUNDING = 1e-3; // of the largest output
@@ -34,25 +35,40 @@ export function passPanel(model, passes) {
     await model.settle();
     closeLast();
     const [before, steps] = [model.summary, [{ name: chooser.value, options: optionsOf.get(chooser.value).read() }]];
-    const store = (save_as, headers, settings) =>
-      model.call("passes", { passes: steps, save_as, shapes: before.shapes, verify: verify.checked, ...settings }, { headers, signal });
+    async function store(save_as, headers, settings) {
+      const digestNow = async () => (await model.section.list()).find(({ name }) => name === save_as)?.digest;
+      const body = { passes: steps, save_as, shapes: before.shapes, verify: verify.checked, ...settings };
+      const earlier = await digestNow();
+      try {
+        return await model.call("passes", body, { headers, signal });
+      } catch (error) {
+        // It may have been stored already, or be in the seconds that it takes to stop.
+        for (const end = performance.now() + STOPPING; signal.aborted && performance.now() < end; ) {
+          if ((await digestNow()) !== earlier) return model.section.go(save_as, `The pass had finished before it could be stopped, and saved ${save_as}.`);
+          await new Promise((resolve) => setTimeout(resolve, 250));
+        }
+        throw error;
+      }
+    }
     const stored = await storeAs(saveAs.value.trim(), store).catch((error) => {
       throw error.message.includes("can't be stored") ? at(nameField, error) : error;
     });
     if (!stored) return null;
     const shapes = Object.fromEntries(stored.inputs.map(({ name }) => [name, before.shapes[name]]));
-    const [after] = await Promise.all([api("POST", ["graphs", stored.name, "inspect"], { body: { shapes } }), model.section.list()]);
-    const changes = compare(before, after);
-    const close = () => (stored.name === model.name ? model.section.go(model.name) : closeLast());
+    const [after] = await Promise.all([api("POST", ["graphs", stored.name, "inspect"], { body: { shapes, digest: stored.digest } }), model.section.list()]);
+    const [changes, isReplaced] = [compare(before, after), stored.name === model.name];
+    if (isReplaced) await model.adopt(stored, shapes);
     compared = drawing(stored.name, model.showNode);
-    model.stage.append(compared.root);
-    compared.draw(after);
-    model.figure.mark(changes.before, "Before");
-    compared.mark(changes.after, "After");
+    model.stage[isReplaced ? "prepend" : "append"](compared.root);
+    compared.draw(isReplaced ? before : after);
+    const [left, right] = isReplaced ? [compared, model.figure] : [model.figure, compared];
+    left.mark(changes.before, "Before");
+    right.mark(changes.after, "After");
     return [
       verdict(stored.reports[0], changes),
-      h("p", {}, "Saved as ", h("a", { href: address("models", stored.name), onclick: close }, stored.name), "."),
-      button("Close the comparison", (event) => (close(), event.target.remove(), saveAs.focus())),
+      h("p", {}, "Saved as ", h("a", { href: address("models", stored.name), onclick: closeLast }, stored.name), "."),
+      h("p", { class: "row" }, downloadButtons(after, "Download as ", async () => ({ ...stored, summary: after }))),
+      button("Close the comparison", (event) => (closeLast(), event.target.remove(), saveAs.focus())),
     ];
   }
 
@@ -132,7 +148,7 @@ function agreement(verify, pass) {
   const on = `on random ${Object.entries(shapes).slice(0, 4).map(([name, shape]) => `${name} ${showShape(shape)}`).join(", ")}`;
   if (!difference) return ["good", `The outputs are exactly the same ${on}.`];
   if (difference > 1e300) return ["bad", `The outputs changed in shape, in text, or to or from NaN, ${on}.`];
-  const figures = `by up to ${difference < 1e-3 ? difference.toExponential(1) : +difference.toPrecision(2)}, where the largest is ${+magnitude.toPrecision(2)}`;
+  const figures = `by up to about ${difference < 1e-3 ? difference.toExponential(1) : +difference.toPrecision(2)}, where the largest is about ${+magnitude.toPrecision(2)}`;
   if (pass === "quantize") return ["", `The outputs differ ${figures}, ${on}. Check the result on your own data.`];
   return difference <= ROUNDING * magnitude ? ["good", `The outputs are the same but for rounding ${on}: they differ ${figures}.`] : ["bad", `The outputs changed ${on}: they differ ${figures}.`];
 }

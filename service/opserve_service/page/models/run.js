@@ -1,4 +1,5 @@
 // Running a model on files, typed values or random data, with the time by node.
+import { api } from "../lib/api.js";
 import { button, count, duration, fill, h, labelled, note } from "../lib/dom.js";
 import { actionForm, at, field, textInput } from "../lib/forms.js";
 import { showShape } from "../lib/literals.js";
@@ -36,7 +37,7 @@ export function runPanel(model) {
     if (!Object.values(shapes).every((shape) => (shape ?? []).every((size) => Number.isInteger(size) && size >= 0))) {
       throw new Error("For random data, each named size needs a whole number.");
     }
-    const inferred = Object.values(shapes).includes(undefined) ? await model.call("infer_shape", { shapes }) : {};
+    const inferred = Object.values(shapes).includes(undefined) ? await api("POST", ["graphs", model.name, "infer_shape"], { body: { shapes } }) : {};
     return inputs.map(({ name, dtype, root }, place) => {
       try {
         if (given[place]) return { name, tensor: given[place] };
@@ -84,6 +85,11 @@ export function runPanel(model) {
   return {
     root: [form, result],
     update,
+    saved: () => Object.assign(wanted.value ? { outputs: wanted.value } : {}, ...inputs.map((input) => input.saved())),
+    restore(query) {
+      wanted.value = query.outputs ?? wanted.value;
+      for (const input of inputs) input.restore(query);
+    },
     wantOutputs(names) {
       wanted.value = names;
       form.requestSubmit();

@@ -9,19 +9,19 @@ export async function storeAs(name, send, warning) {
     try {
       return await send(name, headers, {});
     } catch (error) {
-      if (error.code !== "conflict" || !error.message.includes("would inherit batch_size")) throw error;
+      if (error.code !== "conflict" || !error.message.includes("would inherit")) throw error;
       const answer = await ask(`${name} can't keep its batching`, h("p", {}, error.message), { "Store without batching": "danger" });
       return answer ? send(name, headers, { batch_size: 1 }) : null;
     }
   }
 
-  for (;;) {
+  for (let [wanted, problem] = [name, null]; ; ) {
     const taken = new Set((await api("GET", ["graphs"])).graphs.map((graph) => graph.name));
     if (taken.has(name)) {
       let number = 2;
       while (taken.has(`${name}-${number}`)) number++;
-      const other = textInput({ value: `${name}-${number}`, required: true });
-      const content = [h("p", {}, "Replacing it can't be undone."), warning && h("p", { class: "problem" }, warning), h("label", {}, "Another name", other)];
+      const other = textInput({ value: problem?.name ?? `${name}-${number}`, required: true });
+      const content = [h("p", {}, "Replacing it can't be undone."), warning && h("p", { class: "problem" }, warning), h("label", {}, "Another name", other), h("p", { class: "problem", role: "alert" }, problem?.message)];
       const answer = await ask(`A model named ${name} is already stored`, content, { "Keep both": "primary", Replace: "danger" });
       if (!answer) return null;
       if (answer === "Replace") return store(name, {});
@@ -31,7 +31,8 @@ export async function storeAs(name, send, warning) {
     try {
       return await store(name, { "if-none-match": "*" });
     } catch (error) {
-      if (error.code !== "digest_mismatch") throw error; // else someone has just taken the name
+      if (name !== wanted && error.message.includes("can't be stored")) [problem, name] = [{ name, message: error.message }, wanted];
+      else if (error.code !== "digest_mismatch") throw error; // else someone has just taken the name
     }
   }
 }
@@ -67,8 +68,10 @@ export async function upload(files) {
   }
   const body = new FormData();
   for (const [key, file] of parts) body.append(key, file);
-  const lacksWeights = !isOnnx && !body.has("params");
-  const warning = lacksWeights && "You chose no .params file, so replacing the stored model would lose its weights.";
+  // In a .params file, the count of arrays follows two other numbers of eight bytes.
+  const arrays = new Uint8Array((await body.get("params")?.slice(16, 24).arrayBuffer()) ?? 0);
+  const lacksWeights = !isOnnx && !arrays.some(Boolean);
+  const warning = lacksWeights && "You chose no .params file that holds arrays, so replacing the stored model would lose its weights.";
   const wanted = stem.replace(/^[.-]|[^\w.-]/g, "_").slice(0, 100) || "model";
   function send(name, headers, settings) {
     for (const [key, value] of Object.entries(settings)) body.set(key, value);

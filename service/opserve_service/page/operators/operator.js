@@ -42,7 +42,7 @@ export function operatorView(name, info) {
     return { info, root: h("div", {}, heading(name, info), note("It is only used as a node of a model, so it has no sample."), rows), open() {} };
   }
   const call = (route, body, options) => api("POST", ["ops", name, route], { body, ...options });
-  let [described, docs, latest, opened] = [null, {}, null, null];
+  let [described, docs, latest, opened, isOpening] = [null, {}, null, null, false];
 
   const kwargs = kwargFields(info.kwargs);
   const unlisted = textInput({ placeholder: "name=value; other=value" });
@@ -52,7 +52,7 @@ export function operatorView(name, info) {
   const inputs = tensorList("inputs", (input) => ({ doc: docs[input], hint: described.aux.includes(input) && "state", placeholder: "none" }));
   const outGrads = tensorList("out_grads", () => ({ placeholder: "all ones" }));
   const gradientPart = h("details", { hidden: true }, h("summary", {}, "Gradients of the outputs, for backward"), outGrads.root);
-  const code = snippets(name);
+  const [code, tier] = [snippets(name), h("p", { class: "note" })];
 
   function env() {
     const pairs = unlisted.value.split(";").filter((x) => x.trim()).map((x) => x.split(/=(.*)/s).map((part) => part.trim()));
@@ -66,7 +66,8 @@ export function operatorView(name, info) {
 
   /** Show the inputs that the kwargs call for. Those that the user hasn't touched get samples that fit the rest. */
   async function fit() {
-    const shapes = await Promise.all(inputs.fields.map(async (x) => (x.isOwn() ? ((await x.read().catch(() => null))?.shape ?? null) : null)));
+    const own = await Promise.all(inputs.fields.map((x) => (x.isOwn() ? x.read().catch(() => null) : null)));
+    const shapes = own.map((x) => x?.shape ?? null);
     const now = env();
     const [description, sample] = await Promise.all([call("describe", now), call("sample", { kwargs: now.kwargs, shapes })]);
     await released();
@@ -76,7 +77,21 @@ export function operatorView(name, info) {
     outGrads.show(described.outputs.map((output) => `${output}_grad`));
     seedField.hidden = !described.resources.includes("random") && !seed.value;
     for (const part of [gradientPart, ...buttons.slice(1)]) part.hidden = !described.backward_dependency;
+    await showCode();
+    const tensors = info.origin ? await inputs.read().catch(() => null) : null;
+    const specs = tensors && { shapes: tensors.map((x) => x?.shape ?? null), dtypes: tensors.map((x) => x?.dtype ?? null) };
+    const { compiled, reason } = specs ? await call("describe", { ...now, ...specs }).catch(() => ({})) : description;
+    await released();
+    fill(tier, compiled ? "It is compiled, for inputs like these." : reason && withCode(`It runs by value, at NumPy's speed, because of ${reason}`));
   }
+
+  const body = async () => ({ inputs: (await inputs.read()).map((x) => x && toWire(x)), ...env() });
+  const showCode = () => body().catch(() => null).then(code.show);
+  const saved = () => Object.assign(
+    kwargs.typed(),
+    Object.fromEntries(Object.entries({ "~kwargs": unlisted.value, "~seed": seed.value, "~train": train.checked && "1" }).filter(([, x]) => x)),
+    ...[...inputs.fields, ...outGrads.fields].map((x) => x.saved()),
+  );
 
   /** One at a time, so that the newest has the last word. */
   const refit = () => (latest = Promise.resolve(latest).catch(() => {}).then(fit));
@@ -92,12 +107,11 @@ export function operatorView(name, info) {
   async function request() {
     await opened;
     await refit();
-    const body = { inputs: (await inputs.read()).map((x) => x && toWire(x)), ...env() };
-    code.show(body);
-    return body;
+    return body();
   }
 
   const views = (names, tensors) => tensors.map((tensor, place) => tensor && tensorView(names[place], fromWire(tensor)));
+  const blocks = (rows, title) => Object.entries(rows).map(([a, row]) => views(Object.keys(row).map((b) => title(a, b)), Object.values(row)));
   const approximate = () => described.approximate_gradient && note("These are estimates, by finite differences.");
   const results = (reply) => [
     h("h3", {}, "Outputs"),
@@ -106,17 +120,23 @@ export function operatorView(name, info) {
     reply.seed != null && note(`Seed ${reply.seed}. Enter it under “seed” for the same numbers again.`),
   ];
 
-  async function gradients(options) {
+  /** Forward, and a gradient for each of its outputs. */
+  async function weighted(options) {
     const [body, given] = [await request(), await outGrads.read()];
     const forward = await call("forward", body, options);
     const ones = ({ dtype, shape }) => (isFloating(dtype) ? filled(dtype, shape, () => 1) : null);
     const out_grads = forward.outputs.map((output, place) => given[place] ?? ones(output)).map((x) => x && toWire(x));
-    const { in_grads } = await call("backward", { ...body, seed: forward.seed, out_grads }, options);
+    return { forward, isGiven: given.some(Boolean), body: { ...body, seed: forward.seed, out_grads } };
+  }
+
+  async function gradients(options) {
+    const { forward, isGiven, body } = await weighted(options);
+    const { in_grads } = await call("backward", body, options);
     const without = described.arguments.filter((_, place) => !in_grads[place]);
     return [
       results(forward),
       h("h3", {}, "Gradients"),
-      note(given.some(Boolean) ? "For the gradients of the outputs that you gave." : "Backward, with ones as the outputs' gradients."),
+      note(isGiven ? "For the gradients of the outputs that you gave." : "Backward, with ones as the outputs' gradients."),
       described.backward_dependency.out_grads.length > 0 && approximate(), // a loss head's backward is exact
       views(described.arguments, in_grads),
       without.length > 0 && note(`No gradient: ${without.join(", ")}.`),
@@ -125,8 +145,14 @@ export function operatorView(name, info) {
 
   async function jacobian(options) {
     const reply = await call("jacobian", await request(), options);
-    const blocks = Object.entries(reply.jacobian).flatMap(([output, row]) => Object.entries(row).map(([input, x]) => [`∂${output}/∂${input}`, x]));
-    return [results(reply), h("h3", {}, "Jacobian"), note("The output's axes come first, and then the input's."), approximate(), views(blocks.map((x) => x[0]), blocks.map((x) => x[1]))];
+    return [results(reply), h("h3", {}, "Jacobian"), note("The output's axes come first, and then the input's."), approximate(), blocks(reply.jacobian, (y, x) => `∂${y}/∂${x}`)];
+  }
+
+  async function hessian(options) {
+    const { isGiven, body } = await weighted(options);
+    const reply = await call("hessian", body, options);
+    const of = isGiven ? "Of the outputs' sum, weighted by the gradients that you gave." : "Of the sum of all outputs.";
+    return [h("h3", {}, "Hessian"), note(of), approximate(), blocks(reply.hessian, (a, b) => `∂²/∂${a}∂${b}`)];
   }
 
   const { form, result, problem, buttons } = actionForm(
@@ -139,25 +165,30 @@ export function operatorView(name, info) {
       labelled("Training mode", train),
       gradientPart,
     ],
-    { Run: async (options) => results(await call("forward", await request(), options)), Gradients: gradients, Jacobian: jacobian },
+    { Run: async (options) => results(await call("forward", await request(), options)), Gradients: gradients, Jacobian: jacobian, Hessian: hessian },
     "Results appear here.",
   );
   seedField.hidden = true;
   form.addEventListener("change", check);
-  kwargs.root.oninput = () => remember("operators", name, kwargs.typed());
+  form.addEventListener("input", () => (isOpening || remember("operators", name, saved()), showCode()));
 
-  /** Start from the address's kwargs or, the first time that it has none, from the sample's. */
+  /** Start from what the address keeps or, the first time that it has nothing, from the sample. */
   async function open(query) {
     if (Object.keys(query).length) {
-      if (JSON.stringify(query) !== JSON.stringify(kwargs.typed())) form.dispatchEvent(new Event("input"));
+      isOpening = true;
+      if (JSON.stringify(query) !== JSON.stringify(saved())) form.dispatchEvent(new Event("input"));
       kwargs.write(query);
+      [unlisted.value, seed.value, train.checked] = [query["~kwargs"] ?? "", query["~seed"] ?? "", "~train" in query];
+      if (Object.keys(query).some((key) => key.startsWith("~dtype."))) await refit().catch(() => {}); // `check` shows it
+      for (const input of [...inputs.fields, ...outGrads.fields]) input.restore(query);
+      isOpening = false;
     } else if (!described) {
       const { kwargs: offered } = await call("sample", {});
       kwargs.write({ ...offered, ...kwargs.typed() });
-    } else remember("operators", name, kwargs.typed());
+    } else remember("operators", name, saved());
     await check();
   }
 
-  const root = h("div", {}, heading(name, info), h("div", { class: "columns" }, form, h("div", {}, result, code.root)));
+  const root = h("div", {}, heading(name, info), tier, h("div", { class: "columns" }, form, h("div", {}, result, code.root)));
   return { info, root, open: (query) => (opened = open(query).catch((error) => fill(problem, error.message))) };
 }

@@ -3,18 +3,7 @@ import { address } from "../lib/address.js";
 import { api } from "../lib/api.js";
 import { count, fill, h, note, withCode } from "../lib/dom.js";
 import { operatorView } from "./operator.js";
-
-/** Best first: the exact name, the user's own operators, names that start with it, names that hold it, summaries. */
-function ranked(operators, text) {
-  const wanted = text.trim().toLowerCase();
-  const matches = ({ name, summary }) => wanted.split(/\s+/).every((word) => `${name} ${summary}`.toLowerCase().includes(word));
-  function rank({ name, origin }) {
-    const lower = name.toLowerCase();
-    const merits = [name === text.trim(), lower === wanted, origin, lower.startsWith(wanted), lower.includes(wanted), name[0] !== "_"];
-    return merits.map((merit) => (merit ? "a" : "b")).join("") + lower;
-  }
-  return operators.filter(matches).map((op) => [rank(op), op]).sort(([a], [b]) => (a < b ? -1 : 1)).map(([, op]) => op);
-}
+import { ranked } from "./search.js";
 
 export function operatorsSection() {
   const search = h("input", { type: "search", placeholder: "Search operators", "aria-label": "Search operators", oninput: list });
@@ -51,7 +40,7 @@ export function operatorsSection() {
     current = name;
     mark();
     fill(pane, !name && welcome());
-    const { ops } = await api("GET", ["ops"]);
+    const { ops } = await api("GET", ["ops"], { query: { onnx: true } });
     if (JSON.stringify(ops) !== JSON.stringify(operators)) {
       operators = ops;
       list();

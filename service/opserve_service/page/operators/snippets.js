@@ -1,4 +1,4 @@
-// The last call, as a curl command and as Python.
+// The call that the form holds, as a curl command and as Python.
 import { hasKey } from "../lib/api.js";
 import { button, fill, h, note } from "../lib/dom.js";
 
@@ -49,9 +49,10 @@ export function snippets(name) {
   });
   return {
     root,
+    /** Without a body, the form holds no call. */
     show(body) {
-      root.hidden = false;
-      for (const part of parts) part(body);
+      root.hidden = !body;
+      for (const part of body ? parts : []) part(body);
     },
   };
 }

@@ -1,21 +1,15 @@
 // A field for one tensor: typed values, or a file.
 import { button, fileButton, fill, h, select } from "../lib/dom.js";
 import { at, field } from "../lib/forms.js";
-import { isQuoted, parseLiteral, showShape } from "../lib/literals.js";
+import { showShape } from "../lib/literals.js";
 import { imageSource } from "./image.js";
 import { readNpy, readNpz } from "./npy.js";
-import { ARRAYS, fromNested, isText } from "./tensor.js";
+import { fromText } from "./table.js";
+import { ARRAYS, converted } from "./tensor.js";
 import { written } from "./view.js";
 
 const DTYPES = [...Object.keys(ARRAYS).filter((name) => !name.startsWith("complex")), "string", "bytes"];
-
-/** Text is a literal, or else has an item or a row on each line, as in a CSV file. */
-function fromText(text, dtype) {
-  const lines = text.trim().split(/\r\n?|\n/);
-  if (/^\s*([[(]|(np\.)?array\()/.test(text) || isQuoted(text.trim())) return fromNested(parseLiteral(text), dtype);
-  if (isText(dtype)) return fromNested(lines, dtype);
-  return fromNested(lines.length > 1 ? lines.filter((line) => line.trim()).map(parseLiteral) : parseLiteral(text), dtype);
-}
+const LONGEST_KEPT = 2000; // characters, in the address
 
 async function decoded(file) {
   const bytes = new Uint8Array(await file.arrayBuffer());
@@ -34,22 +28,26 @@ export function tensorInput(name, { dtype: declared, doc, hint, placeholder, lik
   const [chosen, about] = [h("div", { class: "chosen" }), h("span", { class: "hint" })];
   const tools = h("div", { class: "row tools" }, dtype, fileButton("File…", ([file]) => choose(file), { "aria-label": `File for ${name}` }), about);
   const root = field(name, area, { doc, hint, extras: [chosen, tools] });
-  let [source, isOwn, offered] = [null, false, null];
+  let [source, isOwn, offered, fileName, isDtypeSet] = [null, false, null, null, Boolean(declared)];
+  dtype.oninput = () => (isDtypeSet = true);
   if (DTYPES.includes(declared)) dtype.value = declared;
 
   async function sourceOf(file) {
-    const fixed = (tensor) => ({ read: () => tensor });
     const bytes = async () => new Uint8Array(await file.arrayBuffer());
-    if (dtype.value === "bytes") return fixed({ dtype: "bytes", shape: [1], data: [await bytes()] });
-    if (/\.np[yz]$/i.test(file.name)) return fixed(/y$/i.test(file.name) ? readNpy(await bytes()) : await readNpz(await bytes(), name));
+    if (dtype.value === "bytes") return bytes().then((item) => ({ read: () => ({ dtype: "bytes", shape: [1], data: [item] }) }));
+    if (/\.np[yz]$/i.test(file.name)) {
+      const tensor = /y$/i.test(file.name) ? readNpy(await bytes()) : await readNpz(await bytes(), name);
+      if (!isDtypeSet && DTYPES.includes(tensor.dtype)) dtype.value = tensor.dtype;
+      return { read: (wanted) => converted(tensor, wanted), dtype: tensor.dtype };
+    }
     if (file.type.startsWith("image/")) return imageSource(file, dtype.value, like() ?? offered, resize);
     const text = await decoded(file);
-    return { read: (wanted) => fromText(text, wanted) };
+    return { read: (wanted) => fromText(text, wanted, true) };
   }
 
-  function choose(file) {
+  function choose(file, reading = file && sourceOf(file)) {
     // Until a file has been read, the input is that reading; one that fails stays its error.
-    source = file && sourceOf(file);
+    [source, fileName] = [reading, file?.name];
     area.hidden = Boolean(file);
     const remove = button("Remove", () => (choose(null), area.focus()), { "aria-label": `Remove ${file?.name}` });
     fill(chosen, file && h("div", { class: "row" }, h("b", {}, file.name), remove));
@@ -62,7 +60,8 @@ export function tensorInput(name, { dtype: declared, doc, hint, placeholder, lik
   async function read() {
     try {
       const tensor = source ? (await source).read(dtype.value) : area.value.trim() ? fromText(area.value, dtype.value) : null;
-      about.textContent = tensor ? `${tensor.dtype} ${showShape(tensor.shape)}` : "";
+      const own = (await source)?.dtype ?? tensor?.dtype;
+      about.textContent = tensor ? `${tensor.dtype} ${showShape(tensor.shape)}${own === tensor.dtype ? "" : `, converted from ${own}`}` : "";
       return tensor;
     } catch (error) {
       about.textContent = "";
@@ -86,6 +85,18 @@ export function tensorInput(name, { dtype: declared, doc, hint, placeholder, lik
     root,
     read,
     isOwn: () => isOwn,
+    /** What the address keeps of it. */
+    saved() {
+      const missing = fileName ?? (area.value.length > LONGEST_KEPT && "the long value that was typed");
+      return isOwn ? { [`~dtype.${name}`]: dtype.value, [`${missing ? "~missing" : "~input"}.${name}`]: missing || area.value } : {};
+    },
+    restore(query) {
+      const [text, missing, kept] = ["input", "missing", "dtype"].map((key) => query[`~${key}.${name}`]);
+      if ((text ?? missing) == null || Object.entries(this.saved()).every(([key, value]) => query[key] === value) && isOwn) return;
+      if (DTYPES.includes(kept)) dtype.value = kept;
+      [area.value, isOwn] = [text ?? "", true];
+      choose(missing && { name: missing }, missing && Promise.reject(new Error(`The link doesn't hold ${missing}. Choose a file, or remove it.`)));
+    },
     /** Show a sample, unless the user has given a value of their own. */
     offer(tensor) {
       if (isOwn) return;

@@ -66,3 +66,13 @@ export function random(dtype, shape) {
   const range = dtype === "uint8" ? 256 : 2;
   return filled(dtype, shape, isFloating(dtype) ? Math.random : () => Math.floor(range * Math.random()));
 }
+
+/** The same numbers in another dtype. Floats may round, and an integer must fit. */
+export function converted(tensor, dtype) {
+  if (tensor.dtype === dtype || tensor.dtype.startsWith("complex")) return tensor;
+  if (isText(dtype)) throw new Error(`This file holds ${tensor.dtype}, and not text.`);
+  const result = filled(dtype, tensor.shape, (at) => (isFloating(dtype) || Number.isFinite(Number(tensor.data[at])) ? Number(tensor.data[at]) : 0));
+  const fits = (x, at) => (isFloating(dtype) ? Number.isFinite(result.data[at]) === Number.isFinite(Number(x)) : x == result.data[at] && (dtype !== "bool" || x <= 1));
+  if (!tensor.data.every(fits)) throw new Error(`This file has values that ${dtype} can't hold. Its own dtype is ${tensor.dtype}.`);
+  return result;
+}

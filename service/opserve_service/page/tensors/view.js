@@ -2,22 +2,35 @@
 import { button, download, h, note } from "../lib/dom.js";
 import { showShape } from "../lib/literals.js";
 import { writeNpy } from "./npy.js";
+import { plot } from "./plot.js";
 import { isFloating, isText, sizeOf } from "./tensor.js";
 
 const MOST_SHOWN = 200;
 const LONGEST_BYTES = 200;
 
-const rounded = (x, digits) => (Number.isFinite(x) ? String(+x.toPrecision(digits)) : String(x).replace("Infinity", "inf").toLowerCase());
+const NARROWED = { float16: Math.f16round, float32: Math.fround, complex64: Math.fround };
 
-function item({ dtype, data }, at, digits) {
+/** The fewest digits that give the same number in its dtype. A whole number has all of its own. */
+function exact(x, dtype) {
+  if (typeof x === "bigint" || Number.isSafeInteger(x)) return String(x);
+  if (!Number.isFinite(x)) return String(x).replace("Infinity", "inf").toLowerCase();
+  let digits = NARROWED[dtype] ? 1 : 17;
+  while (digits < 17 && NARROWED[dtype](+x.toPrecision(digits)) !== x) digits++;
+  const shortest = +x.toPrecision(digits);
+  return Number.isInteger(shortest) ? shortest.toExponential() : String(shortest);
+}
+
+const about = (x, digits) => (+x.toPrecision(digits) === x ? exact(x) : `≈ ${+x.toPrecision(digits)}`);
+
+function item({ dtype, data }, at) {
   if (dtype === "string") return JSON.stringify(data[at]);
   if (dtype === "bytes") {
     const shown = (x) => (x >= 32 && x < 127 && x !== 34 && x !== 92 ? String.fromCharCode(x) : `\\x${x.toString(16).padStart(2, "0")}`);
     return `b"${Array.from(data[at].subarray(0, LONGEST_BYTES), shown).join("")}${data[at].length > LONGEST_BYTES ? "…" : ""}"`;
   }
   if (dtype === "bool") return data[at] ? "True" : "False";
-  if (dtype.startsWith("complex")) return `${rounded(data[2 * at], digits)}+${rounded(data[2 * at + 1], digits)}j`.replace("+-", "-");
-  return isFloating(dtype) ? rounded(data[at], digits) : String(data[at]);
+  if (dtype.startsWith("complex")) return `${exact(data[2 * at], dtype)}+${exact(data[2 * at + 1], dtype)}j`.replace("+-", "-");
+  return exact(data[at], dtype);
 }
 
 /** As nested lists with aligned columns. Past `most` elements, only the ends of each axis are shown. */
@@ -25,12 +38,11 @@ export function written(tensor, most = MOST_SHOWN) {
   const { shape, dtype } = tensor;
   if (!sizeOf(shape)) return "[]";
   const isCut = sizeOf(shape) > most;
-  const digits = isCut || dtype === "float16" ? 4 : dtype === "float64" ? 12 : 7;
   let width = 0;
 
   function items(axis, start) {
     if (axis === shape.length) {
-      const text = item(tensor, start, digits);
+      const text = item(tensor, start);
       if (!isText(dtype)) width = Math.max(width, text.length);
       return text;
     }
@@ -48,21 +60,23 @@ export function written(tensor, most = MOST_SHOWN) {
   return joined(items(0, 0), 0);
 }
 
-function statistics({ data }) {
+function overview(name, { dtype, shape, data }) {
   let [least, greatest, sum, finite] = [Infinity, -Infinity, 0, 0];
-  for (let at = 0; at < data.length; at++) {
-    const x = Number(data[at]);
-    if (Number.isFinite(x)) [least, greatest, sum, finite] = [Math.min(least, x), Math.max(greatest, x), sum + x, finite + 1];
+  for (const x of data) {
+    if (!Number.isFinite(Number(x))) continue;
+    if (x < least) least = x;
+    if (x > greatest) greatest = x;
+    [sum, finite] = [sum + Number(x), finite + 1];
   }
-  const parts = finite ? [`min ${rounded(least, 4)}`, `max ${rounded(greatest, 4)}`, `mean ${rounded(sum / finite, 4)}`] : [];
+  const parts = finite ? [`min ${exact(least, dtype)}`, `max ${exact(greatest, dtype)}`, `mean ${about(sum / finite, 4)}`] : [];
   if (finite < data.length) parts.push(`${data.length - finite} not finite`);
-  return parts.join(" · ");
+  return [shape.length === 1 && finite > 0 && plot(name, data, Number(least), Number(greatest)), note(parts.join(" · "))];
 }
 
 /** For what may be a classifier's scores. */
 function largest({ shape, data }) {
   const row = Array.from(data.subarray(0, shape[1]), (value, index) => ({ value, index })).sort((a, b) => b.value - a.value);
-  return `Largest${shape[0] > 1 ? " in the first row" : ""}: ${row.slice(0, 5).map((x) => `[${x.index}] ${rounded(x.value, 3)}`).join(", ")}`;
+  return `Largest${shape[0] > 1 ? " in the first row" : ""}: ${row.slice(0, 5).map((x) => `[${x.index}] ${about(x.value, 3)}`).join(", ")}`;
 }
 
 export function tensorView(name, tensor, { ranked = false } = {}) {
@@ -74,7 +88,7 @@ export function tensorView(name, tensor, { ranked = false } = {}) {
     { class: "tensor" },
     h("figcaption", {}, h("b", {}, name), h("span", { class: "hint" }, `${dtype} ${showShape(shape)}`), !isText(dtype) && save),
     h("pre", { tabindex: 0, class: shape.length < 2 && "wrapped" }, written(tensor)),
-    isLong && note(statistics(tensor)),
+    isLong && overview(name, tensor),
     isLong && ranked && isFloating(dtype) && shape.length === 2 && shape[1] >= 10 && note(largest(tensor)),
   );
 }
