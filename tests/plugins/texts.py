@@ -35,7 +35,7 @@ def plain_tanh(data):
     return np.tanh(data)
 
 
-@opserve.op(dtypes="string")
+@opserve.op(shape="(n)->()", dtypes="string")
 def joined_by(text: opserve.Text, *, separator: str = "-"):
     return separator.join(text.tolist())
 

@@ -82,7 +82,7 @@ def test_every_tab_describes_the_stored_model(page, client):
     page.press("Run", "tab")
     page.press("Run")
     expect(page.get_by_text("has been replaced on the server")).to_be_visible()
-    expect(page.node("norm")).to_be_visible()
+    expect(page.node("BatchNorm")).to_be_visible()
 
 
 def test_stop_after_a_save_says_that_it_was_saved(page, client):

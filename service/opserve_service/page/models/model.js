@@ -59,7 +59,7 @@ export function modelView({ name, digest }, section) {
       const typed = parts.run.saved();
       [model.digest, parts] = [stored.digest, { pass: parts.pass }];
       await model.reshape(shapes);
-      describe(stored.inputs);
+      describe((await api("GET", ["graphs", name])).inputs);
       parts.run.restore(typed);
       keep();
     },
@@ -110,12 +110,13 @@ export function modelView({ name, digest }, section) {
       return fill(root, h("div", { class: "welcome" }, h("p", { class: "problem", role: "alert" }, error.message), deleteButton(model)));
     }
     isOpening = true;
+    side.choose(Object.hasOwn(side.panels, tab) ? tab : "Model");
     parts.run.restore(query);
     await parts.overview.restore(query);
     isOpening = false;
     const found = node && figure.find(node);
     if (found) showNode(figure, found, false);
-    side.choose(Object.hasOwn(side.panels, tab) ? tab : "Model");
+    keep();
     figure.reveal(found);
   }
 

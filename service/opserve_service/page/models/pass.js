@@ -67,7 +67,7 @@ export function passPanel(model, passes) {
     return [
       verdict(stored.reports[0], changes),
       h("p", {}, "Saved as ", h("a", { href: address("models", stored.name), onclick: closeLast }, stored.name), "."),
-      h("p", { class: "row" }, downloadButtons(after, "Download as ", async () => ({ ...stored, summary: after }))),
+      h("p", { class: "row" }, downloadButtons(after, "Download as ", async () => ({ ...(await api("GET", ["graphs", stored.name])), summary: after }))),
       button("Close the comparison", (event) => (closeLast(), event.target.remove(), saveAs.focus())),
     ];
   }

@@ -29,6 +29,7 @@ export async function storeAs(name, send, warning) {
       continue;
     }
     try {
+      if (/\/|^\.*$/.test(name)) throw new Error(`'${name}' can't be stored: a name has letters, digits, _, . and -`); // nor be in a path
       return await store(name, { "if-none-match": "*" });
     } catch (error) {
       if (name !== wanted && error.message.includes("can't be stored")) [problem, name] = [{ name, message: error.message }, wanted];
