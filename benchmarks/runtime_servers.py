@@ -1,6 +1,6 @@
 """ONNX Runtime behind FastAPI, or behind a bare grpc.aio server: `runtime_servers.py http|grpc FILE PORT`.
 
-Each core has a session's run of its own, on one thread, which is the best for many callers. A model that takes
+Each core runs one call, on one thread, which is the best for many callers. A model that takes
 less time than a hand-over to a thread runs in the event loop.
 """
 
@@ -8,6 +8,7 @@ import asyncio
 import os
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import msgspec
 import numpy as np
@@ -16,7 +17,7 @@ from benchmarks.sizes import runtime_for
 
 kind, path, port = sys.argv[1:]
 session, pool = runtime_for(path), ThreadPoolExecutor(len(os.sched_getaffinity(0)))
-names, is_tiny = [x.name for x in session.get_outputs()], os.path.getsize(path) < 1 << 20
+names, is_tiny = [x.name for x in session.get_outputs()], Path(path).stat().st_size < 1 << 20
 
 
 async def run(inputs):

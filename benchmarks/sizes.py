@@ -1,7 +1,6 @@
 """Streams of calls whose sizes never repeat, each in a new process, beside ONNX Runtime on one thread."""
 
 import json
-import os
 import statistics
 import subprocess
 import sys
@@ -108,7 +107,7 @@ def main(options):
     columns = "Later calls", "The same over HTTP", "Peak memory", "To the first answer", "With an empty cache"
     heading("A new size in every call: ours ÷ ONNX Runtime's", "Stream", *columns)
     rows = []
-    os.makedirs(WORK, exist_ok=True)
+    WORK.mkdir(parents=True, exist_ok=True)
     for name in STREAMS:
         with tempfile.TemporaryDirectory(dir=WORK) as folder:
             rows.append(ratios(name, folder))

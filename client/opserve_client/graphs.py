@@ -127,7 +127,7 @@ class RemoteGraph(GraphMethods[Mode]):
     def session(
         self, state: Mapping[str, str], initial: Named | None = None, *, idle_seconds: float | None = None
     ) -> RemoteSession[Mode]:
-        """`state` has, for some inputs, the output that is each one's next value. Those stay on the server."""
+        """`state` has, for some inputs, the output that is each one's next value. They stay there."""
         start = m.SessionStart(dict(state), named_tensors(initial or {}), idle_seconds)
         return RemoteSession(self._transport, self.mode, self.name, start)
 
@@ -172,7 +172,7 @@ class RemoteGraph(GraphMethods[Mode]):
             {"name": x} if isinstance(x, str) else {"name": x[0], "options": natives(x[1])} for x in passes
         ]
         message = {"passes": choices, "save_as": save_as, "shapes": natives(shapes), "verify": verify}
-        settings = {
+        settings: dict[str, Any] = {
             "batch_size": batch_size,
             "batch_wait": batch_wait,
             "pad": pad and natives(pad),

@@ -49,7 +49,7 @@ class RemoteSession(SessionMethods[Mode]):
             del self._start
 
     async def _step(self, inputs: Named, outputs: Names, seed: int | None) -> Outcome:
-        names = None if outputs is None else [*outputs]
+        names: Any = outputs
         message = m.SessionStep(inputs=dict(inputs), step=self._steps, outputs=names, seed=seed)
         reply = await self._send("POST", f"{self._path}/forward?stream=true", message, m.GraphOutputs)
         self._steps += 1

@@ -150,7 +150,7 @@ def test_it_binds_to_the_same_host_and_drains(start):
 
 
 def test_without_the_extra_the_flag_names_it():
-    program = "import runpy, sys; sys.modules['grpc'] = None; runpy.run_module('opserve_service', run_name='__main__')"
+    program = "import sys; sys.modules['grpc'] = None; import opserve_service.__main__"
     done = subprocess.run(
         [sys.executable, "-c", program, "serve", "--grpc-port", "0"], capture_output=True, text=True
     )

@@ -10,7 +10,8 @@ from opserve_service.handlers.grouping import Timings
 from tests.graphs import floats
 from tests.onnx.models import written
 
-HEAD = "g (float[N,L] x, int64[N,L] ids) => (float[N,L] each, float[N] whole) <int64[1] axes = {1}, float[4] table = {0,1,2,3}> "
+HEAD = """g (float[N,L] x, int64[N,L] ids) => (float[N,L] each, float[N] whole)
+    <int64[1] axes = {1}, float[4] table = {0,1,2,3}>"""
 PAD = {"x": 0, "ids": 0}
 
 

@@ -17,8 +17,8 @@ from tests.graphs import floats
 from tests.onnx.models import written
 from tests.servers import nginx, wait_for
 
-ATTENDING = """g (float[1,2,T,8] new, float[1,2,P,8] past, int64[1] place) => (float[1,2,T,8] y, float[1,2,L,8] present,
-    float[1,2,1,8] picked) {
+ATTENDING = """g (float[1,2,T,8] new, float[1,2,P,8] past, int64[1] place)
+    => (float[1,2,T,8] y, float[1,2,L,8] present, float[1,2,1,8] picked) {
     present = Concat<axis=-2>(past, new)
     turned = Transpose<perm=[0,1,3,2]>(present)
     scores = MatMul(new, turned)
@@ -181,7 +181,8 @@ def test_a_step_whose_caller_has_left_runs_once(start):
     server = start("--workers", 1)
     session = begin(server.client().put_graph("slow", summing(op="misbehave", seconds=2.6)))
     body = b'{"inputs": {"x": [1]}, "step": 0}'
-    head = f"POST /v1/sessions/{session.id}/forward HTTP/1.1\r\nHost: localhost\r\nContent-Type: application/json"
+    head = f"POST /v1/sessions/{session.id}/forward HTTP/1.1\r\nHost: localhost\r\n"
+    head += "Content-Type: application/json"
     with socket.create_connection(("127.0.0.1", server.port)) as connection:
         connection.sendall(f"{head}\r\nContent-Length: {len(body)}\r\n\r\n".encode() + body)
         wait_for(lambda: server.metric("queue_length"))

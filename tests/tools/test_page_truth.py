@@ -232,7 +232,7 @@ def test_the_main_jobs_in_firefox(server, client, tmp_path):
             return reply.json()["value"]
 
         def find(path):
-            return f"element/{[*post('element', using='xpath', value=path).values()][0]}"
+            return "element/" + post("element", using="xpath", value=path).popitem()[1]
 
         def press(text, role="not(@role)"):
             post(find(f"//button[.='{text}'][{role}][not(ancestor::*[@hidden])]") + "/click")

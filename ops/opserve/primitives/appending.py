@@ -24,7 +24,7 @@ def _room_after(data: Array, length: int) -> Array | None:
     with _claiming:
         room = _rooms.pop((id(data.base), len(data)), None)
     is_its_start = room is not None and room[: len(data)].__array_interface__ == data.__array_interface__
-    return room if is_its_start and len(room) >= length else None  # type: ignore[arg-type]
+    return room if is_its_start and len(room) >= length else None
 
 
 @builtin(APPEND, accepts="anything")

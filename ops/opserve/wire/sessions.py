@@ -14,7 +14,7 @@ class SessionMethods(HasMode[Mode]):
 
     __all__: ClassVar[tuple[str, ...]] = ("close", "run", "state")
 
-    def __init__(self, mode: Mode) -> None:
+    def __init__(self, mode: Any) -> None:
         self.mode, self._in_use, self._is_closed = mode, threading.Lock(), False
 
     async def _open(self) -> None:

@@ -1,4 +1,4 @@
-"""For /docs: each route's group, and a request that runs as it is. Those for graphs use the one that is put."""
+"""For /docs: each route's group, and a request that runs as it is."""
 
 from typing import Any
 
@@ -26,10 +26,11 @@ _SYMBOL = {
 _X, _ONES = [1, 2, 3], [1, 1, 1]
 _OF_OP, _OF_GRAPH = {"inputs": [_X]}, {"inputs": {"x": _X}}
 _WEIGHTS = {"out_grads": [_ONES]}
+_BY_X = {**_OF_GRAPH, **_WEIGHTS, "wrt": ["x"]}
 
 BODIES: dict[str, Any] = {
     "define_op": {"arguments": ["x"], "formula": "x * x / by", "kwargs": {"by": 2}},
-    **dict.fromkeys(("describe_op", "sample_op", "inspect_graph"), {}),
+    **{name: {} for name in ("describe_op", "sample_op", "inspect_graph")},
     "infer_op_shape": {"shapes": [["N", 3]]},
     **dict.fromkeys(("forward_op", "jacobian_op"), _OF_OP),
     **dict.fromkeys(("backward_op", "grad_op", "hessian_op"), _OF_OP | _WEIGHTS),
@@ -38,9 +39,7 @@ BODIES: dict[str, Any] = {
     "put_graph": {"symbol": _SYMBOL},
     "infer_graph_shape": {"shapes": {"x": ["N", 3]}},
     **dict.fromkeys(("forward_graph", "jacobian_graph"), _OF_GRAPH),
-    **dict.fromkeys(
-        ("backward_graph", "grad_graph", "hessian_graph"), {**_OF_GRAPH, **_WEIGHTS, "wrt": ["x"]}
-    ),
+    **dict.fromkeys(("backward_graph", "grad_graph", "hessian_graph"), _BY_X),
     "jvp_graph": {**_OF_GRAPH, "tangents": {"x": _ONES}},
     "hvp_graph": {**_OF_GRAPH, **_WEIGHTS, "tangents": {"x": _ONES}},
     "start_session": {"state": {"x": "y_output"}, "initial": {"x": _X}},

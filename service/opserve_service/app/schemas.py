@@ -20,6 +20,7 @@ _TITLES = {
     "object string": "Symbol",
     "array string": "TensorData",
     "boolean number": "Verify",
+    "boolean number string": "PadValue",
 }
 
 
@@ -50,6 +51,7 @@ def _completed(schema: dict[str, Any]) -> dict[str, Any]:
     if kinds >= {"integer", "number"}:
         # A number may be whole anyway, and generators take a union of all of JSON's types for no type at all.
         schema["anyOf"] = [option for option in schema["anyOf"] if option.get("type") != "integer"]
+        kinds.remove("integer")
     if kinds >= {"reference", "array"}:
         schema["title"] = "OptionalTensorValue" if "null" in kinds else "TensorValue"
     elif title := _TITLES.get(" ".join(sorted(kinds - {"null"}))):

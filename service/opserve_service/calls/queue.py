@@ -11,6 +11,7 @@ from itertools import filterfalse
 from opserve.base.errors import OpserveError, Overloaded, SessionLost, Timeout, Unavailable, WorkerDied
 from opserve.wire.messages import Done, Steps
 from opserve_service.calls.call import Call
+from opserve_service.calls.company import Company
 from opserve_service.calls.metrics import Metrics
 from opserve_service.handlers.jobs import answer_with
 from opserve_service.handlers.live import LOST
@@ -22,13 +23,7 @@ from opserve_service.workers.process import WorkerProcess
 # Calls that last took less than this are sent ahead to a busy worker, which then never waits for its next.
 _QUICK_SECONDS = 0.002
 _MOST_SENT_AHEAD = 32
-_INSTANT_SECONDS = (
-    0.00015  # joining such calls takes longer than running them, so they aren't held back for it
-)
 _MOST_TARGETS = 4096
-# A shorter wait for company gains less than it idles: calls gather by themselves while a worker is busy.
-_WORTH_WAITING = 0.002
-_FIRST_WAIT = 0.1  # seconds, before it is known whether calls come in company
 _GRACE_SECONDS = 2  # for a call whose client has left to end by itself, since a new worker takes as long
 _LEFT = Unavailable("the client has left")
 
@@ -39,7 +34,7 @@ class Bundle:
 
     target: tuple[str, str]
     calls: list[Call]
-    was_filling: bool = False
+    company: Company | None = None  # if it may be a batch
     timer: asyncio.TimerHandle | None = None  # while it waits to fill
 
     def report(self, progress: Steps) -> None:
@@ -63,9 +58,7 @@ class Queue:
         self._waiting: deque[Bundle] = deque()
         self._filling: dict[tuple[str, str], Bundle] = {}
         self._quick: set[tuple[str, str]] = set()
-        self._instant: set[tuple[str, str]] = set()
-        self._batching: dict[tuple[str, str], tuple[int, float]] = {}
-        self._company: dict[tuple[str, str], int] = {}  # how many calls came together last time
+        self._batching: dict[tuple[str, str], Company] = {}
 
     def admit(self) -> None:
         if self.length >= self.settings.max_queue + self.settings.workers:
@@ -82,31 +75,26 @@ class Queue:
         self.dispatch()
 
     def _join(self, call: Call, target: tuple[str, str]) -> None:
-        """A bundle joins the queue at once, unless company is expected, and goes on filling until it is sent."""
-        size, wait = self._batching[target]
-        company = self._company.get(target)
-        if (bundle := self._filling.get(target)) is None:
-            bundle = self._filling[target] = Bundle(target, [], was_filling=True)
-            if company != 1 and wait > _WORTH_WAITING:
-                seconds = wait if company else min(wait, _FIRST_WAIT)
-                bundle.timer = asyncio.get_running_loop().call_later(seconds, self._release, bundle)
-            else:
-                self._waiting.append(bundle)
-        bundle.calls.append(call)
-        if len(bundle.calls) >= size:
+        """A bundle joins the queue when it has waited enough, and goes on filling until it is sent."""
+        company, is_new = self._batching[target], target not in self._filling
+        if is_new:
+            self._filling[target] = Bundle(target, [], company)
+        (bundle := self._filling[target]).calls.append(call)
+        if len(bundle.calls) >= company.size:
             del self._filling[target]
-        if len(bundle.calls) >= min(size, company or size):
-            self._release(bundle)
-        elif bundle.timer and not company and len(bundle.calls) == 2:  # company has come, so more may
-            bundle.timer.cancel()
-            bundle.timer = asyncio.get_running_loop().call_later(wait, self._release, bundle)
-
-    def _release(self, bundle: Bundle) -> None:
         if bundle.timer:
             bundle.timer.cancel()
-            bundle.timer = None
-            self._waiting.append(bundle)
-            self.dispatch()
+        elif not is_new:
+            return
+        if (seconds := company.patience(len(bundle.calls), time.monotonic() - bundle.calls[0].began)) > 0:
+            bundle.timer = asyncio.get_running_loop().call_later(seconds, self._release, bundle)
+        else:
+            self._release(bundle)
+
+    def _release(self, bundle: Bundle) -> None:
+        bundle.timer = None
+        self._waiting.append(bundle)
+        self.dispatch()
 
     def dispatch(self) -> None:
         """In order, but a call that waits for its session's worker doesn't keep the others idle."""
@@ -142,7 +130,7 @@ class Queue:
         if best is None or not best.bundles:
             return best
         quick = may_be_busy and bundle.target in self._quick and best.bundles[-1].target in self._quick
-        most = 2 if bundle.was_filling and bundle.target not in self._instant else _MOST_SENT_AHEAD
+        most = 2 if bundle.company and not bundle.company.is_instant else _MOST_SENT_AHEAD  # so calls gather
         if quick and len(best.bundles) < most and best.elapsed < _QUICK_SECONDS:
             return best
         return None
@@ -158,24 +146,25 @@ class Queue:
         target, good_runs = bundle.target, len(done.batch_sizes)
         for answer in done.answers:
             if answer.batching:
-                self._batching[target] = answer.batching
+                if (known := self._batching.get(target)) is None or (
+                    known.size,
+                    known.wait,
+                ) != answer.batching:
+                    self._batching[target] = Company(*answer.batching)
             elif answer.status != 200:
                 good_runs -= 1  # a call that fails has run alone
             elif self._batching:
                 self._batching.pop(target, None)
         is_batched = target in self._batching
-        if bundle.was_filling:
-            self._company[target] = len(bundle.calls) + len(
-                self._filling[target].calls if target in self._filling else ()
-            )
-            if len(bundle.calls) == 1:
-                (self._instant.add if done.seconds < _INSTANT_SECONDS else self._instant.discard)(target)
+        if bundle.company:
+            filling = self._filling.get(target)
+            bundle.company.note(len(bundle.calls), len(filling.calls) if filling else 0, done.seconds)
         if done.seconds >= _QUICK_SECONDS or worker.own_timeout:  # its next may take hours
             self._quick.discard(target)
         else:
             self._quick.add(target)
         if len(self._quick) + len(self._batching) > _MOST_TARGETS:
-            self._quick, self._instant, self._batching, self._company = set(), set(), {}, {}
+            self._quick, self._batching = set(), {}
         if is_batched or done.plan_lookups:
             self.metrics.count_work(done, is_batched)
         bundle.count_run(done.seconds, good_runs)
@@ -205,7 +194,7 @@ class Queue:
             job, limit = running.calls[0].job, worker.own_timeout or self.settings.timeout
             is_of_a_session = running.calls[0].request.holder is not None
             name = "the session is lost" if is_of_a_session else job.name
-            error = (SessionLost if is_of_a_session else WorkerDied)(
+            error: OpserveError = (SessionLost if is_of_a_session else WorkerDied)(
                 f"{name}: the worker {how} during this call"
             )
             if worker.end == "timeout":

@@ -261,8 +261,7 @@ def push(
         if_match=if_match,
         batch_size=batch_size,
         batch_wait=batch_wait,
-        pad=pad
-        and {name: _number(x) for name, x in options.pairs([*filter(None, pad)], "INPUT=VALUE").items()},
+        pad=_padding(pad) if pad else None,
         samples=calls,
         precision=cast(Any, precision),
     )
@@ -284,8 +283,9 @@ def push(
             print(f"batches of up to {info.batch_size}, {state}")
 
 
-def _number(text: str) -> int | float:
+def _padding(flags: list[str]) -> dict[str, int | float]:
+    texts = options.pairs([*filter(None, flags)], "INPUT=VALUE")
     try:
-        return int(text) if text.lstrip("-").isdecimal() else float(text)
-    except ValueError:
-        raise typer.BadParameter(f"--pad takes a number, got {text!r}") from None
+        return {name: int(x) if x.lstrip("-").isdecimal() else float(x) for name, x in texts.items()}
+    except ValueError as error:
+        raise typer.BadParameter(f"--pad takes numbers: {error}") from None

@@ -63,7 +63,8 @@ class Door:
 
     async def _read(self, method: str, context: Any) -> tuple[Request, bytes]:
         fields = ((key.encode(), x.encode()) for key, x in context.invocation_metadata() if type(x) is str)
-        headers, name, body, fault = Headers(fields), "", b"", None
+        headers, name, body = Headers(fields), "", b""
+        fault: OpserveError | None = None
         try:
             self._service.access.check(headers.key)
             async with asyncio.timeout(patience := self._service.settings.client_timeout):

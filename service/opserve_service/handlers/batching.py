@@ -46,7 +46,7 @@ class _History:
     """Of the batches of one operator with its kwargs, or of one graph with the outputs that are asked for."""
 
     mixes_rows: bool = False
-    # Equal calls hide most kinds of mixing, and equal lengths hide padding, so their batches are counted apart.
+    # Equal calls hide most kinds of mixing, and equal lengths hide padding, so those are counted apart.
     batches: Counter[tuple[bool, bool]] = field(default_factory=Counter)
     timings: Timings = field(default_factory=Timings)
 

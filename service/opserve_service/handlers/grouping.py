@@ -9,6 +9,8 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from opserve.base.arrays import Array
+
 _RUNS_KEPT, _FEWEST_RUNS = 4, 2  # of each amount of work; a first run may have been planned, too
 _MEMORY = 4096  # runs, after which all is measured anew
 
@@ -24,13 +26,13 @@ class Timings:
             self._rates.clear()
         self._rates[round(2 * math.log2(work))].append(seconds / work)
 
-    def _expected(self, works: np.ndarray, usual: float) -> np.ndarray:
+    def _expected(self, works: Array, usual: float) -> Array:
         known = sorted((key / 2, min(x)) for key, x in self._rates.items() if len(x) >= _FEWEST_RUNS)
         if len(known) < 2:
             return works + usual
         (sizes, rates), wanted = np.transpose(known), np.log2(works)
         # Larger runs than any so far are taken to gain a little, so that they get tried.
-        return works * np.interp(wanted, sizes, rates) * 0.95 ** np.maximum(wanted - sizes[-1], 0)  # type: ignore[no-any-return]
+        return works * np.interp(wanted, sizes, rates) * 0.95 ** np.maximum(wanted - sizes[-1], 0)
 
     def groups(self, rows: Sequence[int], lengths: Sequence[int]) -> list[range]:
         """For calls in the order of their lengths."""

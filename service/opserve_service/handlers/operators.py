@@ -27,7 +27,7 @@ from opserve_service.store.formulas import Definition
 
 @route("GET", "/v1/ops", reply=m.OpList, in_gateway=True)
 def list_ops(context: Context, job: Job, body: None) -> m.OpList:
-    """List the operators: built-ins with their aliases, plugins and formulas. With `onnx=true`, ONNX's too."""
+    """List the operators: built-ins with their aliases, plugins and formulas. `onnx=true` adds ONNX's."""
     shown = ("onnx::",) if job.extras.get("?onnx") == "true" else ()
     docs = {
         name: (info.doc, info.origin)

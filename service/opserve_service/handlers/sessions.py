@@ -37,9 +37,7 @@ def forward_session(context: Context, job: Job, body: m.SessionStep[Any]) -> m.G
     request = _fingerprint(inputs, body.outputs, body.seed)
     if body.step == session.steps - 1 and session.reply:
         if request != session.request:
-            raise Conflict(
-                f"step {body.step} has run, on other inputs; send those again for its reply, or read the state"
-            )
+            raise Conflict(f"step {body.step} has run on other inputs; send those again, or read the state")
         return session.reply
     if body.step != session.steps:
         raise Conflict(f"the session's next step is {session.steps}, not {body.step}")
