@@ -36,7 +36,8 @@ func must[T any](reply T, _ any, err error) T {
 func main() {
 	config := opserve.NewConfiguration()
 	config.Servers[0].URL = os.Args[1]
-	api, ctx := opserve.NewAPIClient(config).DefaultAPI, context.Background()
+	client, ctx := opserve.NewAPIClient(config), context.Background()
+	api := client.OperatorsAPI
 
 	// Dropout draws random numbers, so backward takes the seed that forward returns.
 	inputs := []opserve.OptionalTensorValue{tensor([]int64{4}, 1, 2, 3, 4)}
@@ -49,7 +50,7 @@ func main() {
 
 	backward := opserve.NewOpBackward([]opserve.OptionalTensorValue{tensor([]int64{4}, 1, 1, 1, 1)}, inputs)
 	backward.Kwargs, backward.IsTrain, backward.Seed = forward.Kwargs, forward.IsTrain, result.Seed
-	grads := must(api.BackwardOp(ctx, "Dropout").OpBackward(*backward).Execute())
+	grads := must(client.DerivativesOfOperatorsAPI.BackwardOp(ctx, "Dropout").OpBackward(*backward).Execute())
 	fmt.Println("gradient:", values(*grads.InGrads[0]))
 
 	var failure *opserve.GenericOpenAPIError

@@ -25,7 +25,7 @@ NO_FORM = {
 }  # fmt: skip
 REFUSED_EXAMPLES = {
     "align_points": "no svd",
-    "robust_trend": "no pinv",
+    "robust_trend": "no lstsq",
     "huckel_density": "no eigh",
     "gaussian_process": "`shapes` as numbers",
 }

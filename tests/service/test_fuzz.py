@@ -51,6 +51,8 @@ def test_the_openapi_description(plain, route):
     operation = schemathesis.openapi.from_url(f"{plain.url}/openapi.json")[route.path][route.method]
     plain.client().put_graph("net", network())
     known = {"op": "Pooling" if route.method == "POST" else "f", "pass": "optimize", "name": "net"}
+    started = plain.post("/v1/graphs/net/sessions", state={"data": "fc_output"}, initial={"data": [1]})
+    known["id"] = started.json()["session"]
     checks = [schemathesis.checks.not_a_server_error, schemathesis.checks.response_schema_conformance]
 
     @settings(max_examples=20)

@@ -125,7 +125,7 @@ def test_a_link_keeps_the_form(page, client):
 
 @pytest.mark.parametrize("text", [" ", ", "])
 def test_a_string_argument_is_taken_as_typed(page, text):
-    ready(page, "joined_by", "text")
+    ready(page, "joined_by", "text").fill('["one two", "three"]')
     page.field("separator").fill(text)
     page.press("Run")
     expect(page.result.locator("pre")).to_have_js_property("textContent", f'"one two{text}three"')

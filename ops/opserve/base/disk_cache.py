@@ -15,8 +15,6 @@ from pathlib import Path
 from typing import Any
 from weakref import WeakValueDictionary
 
-import platformdirs
-
 from opserve.base.arrays import Array
 from opserve.base.files import DRAFTS_PREFIX, replacing
 
@@ -31,6 +29,8 @@ _room: dict[Path, int] = {}  # bytes that this process may write before it count
 
 
 def folder() -> Path:
+    import platformdirs  # which the light client lacks; it keeps nothing
+
     return Path(os.environ.get("OPSERVE_CACHE_DIR") or platformdirs.user_cache_dir("opserve"))
 
 

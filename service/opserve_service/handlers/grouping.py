@@ -12,6 +12,7 @@ import numpy as np
 from opserve.base.arrays import Array
 
 _RUNS_KEPT, _FEWEST_RUNS = 4, 2  # of each amount of work; a first run may have been planned, too
+_HIDDEN = 1e-4  # seconds that a run costs beyond what is timed; this also drowns the noise of tiny ones
 _MEMORY = 4096  # runs, after which all is measured anew
 
 
@@ -24,7 +25,7 @@ class Timings:
         self._runs += 1
         if self._runs % _MEMORY == 0:
             self._rates.clear()
-        self._rates[round(2 * math.log2(work))].append(seconds / work)
+        self._rates[round(2 * math.log2(work))].append((seconds + _HIDDEN) / work)
 
     def _expected(self, works: Array, usual: float) -> Array:
         known = sorted((key / 2, min(x)) for key, x in self._rates.items() if len(x) >= _FEWEST_RUNS)
