@@ -27,7 +27,7 @@ ENV PATH=/opt/opserve/bin:$PATH \
     OPSERVE_WARM=1
 USER 10001
 VOLUME /data
-# The second is for gRPC, with OPSERVE_GRPC_PORT=8001.
+# The second is for gRPC, if you give it as --grpc-port.
 EXPOSE 8000 8001
 HEALTHCHECK --interval=10s --start-period=60s CMD ["python", "-c", "import os, urllib.request as r; r.urlopen('http://127.0.0.1:%s/readyz' % os.environ['OPSERVE_PORT'])"]
 ENTRYPOINT ["tini", "--", "opserve"]

@@ -192,9 +192,9 @@ def test_compiling_is_free_only_for_a_while(start, tmp_path):
     for op in np.random.default_rng(0).choice(["tanh", "sin", "erf", "sigmoid", "cos", "arctan"], 8000):
         value = graph.add(str(op), value)
     graph.outputs = [value]
-    client = start("--timeout", 6, env={"OPSERVE_CACHE_DIR": str(tmp_path / "cache")}).client(timeout=60)
-    with pytest.raises(opserve.Timeout, match="the limit of 6 seconds"):
-        client.put_graph("long", graph)(x=np.ones(4096, "float32"))
+    client = start("--timeout", 6, env={"OPSERVE_CACHE_DIR": str(tmp_path / "cache")}).client(timeout=90)
+    with pytest.raises(opserve.Timeout, match="the limit of 36 seconds"):  # storing it plans it
+        client.put_graph("long", graph)
 
 
 @pytest.mark.slow

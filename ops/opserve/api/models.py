@@ -4,12 +4,14 @@ import json
 import os
 from collections.abc import Callable, Mapping
 from contextlib import suppress
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import numpy as np
 
 from opserve.api.archives import is_archive, unpacked
+from opserve.api.kept_models import kept, stamp
 from opserve.base.arrays import Array, read_only
 from opserve.base.errors import InvalidGraph
 from opserve.base.files import replacing
@@ -42,11 +44,8 @@ def load(symbol: FilePath, params: FilePath | None = None) -> Graph:
         path, params = find_checkpoint(path)
     paths = [path] if params is None else [path, Path(params)]
     with collector_paused():
-        try:
-            from opserve.api.kept_models import kept, stamp
-        except ImportError:  # the light install has no cache
-            return _read(paths, lambda path: None)
-        if not all(x.is_file() for x in paths):  # a pipe
+        # The light install has no cache, and a pipe can be read only once.
+        if not find_spec("platformdirs") or not all(x.is_file() for x in paths):
             return _read(paths, lambda path: None)
         return kept(paths, lambda stamps: _read(paths, lambda path: stamps.append(stamp(path))))
 

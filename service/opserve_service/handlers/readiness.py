@@ -1,7 +1,7 @@
 """Planning a model before it gets traffic. Other workers, and later ones, read its plans from the cache."""
 
+import threading
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
 
 import numpy as np
 
@@ -15,6 +15,7 @@ from opserve.passes.inputs import SizeChooser, Style, drawn
 from opserve_service.handlers.context import GRAPHS_KEPT, Context
 from opserve_service.handlers.independence import MAY_HANG_OR_CRASH
 
+_PLANNING_SECONDS = 30  # beyond --timeout
 _ROWS = (1, 2)  # one row has a plan of its own
 
 
@@ -23,13 +24,12 @@ def prepare(context: Context, runner: GraphRunner, samples: Sequence[Mapping[str
     if not runner.is_slow_to_plan:
         return
     risky = {node.op for node in with_inner(runner.graph.nodes)}.intersection(MAY_HANG_OR_CRASH)
+    context.set_timeout(context.settings.timeout + _PLANNING_SECONDS)
     try:
-        with nullcontext() if risky else context.off_the_clock():
-            for sample in samples:
-                runner.execute(sample, seed=0)
+        for sample in samples:
+            runner.execute(sample, seed=0)
         if "Custom" not in risky:  # a user's code gets no inputs that are made up
-            with context.off_the_clock():
-                _prepare_for_any_size(runner, may_run=not risky)
+            _prepare_for_any_size(runner, may_run=not risky)
     except OpserveError as error:
         note_fallback("a model is planned at its first call", str(error))
 
@@ -47,10 +47,15 @@ def _prepare_for_any_size(runner: GraphRunner, may_run: bool) -> None:
 
 
 def prepare_stored(context: Context) -> None:
-    """For a worker that is starting."""
+    """For a worker that is starting. One model that takes too long must not keep all from being served."""
     for entry in context.store.graphs.entries()[:GRAPHS_KEPT]:
         try:
             if entry.digest and not context.store.graphs.record(entry.name).missing_ops:
-                prepare(context, context.graph(entry.name).runner)
+                runner = context.graph(entry.name).runner
+                planning = threading.Thread(target=prepare, args=(context, runner), daemon=True)
+                planning.start()
+                planning.join(context.settings.timeout + _PLANNING_SECONDS)
+                if planning.is_alive():
+                    return
         except OpserveError as error:
             note_fallback(f"graph {entry.name!r} is planned at its first call", str(error))
