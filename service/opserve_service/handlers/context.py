@@ -2,7 +2,6 @@
 
 from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
@@ -77,7 +76,6 @@ class Context:
         self.sessions = Sessions(settings.max_memory_bytes // 4 if budget is None else budget)
         self.usage: dict[Model, Usage] = {}  # in the HTTP process
         self.set_timeout: Callable[[float], None] = lambda seconds: None  # a worker's, for the current call
-        self.off_the_clock: Callable[[], AbstractContextManager[Any]] = nullcontext
         self.always_fits = settings.max_call_bytes // _JSON_GROWTH  # bytes of results, in either media type
         self.may_shift = False  # whether the current job's body may be changed in place
         self.ran_out_of_memory = False

@@ -98,7 +98,6 @@ class Worker:
         if settings.warm:
             warm_up(device)
         prepare_stored(context)
-        context.off_the_clock = self.off_the_clock
         compiler.while_compiling, folder.while_on_disk = self.compiling, self.off_the_clock
         context.set_timeout = lambda seconds: self.send(frames.OwnTimeout(seconds))
         return context

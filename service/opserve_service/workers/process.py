@@ -155,7 +155,7 @@ class WorkerProcess(asyncio.Protocol):
             self._clock_zero = time.monotonic() - (0 if message.action == "reset" else self.elapsed)
             self._stopped_at = time.monotonic() if message.action == "stop" else None
         elif type(message) is frames.OwnTimeout:
-            self.own_timeout = message.seconds
+            self.own_timeout = max(self.own_timeout or 0, message.seconds)
         elif type(message) is frames.Progress:
             if self.bundles:  # a plugin's thread may outlive its call
                 self.bundles[0].report(message.steps)
