@@ -146,9 +146,8 @@ CASES = {
     "spaces": (lambda a: (fft.rfftn(a.real, (4, -1), (2, 0)), fft.irfftn(a)), (5, 3, 4)),
     "shifts": (lambda a: (fft.fftshift(a), fft.ifftshift(a, 0)), (5, 4)),
     "frequencies": (lambda a: (a * np.fft.fftfreq(len(a), 0.1), np.fft.rfftfreq(len(a)) * a[0]), (5,)),
+    "matvec": (lambda a, b: (np.matvec(a, b), np.vecmat(b, a)), (5, 3, 3), (5, 3)),
 }
-if hasattr(np, "matvec"):
-    CASES["matvec"] = (lambda a, b: (np.matvec(a, b), np.vecmat(b, a)), (5, 3, 3), (5, 3))
 
 
 @pytest.mark.parametrize("make", [real, complexes])

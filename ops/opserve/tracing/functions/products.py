@@ -64,9 +64,8 @@ def vecdot(x1: Tensor, x2: Tensor, *, axis: int = -1) -> Tensor:
 
 implements(np.vdot)(lambda a, b: matmul(conjugated(_flat(a)), _flat(b)))
 implements(np.linalg.tensordot)(lambda x1, x2, *, axes=2: tensordot(x1, x2, axes))
-if hasattr(np, "matvec"):  # since NumPy 2.2
-    implements(np.matvec)(lambda x1, x2: matmul(x1, as_stand_in(x2)[..., None])[..., 0])
-    implements(np.vecmat)(lambda x1, x2: matmul(conjugated(x1)[..., None, :], x2)[..., 0, :])
+implements(np.matvec)(lambda x1, x2: matmul(x1, as_stand_in(x2)[..., None])[..., 0])
+implements(np.vecmat)(lambda x1, x2: matmul(conjugated(x1)[..., None, :], x2)[..., 0, :])
 
 
 @implements(np.linalg.outer, keeps_order=True)
