@@ -18,7 +18,7 @@ from opserve.operators.differences import is_floating
 from opserve.operators.shapes import Hole
 from opserve.operators.solver import Solver, has_holes
 from opserve.program.form import Program, Step, Symbol, needed
-from opserve.program.nested import COUNT, Branch, Loop, Nested, body_of, for_outputs
+from opserve.program.nested import COUNT, Branch, Loop, Nested, body_of, for_outputs, trimmed
 from opserve.program.routines import Report
 from opserve.tracing.stand_in import StandIn, apply, as_stand_in
 from opserve.tracing.trace import Trace, current_trace
@@ -151,6 +151,7 @@ def _recomputing(
     forward: list[Step], backward: list[Step], grads: list[Symbol], changing: list[Symbol]
 ) -> tuple[list[Step], list[Symbol]]:
     """Backward's steps, after those of forward that it takes again, and the residuals that are left."""
+    backward = trimmed(Program({}, backward, grads)).steps  # or a branch would seem to read all its inputs
     saved, again = dict.fromkeys(changing), dict[Step, Step]()
     for step in forward:
         is_fixed = saved.keys().isdisjoint(step.reads) and not isinstance(step.call, Nested | Report)

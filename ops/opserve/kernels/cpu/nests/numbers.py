@@ -384,6 +384,7 @@ _ON_FLOATS: dict[str, Any] = _ON_REALS | _DIVIDING | {
 _ON_COMPLEX: dict[str, Any] = _ON_ALL | _DIVIDING | {
     "absolute": lambda z: _from_libm("hypot", *z.parts),
     "exp": _complex_exp,
+    "sign": lambda z: where(z.equals(0), z, z / _from_libm("hypot", *z.parts).to(z.dtype)),
     "isinf": lambda z: reduce(operator.or_, map(_ON_FLOATS["isinf"], z.parts)),
     "isfinite": lambda z: reduce(operator.and_, map(_ON_FLOATS["isfinite"], z.parts)),
 }  # fmt: skip
