@@ -49,6 +49,7 @@ def test_rounded_digits_never_look_exact(page):
         ("[1 2; 3 4]", "[[1, 2], [3, 4]]"),
         ("1;2\r\n3;4\r\n", "[[1, 2], [3, 4]]"),
         ("[[1, 2,], (3, 4)]", "[[1, 2], [3, 4]]"),
+        ('"1","2"\n"3","4"\n', "[[1, 2], [3, 4]]"),
     ],
 )
 def test_a_table_is_read_right_or_not_at_all(page, text, outcome):

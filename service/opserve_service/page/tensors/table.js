@@ -7,8 +7,9 @@ const isLiteral = (text) => /^\s*([[(]|(np\.)?array\()/.test(text) || isQuoted(t
 export function fromText(text, dtype, isFile = false) {
   const lines = text.replace(/[\r\n]+$/, "").split(/\r\n?|\n/);
   if (isText(dtype)) return fromNested(textLiteral(text, isFile) ?? lines, dtype);
-  if (isLiteral(text)) return fromNested(parseLiteral(text), dtype);
-  const rows = lines.map((line, place) => line.trim() && row(line, place + 1));
+  const cells = lines.map((line) => line.replace(/"([-+.\de]+)"/gi, "$1")); // some programs quote every cell
+  if (isLiteral(cells.join("\n"))) return fromNested(parseLiteral(text), dtype);
+  const rows = cells.map((line, place) => line.trim() && row(line, place + 1));
   const given = rows.filter((x) => x !== "");
   const gap = rows.indexOf("", rows.indexOf(given[0]));
   // In a single column, a blank line is an empty cell.
