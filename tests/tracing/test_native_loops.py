@@ -237,6 +237,23 @@ def test_a_gradient_checkpoints_where_its_residuals_would_not_fit(made, monkeypa
     np.testing.assert_allclose(got, want, rtol=1e-10)
 
 
+def relaxed(field):
+    field = field.copy()
+    for i in range(1, len(field) - 1):
+        for j in range(1, len(field) - 1):
+            if (i + j) % 2 == 0:
+                field[i, j] = np.sqrt(field[i - 1, j] * field[i, j + 1] + 1)
+    return field.sum()
+
+
+def test_a_branch_saves_the_elements_that_it_reads_and_not_their_array(made, monkeypatch):
+    field, step = abs(random(200, 200)), random(200, 200)
+    monkeypatch.setattr(limits, "memory", 8 << 20)  # 25 fields
+    _, got = compiled(relaxed).grad(field)
+    want = (relaxed(field + 1e-6 * step) - relaxed(field - 1e-6 * step)) / 2e-6
+    assert np.vdot(got, step) == pytest.approx(want, rel=1e-6)
+
+
 def test_the_code_does_not_grow_with_the_turns(made):
     for steps in 1000, 100_000:
         compiled(diffused, steps=steps)(random(4, 4))

@@ -28,6 +28,8 @@ from opserve.transforms.opaque import zeros
 _FREE = ("np::broadcast_to", "np::reshape", "np::expand_dims", "np::squeeze", "np::negative", "transpose")
 # These take less time than saving their results does, if their operands are at hand.
 _QUICK = tuple(f"np::{x}" for x in ("add", "subtract", "multiply", "square", "where", "less", "greater"))
+_ON_PARTS = ("np::gather", "np::scatter", "np::slice", "np::update_slice")
+_FEW = 4  # elements along an axis
 _FEWEST_TURNS = 8  # for which checkpoints save anything
 _MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
@@ -213,13 +215,34 @@ def _in_place_of(step: Step, call: Nested, more: int) -> list[Symbol]:
     return added
 
 
+def _is_large(symbol: Symbol) -> bool:
+    return symbol.is_given and any(type(x) is not int or x > _FEW for x in symbol.shape)
+
+
+def _is_read_in_parts(call: Nested, place: int) -> bool:
+    def is_so(step: Step, at: int) -> bool:
+        if isinstance(step.call, Nested):
+            return _is_read_in_parts(step.call, at)
+        return at == 0 and step.op in _ON_PARTS
+
+    return all(
+        is_so(step, at)
+        for body in call.bodies
+        for step in body.steps
+        for at, x in enumerate(step.reads)
+        if x is body.inputs[f"x{place}"]
+    )
+
+
 def _pulled_branch(
     step: Step, wrt: list[int], outputs: list[int], grads: list[Any], sums: dict[int, Symbol]
 ) -> list[Symbol]:
     """Each side gives zeros for the other's residuals, or nothing where their sizes are open."""
     call: Any = step.call
     seeded, count = [at for at in outputs if grads[at]], len(step.outputs)
-    sides = [_split(body, wrt, seeded, [*sums], range(len(step.inputs))) for body in call.bodies]
+    # What is taken from a large array is saved, or a loop around the branch would save all of it in each turn.
+    fixed = [at for at, x in enumerate(step.reads) if not (_is_large(x) and _is_read_in_parts(call, at))]
+    sides = [_split(body, wrt, seeded, [*sums], fixed) for body in call.bodies]
     saved: list[list[Any]] = [[*side.forward.outputs[count:], *[COUNT] * len(side.holes)] for side in sides]
 
     def forward(side: _Split) -> Program:
