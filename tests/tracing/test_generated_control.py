@@ -14,6 +14,7 @@ from opserve.execution.runner import Runner
 from opserve.operators.call import Call
 from opserve.runtime.device import open_device
 from opserve.tracing.trace import Untraceable
+from opserve.transforms import nested
 
 ARRAYS, NUMBERS, STEPS = "abc", "stu", (1e-7, -1e-7)
 START = """import math
@@ -115,10 +116,13 @@ def compare(seeds, folder, monkeypatch):
             )
         except IndexError:
             want = None
-        for way in "native", "interpreted", "by value":
+        for way in "native", "interpreted", "in segments", "by value":
             with monkeypatch.context() as patch:
                 patch.setattr(tracing, "_MOST_UNROLLED", 1)  # so that every loop is rolled
                 engine = open_device("cpu", 1).engine if way == "native" else interpreted
+                if way == "in segments":
+                    patch.setattr(nested, "_MEMORY", 200)
+                    patch.setattr(nested, "_FEWEST_TURNS", 4)
                 if way == "by value":
                     patch.setattr(tracing.TracedOperator, "_traced", refuse)
                 if want is None:

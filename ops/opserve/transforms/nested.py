@@ -129,6 +129,7 @@ def _split(
 ) -> _Split:
     """The `totals` are inputs whose gradients so far are seeds too, to which shares are added in place."""
     given, count = [*body.inputs.values()], len(body.outputs)
+    body = with_checkpoints(body, [given[at] for at in wrt])  # now, so that their steps count as forward's
     seeds = (*(f"g{at}" if at in seeded else None for at in range(count)), *(f"s{at}" for at in totals))
     whole = replace(body, outputs=[*body.outputs, *(given[at] for at in totals)])
     whole = transformed(whole, (Vjp(tuple(f"x{at}" for at in wrt), seeds),))
