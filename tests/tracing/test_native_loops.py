@@ -135,6 +135,39 @@ def test_large_products_call_blas(made):
     assert not left_to_python(made) and "dgemm" in made[0].routines
 
 
+@pytest.mark.parametrize("dtype", ["float64", "float32", "int64", "uint8"])
+@pytest.mark.parametrize("shape, axis", [((3,), 0), ((40,), 0), ((5, 7), 0), ((5, 7), -1), ((200,), 0)])
+def test_sorts_and_searches_are_numpys(dtype, shape, axis, made, monkeypatch):
+    def ordered(blocks):
+        rows = []
+        for block in blocks:
+            table = np.sort(block.ravel()[1:])
+            places = [np.searchsorted(table, block, side) for side in ("left", "right")]
+            rows.append(np.stack([np.sort(block, axis), np.argsort(block, axis, stable=True), *places]))
+        return np.array(rows)
+
+    asked, delegate = [], native._Workspace._delegate
+    monkeypatch.setattr(native._Workspace, "_delegate", lambda *x: asked.append(x) or delegate(*x))
+    edges = EDGES["f"] if dtype[0] == "f" else [0, 1, 2, 127, 128, 255]
+    blocks = np.random.default_rng(0).choice(edges, (TURNS, *shape)).astype(dtype)
+    np.testing.assert_array_equal(compiled(ordered)(blocks), ordered(blocks))
+    assert made and bool(asked) == (shape == (200,))
+
+
+def test_tables_medians_and_masks_in_a_loop_have_gradients(made):
+    def driven(forcing, field):
+        level, field = 0.5, field.copy()
+        for at in range(9, len(forcing)):
+            level = np.interp(level, np.linspace(0, 2, len(forcing)), forcing) / 200 + np.median(
+                forcing[at - 9 : at]
+            )
+            field[field > level] *= 0.999
+        return level + field.sum()
+
+    assert_gradient(driven, random(TURNS), random(6, 7, seed=2))
+    assert {*left_to_python(made)} <= {"np::sort", "np::argsort"}  # for long rows
+
+
 def triangular(matrix):
     lower = np.eye(len(matrix))
     for j in range(len(matrix)):

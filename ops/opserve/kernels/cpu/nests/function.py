@@ -22,6 +22,7 @@ from opserve.kernels.cpu.nests.arrays import (
 from opserve.kernels.cpu.nests.carrying import Home, Pile, move
 from opserve.kernels.cpu.nests.frame import DONE, FIRST_ROW, TOTAL, Frame, Memory
 from opserve.kernels.cpu.nests.numbers import INT64, Number, constant
+from opserve.kernels.cpu.nests.ordering import is_ordering, is_short, search, sort
 from opserve.kernels.cpu.nests.rows import lanes_for, row_numbers
 from opserve.kernels.cpu.nests.scope import Scope, stored_in
 from opserve.kernels.cpu.nests.steps import rule_for, scalar
@@ -129,6 +130,10 @@ class Nest:
                 results = (self._loop if isinstance(step.call, Loop) else self._branch)(scope, step)
             elif step.op == REPORT:
                 results = self._reported(scope, step)
+            elif is_ordering(step, "np::sort", "np::argsort"):
+                results = self._sorted(scope, step)
+            elif is_ordering(step, "np::searchsorted"):
+                results = [search(scope, step, *map(scope.values.__getitem__, step.reads))]
             elif rule := (scope.lanes == 1 and library_rule(step)) or rule_for(step):
                 results = as_list(rule(scope, step, *map(scope.values.__getitem__, step.reads)))
             else:
@@ -145,6 +150,13 @@ class Nest:
         for place, symbol in zip((DONE, TOTAL), step.reads, strict=True):
             self.frame[place] = Int(building.get().bitcast(scope.values[symbol].at(()).ir, I64))
         return [scope.values[step.reads[0]]]
+
+    def _sorted(self, scope: Scope, step: Step) -> list[Array]:
+        """Long rows are left to NumPy."""
+        home, data = Home(scope, step.outputs[0]), scope.values[step.reads[0]]
+        for is_ours in either(is_short(step, data)):
+            move(scope, [sort(scope, step, data)] if is_ours else self._delegated(scope, step), [home])
+        return [home.value(scope)]
 
     def _delegated(self, scope: Scope, step: Step) -> list[Array]:
         frame, names = self.frame, {x for x in scope.sizes if x in step.holes or not has_holes(x)}

@@ -610,11 +610,15 @@ def sizes(scope: Scope, step: Step) -> Array:
 
 def nonzero(scope: Scope, step: Step, data: Array) -> Array:
     """Each index is written, and kept by counting on."""
-    room, count = scope.room((plus(data.shape[0], 1),), INT64), Cell(Int.of(0))
+    rank, count = len(data.shape), Cell(Int.of(0))
+    room = scope.room((rank, plus(size_of(data.shape), 1)), INT64)
     for index in each(data.shape):
-        room.put([count.value], Number(Int.of(index[0]).ir, INT64))
+        for axis, at in enumerate(index):
+            room.put([axis, count.value], Number(Int.of(at).ir, INT64))
         count.value += data.at(index).to(BOOL).as_int()
-    return Stored(room.memory, room.address, (1, count.value), INT64)
+    return Stored(
+        room.memory, room.address, (rank, count.value), INT64, line=None if rank == 1 else room.line
+    )
 
 
 _RULES: dict[str, Callable[..., Array]] = {
@@ -642,12 +646,12 @@ def rule_for(step: Step) -> Callable[..., Array] | None:
     if isinstance(step.call.own, Elementwise):
         return elementwise if _function(step) else None
     rule, data = _RULES.get(step.op), step.reads[0] if step.reads else None
-    if rule in (cumsum, nonzero) and len(data.shape) != 1:  # type: ignore[union-attr]
+    if rule is cumsum and len(data.shape) != 1:  # type: ignore[union-attr]
         return None
-    is_ordering = step.op in ("np::max", "np::min", "np::argmax", "np::argmin") or step.call.kwargs.get(
+    is_extreme = step.op in ("np::max", "np::min", "np::argmax", "np::argmin") or step.call.kwargs.get(
         "combine"
     ) in ("maximum", "minimum")
-    if (is_ordering and data.dtype.kind == "c") or (rule is sizes and not is_small(step.specs[0].shape)):  # type: ignore[union-attr]
+    if (is_extreme and data.dtype.kind == "c") or (rule is sizes and not is_small(step.specs[0].shape)):  # type: ignore[union-attr]
         return None
     if rule is matmul and min(len(x.shape) for x in step.reads) > 1:
         counts = [usual(x) if is_given(x) else 48 for x in (*step.specs[0].shape[-2:], data.shape[-1])]  # type: ignore[union-attr]
