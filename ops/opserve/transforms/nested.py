@@ -241,7 +241,7 @@ def _pulled_branch(
     """Each side gives zeros for the other's residuals, or nothing where their sizes are open."""
     call: Any = step.call
     seeded, count = [at for at in outputs if grads[at]], len(step.outputs)
-    # What is taken from a large array is saved, or a loop around the branch would save all of it in each turn.
+    # What is taken from a large array is saved, or a loop around the branch would save it whole each turn.
     fixed = [at for at, x in enumerate(step.reads) if not (_is_large(x) and _is_read_in_parts(call, at))]
     sides = [_split(body, wrt, seeded, [*sums], fixed) for body in call.bodies]
     saved: list[list[Any]] = [[*side.forward.outputs[count:], *[COUNT] * len(side.holes)] for side in sides]
