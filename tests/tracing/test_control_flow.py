@@ -170,3 +170,16 @@ def test_backward_has_the_draws_of_its_forward_in_a_loop():
     call = Call(jittered, {}, input_count=1)
     (y,) = call.forward([X], seed=3).outputs
     np.testing.assert_allclose(call.backward([np.ones(len(X))], [X], seed=3)[0], y / X)
+
+
+@pytest.mark.parametrize("part", [lambda x: x[x > 9], lambda x: x[:0]], ids=["found empty", "always empty"])
+def test_a_raise_is_not_lost_with_an_empty_result(part):
+    def guarded(x):
+        if x[0] < 0:
+            raise ValueError("too small")
+        return part(x)
+
+    model = opserve.compile(traced(guarded))
+    assert model(x0=X).shape == (0,)
+    with pytest.raises(opserve.PluginFailed, match="ValueError: too small"):
+        model(x0=-X)

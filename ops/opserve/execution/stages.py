@@ -14,7 +14,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from opserve.base.arrays import Array
-from opserve.base.errors import excerpt
+from opserve.base.errors import ShapeMismatch, excerpt
 from opserve.operators.call import Call
 from opserve.operators.differences import is_floating
 from opserve.operators.shapes import Dim
@@ -111,7 +111,11 @@ class Stage:
         stage._whole = Program(known(whole.inputs), [*map(sized, whole.steps)], [], known(whole.states))
         stage._values, stage.carried = known(self._values), known(self.carried | self.handed_on)
         stage._varying, stage._wanted = {*self._varying, *learned.values()}, set()
-        stage._go_on({learned.get(x, x): y.contents for x, y in pairs if x in self._wanted})
+        try:
+            stage._go_on({learned.get(x, x): y.contents for x, y in pairs if x in self._wanted})
+        except ShapeMismatch as error:
+            error.is_a_primitives = True  # values have led to these sizes
+            raise
         return stage
 
     def _go_on(self, contents: Mapping[Symbol, Array]) -> None:

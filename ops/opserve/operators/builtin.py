@@ -68,6 +68,7 @@ class Builtin(FunctionOperator):
     Results are cast to the inferred dtype, and a missing gradient counts as zero.
     """
 
+    is_a_check = False  # which must run even if its result is empty
     device_arrays = trusted = True
     _env_fields = (*ENV_FIELDS, "xp", "output_shape")
 
@@ -222,7 +223,11 @@ class Builtin(FunctionOperator):
     def forward(self, env: EnvArguments, inputs: Sequence[Array], aux: Sequence[Array]) -> Sequence[Array]:
         # An empty tensor passes every limit on size, however large its other dimensions are.
         shapes: Any = env.output_shapes
-        if shapes and all(shape and 0 in shape and is_fixed(shape) for shape in shapes):
+        if (
+            shapes
+            and all(shape and 0 in shape and is_fixed(shape) for shape in shapes)
+            and not self.is_a_check
+        ):
             dtypes = self.infer_type(env, [None if x is None else x.dtype for x in (*inputs, *aux)])
             return list(map(env.xp.empty, shapes, dtypes))
         return super().forward(env, inputs, aux)

@@ -21,6 +21,7 @@ def checked(data: Array, is_right: Array, *, problem: str, is_callers: bool = Fa
     return data
 
 
+checked.is_a_check = True
 checked.register_shape(lambda data: [data])
 checked.register_backward(lambda grad: grad)
 

@@ -3,7 +3,6 @@
 Such a number is a *weak* stand-in: beside an array it has no dtype, and it raises where NumPy would warn.
 """
 
-import builtins
 import cmath
 import functools
 import importlib
@@ -19,9 +18,11 @@ from opserve.expr.nodes import PrimExpr
 from opserve.operators.shapes import maximum, minimum
 from opserve.tracing.dispatch import elementwise
 from opserve.tracing.owners import shown, users_line
+from opserve.tracing.python.placeholders import Grown
 from opserve.tracing.stand_in import FUNCTIONS, METHODS, StandIn, apply, as_stand_in, detached, is_stand_in
 from opserve.tracing.trace import current_trace, following, refuse
 
+FEW = 32  # items, which are taken one by one
 _KINDS = {"b": bool, "i": int, "u": int, "f": float, "c": complex}
 _DIVIDING = (np.divide, np.floor_divide, np.remainder, np.divmod)
 _GROWING: dict[np.ufunc, Callable[..., Any]] = {
@@ -148,6 +149,35 @@ def _named(kind: type, size: Any) -> Any:
     return size if kind is int and "int" in size.dtype else weak(as_stand_in(size), kind)
 
 
+def _as_rows(items: Any) -> tuple[Any, bool]:
+    """An array for what is too long to take item by item, or None; and whether its items are Python's."""
+    rows, kinds = items, {(items.dtype, False)} if _is_unknown(items) else set()
+    if type(items) is Grown:
+        rows, kinds = items.array(), items.kinds.seen
+    elif not kinds or not items.ndim or (type(items.shape[0]) is int and items.shape[0] <= FEW):
+        return None, False
+    is_plain = not current_trace().on_values and {dtype for dtype, _ in kinds} == {rows.dtype}
+    return (rows if is_plain else None), all(is_weak for _, is_weak in kinds)
+
+
+def _sum(terms: Any, start: Any = 0) -> Any:
+    rows, is_weak = _as_rows(terms)
+    if rows is None or rows.dtype.char not in "fdFDl?" or type(start) not in (int, float):
+        return sum(map(following().seen, terms), start)  # a captured array is read live
+    if rows.ndim > 1:
+        rows = checked(rows, as_stand_in(rows.shape[0]) > 0, "a sum of no arrays is a number")
+    if is_weak and rows.dtype.kind == "i":
+        rows = checked(rows, abs(rows.astype(float)).sum() < _LARGEST, f"a sum {_TOO_LARGE}")
+    return start + (weak(rows.sum(0)) if is_weak else rows.sum(0))
+
+
+def _fsum(terms: Any) -> Any:
+    rows, _ = _as_rows(terms)
+    if rows is not None and rows.ndim == 1:
+        return weak(rows.astype(float).sum())
+    return weak(as_stand_in(sum(weak(as_stand_in(x), float) for x in terms)))
+
+
 def _extreme(usual: Any, on_sizes: Callable[..., Any], beats: Callable[..., Any]) -> Callable[..., Any]:
     def pick(best: Any, other: Any) -> Any:
         if not (is_stand_in(best) or is_stand_in(other)):
@@ -162,6 +192,11 @@ def _extreme(usual: Any, on_sizes: Callable[..., Any], beats: Callable[..., Any]
             return usual(
                 *values, **{k: following().call(x) if callable(x) else x for k, x in options.items()}
             )
+        rows, is_weak = _as_rows(values[0] if len(values) == 1 else None)
+        if rows is not None and rows.ndim == 1 and rows.dtype.kind != "c":
+            rivals = np.where(rows != rows, rows[0], rows)  # NaN wins only if it comes first
+            best = rows[rivals.argmax() if usual is max else rivals.argmin()]
+            return weak(best) if is_weak else best
         items = [*(values[0] if len(values) == 1 else values)]
         are_numbers = all(
             x.shape == () if is_stand_in(x) else isinstance(x, PrimExpr) or np.isscalar(x) for x in items
@@ -205,7 +240,7 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     isinstance: lambda thing, kinds: isinstance(example(thing), kinds),
     type: lambda thing, *rest, **more: type(example(thing), *rest, **more),
     hasattr: lambda thing, name: hasattr(example(thing), name),
-    sum: lambda terms, start=0: sum(map(following().seen, terms), start),  # a captured array is read live
+    sum: _sum,
     np.fromiter: _fromiter,
     np.empty: lambda *x, **y: following().call(np.zeros)(*x, **y),  # so that two traces are alike
     np.empty_like: lambda *x, **y: following().call(np.zeros_like)(*x, **y),
@@ -260,7 +295,7 @@ for _name in "floor", "ceil", "trunc":
 for _name in "isnan", "isinf", "isfinite":
     FUNCTIONS[getattr(math, _name)] = lambda x, name=_name: weak(getattr(np, name)(as_stand_in(x)))
 FUNCTIONS |= {
-    math.fsum: lambda terms: weak(as_stand_in(builtins.sum(weak(as_stand_in(x), float) for x in terms))),
+    math.fsum: _fsum,
     math.prod: lambda factors, start=1: functools.reduce(operator.mul, factors, start),
     math.dist: lambda p, q: FUNCTIONS[math.hypot](*(x - y for x, y in zip(p, q, strict=True))),
     math.isclose: lambda a, b, rel_tol=1e-9, abs_tol=0.0: weak(

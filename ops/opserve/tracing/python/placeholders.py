@@ -5,6 +5,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from opserve.base.arrays import DType
 from opserve.base.specs import Spec
 from opserve.tracing.stand_in import StandIn, as_stand_in, is_stand_in
 from opserve.tracing.trace import refuse
@@ -22,6 +23,13 @@ class Unsure:
     __bool__ = __array__ = refuse
 
 
+class _Kinds:
+    """The dtypes of a list's items, each with whether it is Python's. No path has its own."""
+
+    def __init__(self) -> None:
+        self.seen: set[tuple[DType, bool]] = set()
+
+
 class Grown:
     """A list whose length depends on values. Its items are the rows of an array."""
 
@@ -29,6 +37,7 @@ class Grown:
         self.rows: Any = as_stand_in(np.zeros((0, *item.shape), item.dtype))
         self.last: Any = Unsure("is the last of a list that may be empty")
         self.is_growing = False  # if so, `rows` has only those of this turn of a loop
+        self.kinds = _Kinds()
         for x in items:
             self.append(x)
 
@@ -36,7 +45,9 @@ class Grown:
         for array in item if isinstance(item, list | tuple) else [item]:
             if is_stand_in(array) and not array.is_scalar:
                 array.freeze()  # the list would see a later write
-        self.rows, self.last = np.concatenate([self.rows, as_stand_in(item)[None]]), item
+        row, is_weak = as_stand_in(item), item.is_weak if is_stand_in(item) else not hasattr(item, "shape")
+        self.kinds.seen.add((np.dtype(object) if isinstance(item, list | tuple) else row.dtype, is_weak))
+        self.rows, self.last = np.concatenate([self.rows, row[None]]), item
 
     def extend(self, items: Any) -> "Grown":
         for item in items:

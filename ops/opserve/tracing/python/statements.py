@@ -7,15 +7,20 @@ each loop asks a *frame*, which reaches the function's variables through the cel
 import ast
 import copy
 import itertools
+import math
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 HOOKS = "\0hooks"  # a constant that stands for them until the code is compiled
 OURS = "\0"  # begins every name that is added
 RESULT, _DONE, _FRAME = f"{OURS}result", f"{OURS}done", f"{OURS}frame"
+_MADE, _ITEM = f"{OURS}made", f"{OURS}item"
+DRAINING = (sum, max, min, list, math.fsum)
 
 _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _LEFT_ALONE = (ast.Try, ast.TryStar, ast.Match, ast.Yield, ast.YieldFrom, ast.Await, ast.Global)
+_COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
+_DRAINING = [x.__name__ for x in DRAINING]
 _LAZY = ("range", "enumerate", "zip", "reversed")
 
 
@@ -94,33 +99,76 @@ class _Expressions(ast.NodeTransformer):
 
 
 class _Comprehensions(ast.NodeTransformer):
-    """A list comprehension becomes a call of a function, which has it as a loop too, for many items."""
+    """A comprehension becomes a call of a function, which has it as a loop too, for many items.
 
-    def __init__(self) -> None:
+    So does a generator or a `map` that is given straight to a function that takes all of it.
+    """
+
+    def __init__(self, takes_lists: bool = True) -> None:
         self.functions: list[ast.stmt] = []
+        self._takes_lists = takes_lists  # or only those that are given to such a function
 
     def generic_visit(self, node: Any) -> Any:
-        is_scope = isinstance(node, (*_SCOPES, ast.GeneratorExp, ast.SetComp, ast.DictComp))
-        return node if is_scope else super().generic_visit(node)
+        return node if isinstance(node, (*_SCOPES, *_COMPREHENSIONS)) else super().generic_visit(node)
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.expr:
-        (first, *others), name, made = node.generators, f"{OURS}list{len(self.functions)}", f"{OURS}made"
-        if others or any(isinstance(x, ast.NamedExpr | ast.Lambda) for x in ast.walk(node)):
+        if not self._takes_lists or not _can_be_copied(node):
             return node
-        items, first.iter = self.visit(first.iter), _load(OURS)
-        twin = copy.deepcopy(node)
-        turn: ast.stmt = ast.Expr(ast.Call(ast.Attribute(_load(made), "append", ast.Load()), [twin.elt], []))
-        for test in reversed(twin.generators[0].ifs):
-            turn = ast.If(test, [turn], [])
+        items, node.generators[0].iter = node.generators[0].iter, _load(OURS)
+        return self._called(node, items, copy.deepcopy(node), _load(_MADE), [])
+
+    def visit_Call(self, node: Any) -> Any:
+        name = _name_of(node.func)
+        if name not in _DRAINING or not node.args or node.keywords or not _can_be_copied(node):
+            return self.generic_visit(node)
+        twin: Any
+        match node.args[0]:
+            case ast.GeneratorExp(_, [first, *_]) | ast.ListComp(_, [first, *_]):
+                items, first.iter = first.iter, _load(OURS)
+                twin, callees = copy.deepcopy(node.args[0]), [node.func]
+            case ast.Call(ast.Name("map") as mapping, [function, items], []) if (
+                _name_of(function) and type(items) is not ast.Starred
+            ):
+                node.args[0].args[1], callees = _load(OURS), [node.func, mapping]
+                each = ast.comprehension(ast.Name(_ITEM, ast.Store()), _load(OURS), [], 0)
+                twin = ast.ListComp(ast.Call(copy.deepcopy(function), [_load(_ITEM)], []), [each])
+            case _:
+                return self.generic_visit(node)
+        (drained := copy.deepcopy(node)).args[0] = _load(_MADE)
+        return self._called(node, items, twin, drained.args[0] if name == "list" else drained, callees)
+
+    def _called(self, node: ast.expr, items: ast.expr, twin: Any, result: ast.expr, callees: Any) -> ast.expr:
+        items, inner = self.visit(items), _Comprehensions(takes_lists=False)
+        append = ast.Attribute(_load(_MADE), "append", ast.Load())
+        turn: ast.stmt = ast.Expr(ast.Call(append, [twin.elt], []))
+        for clause in reversed(twin.generators):
+            for test in reversed(clause.ifs):
+                turn = ast.If(test, [turn], [])
+            turn = ast.copy_location(ast.For(clause.target, clause.iter, [turn], []), node)
+        turn = inner.visit(ast.fix_missing_locations(turn))
         body = [
-            ast.If(hook("are_few", _load(OURS)), [ast.Return(node)], []),
-            _set(made, ast.copy_location(ast.List([], ast.Load()), node)),
-            ast.For(twin.generators[0].target, _load(OURS), [turn], []),
-            ast.Return(_load(made)),
+            ast.If(hook("are_few", _load(OURS), *copy.deepcopy(callees)), [ast.Return(node)], []),
+            *inner.functions,
+            _set(_MADE, ast.copy_location(ast.List([], ast.Load()), node)),
+            turn,
+            ast.Return(result),
         ]
+        name = f"{OURS}list{len(self.functions)}"
         function = ast.FunctionDef(name, ast.arguments([], [ast.arg(OURS)], None, [], [], None, []), body, [])
         self.functions.append(ast.fix_missing_locations(ast.copy_location(function, node)))
         return ast.copy_location(ast.Call(_load(name), [_lazily(items)], []), node)
+
+
+def _can_be_copied(node: ast.expr) -> bool:
+    return not any(isinstance(x, ast.NamedExpr | ast.Lambda) for x in ast.walk(node))
+
+
+def _name_of(function: ast.expr) -> str | None:
+    """If it may be looked up more than once."""
+    match function:
+        case ast.Name(name) | ast.Attribute(ast.Name(), name):
+            return name
+    return None
 
 
 class _Statements:

@@ -14,16 +14,16 @@ from opserve.composites.control.following.branches import Branch
 from opserve.composites.control.following.kinds import Fixed, joined
 from opserve.composites.control.following.loops import Rolling
 from opserve.composites.control.following.regions import Region, Slot
-from opserve.composites.control.following.sequences import FEW, indexed, lazy
+from opserve.composites.control.following.sequences import indexed, lazy
 from opserve.expr.nodes import PrimExpr
 from opserve.operators.purposes import purpose
 from opserve.program.form import Step, Symbol
 from opserve.program.nested import can_nest
 from opserve.tracing.owners import shown, users_line
 from opserve.tracing.python.libraries import converted
-from opserve.tracing.python.numbers import weak
+from opserve.tracing.python.numbers import FEW, weak
 from opserve.tracing.python.placeholders import Grown
-from opserve.tracing.python.statements import RESULT
+from opserve.tracing.python.statements import DRAINING, RESULT
 from opserve.tracing.stand_in import apply, as_stand_in, is_stand_in
 from opserve.tracing.trace import TooLong, Untraceable, current_trace, refuse
 
@@ -70,8 +70,10 @@ class Control:
     def frame(self, holder: Any) -> "Frame":
         return Frame(self, dict(zip(holder.__code__.co_freevars, holder.__closure__, strict=True)))
 
-    def are_few(self, items: Any) -> bool:
+    def are_few(self, items: Any, *callees: Any) -> bool:
         """A short comprehension stays a list of its items, which may be sizes, or differ in kind."""
+        if not all(any(x is y for y in (map, *DRAINING)) for x in callees):  # the user's, of the same name
+            return True
         return (rows := indexed(items)) is None or (isinstance(rows.count, int) and rows.count <= FEW)
 
     def negation(self, value: Any) -> Any:

@@ -9,12 +9,10 @@ import numpy as np
 from opserve.expr.nodes import PrimExpr
 from opserve.operators.shapes import maximum, minimum
 from opserve.operators.solver import plain
-from opserve.tracing.python.numbers import weak
+from opserve.tracing.python.numbers import FEW, weak
 from opserve.tracing.python.placeholders import Grown
 from opserve.tracing.stand_in import as_stand_in, is_stand_in
 from opserve.tracing.trace import current_trace
-
-FEW = 32  # items
 
 
 class Indexed:
