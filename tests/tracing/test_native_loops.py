@@ -279,11 +279,22 @@ def relaxed(field):
     return field.sum()
 
 
-def test_a_branch_saves_the_elements_that_it_reads_and_not_their_array(made, monkeypatch):
-    field, step = abs(random(200, 200)), random(200, 200)
-    monkeypatch.setattr(limits, "memory", 8 << 20)  # 25 fields
-    _, got = compiled(relaxed).grad(field)
-    want = (relaxed(field + 1e-6 * step) - relaxed(field - 1e-6 * step)) / 2e-6
+def factored(matrix):
+    lower = np.eye(len(matrix))
+    for i in range(len(matrix)):
+        for j in range(i):
+            lower[i, j] = (matrix[i, j] - sum(lower[i, k] * lower[j, k] for k in range(j))) / 30
+    return lower.sum()
+
+
+@pytest.mark.parametrize("function, side", [(relaxed, 200), (factored, 70)])
+def test_an_inner_step_saves_the_elements_that_it_reads_and_not_their_array(
+    function, side, made, monkeypatch
+):
+    field, step = random(side, side), random(side, side, seed=1)
+    monkeypatch.setattr(limits, "memory", 8 << 20)  # far less than a field for each turn
+    _, got = compiled(function).grad(field)
+    want = (function(field + 1e-6 * step) - function(field - 1e-6 * step)) / 2e-6
     assert np.vdot(got, step) == pytest.approx(want, rel=1e-6)
 
 

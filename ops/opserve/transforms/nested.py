@@ -7,7 +7,8 @@ array that a loop fills in place is never saved whole.
 
 import math
 import os
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
+from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -30,8 +31,11 @@ _FREE = ("np::broadcast_to", "np::reshape", "np::expand_dims", "np::squeeze", "n
 _QUICK = tuple(f"np::{x}" for x in ("add", "subtract", "multiply", "square", "where", "less", "greater"))
 _ON_PARTS = ("np::gather", "np::scatter", "np::slice", "np::update_slice")
 _FEW = 4  # elements along an axis
+_SOME = 32  # for a size that only a run knows
 _FEWEST_TURNS = 8  # for which checkpoints save anything
 _MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+# The values of the body that is being split which its backward has only if they are saved.
+_fleeting = ContextVar[Collection[Symbol]]("fleeting", default=())
 
 
 def traced_body(
@@ -132,13 +136,18 @@ def _split(
     body = with_checkpoints(body, [given[at] for at in wrt])  # now, so that their steps count as forward's
     seeds = (*(f"g{at}" if at in seeded else None for at in range(count)), *(f"s{at}" for at in totals))
     whole = replace(body, outputs=[*body.outputs, *(given[at] for at in totals)])
-    whole = transformed(whole, (Vjp(tuple(f"x{at}" for at in wrt), seeds),))
+    changing = [x for at, x in enumerate(given) if at not in fixed]
+    token = _fleeting.set(fleeting := set(changing))
+    for step in body.steps:
+        fleeting.update(() if fleeting.isdisjoint(step.reads) else step.outputs)
+    try:
+        whole = transformed(whole, (Vjp(tuple(f"x{at}" for at in wrt), seeds),))
+    finally:
+        _fleeting.reset(token)
     grads, own = whole.outputs[len(seeds) :], {x for step in body.steps for x in step.outputs}
     forward = [step for step in whole.steps if not own.isdisjoint(step.outputs)]
     rest = [step for step in whole.steps if own.isdisjoint(step.outputs)]
-    steps, residuals = _recomputing(
-        forward, rest, grads, [x for at, x in enumerate(given) if at not in fixed]
-    )
+    steps, residuals = _recomputing(forward, rest, grads, changing)
     inputs = [*given, *residuals, *(whole.inputs[name] for name in seeds if name)]
     named = {
         f"x{at}": Symbol(*x.spec) if at < len(given) and at not in fixed else x for at, x in enumerate(inputs)
@@ -216,23 +225,43 @@ def _in_place_of(step: Step, call: Nested, more: int) -> list[Symbol]:
     return added
 
 
-def _is_large(symbol: Symbol) -> bool:
-    return symbol.is_given and any(type(x) is not int or x > _FEW for x in symbol.shape)
+def _guessed(*sizes: Any) -> int:
+    """Their product."""
+    return math.prod(
+        x if type(x) is int else max(usual(x), _SOME) if x is not None and is_given(x) else _SOME
+        for x in sizes
+    )
 
 
-def _is_read_in_parts(call: Nested, place: int) -> bool:
-    def is_so(step: Step, at: int) -> bool:
+def _elements_read(call: Nested, place: int) -> float:
+    """Of an input. It is infinite if a step needs the array as a whole."""
+
+    def read_by(step: Step, at: int) -> float:
         if isinstance(step.call, Nested):
-            return _is_read_in_parts(step.call, at)
-        return at == 0 and step.op in _ON_PARTS
+            return _elements_read(step.call, at)
+        if at or step.op not in _ON_PARTS:
+            return math.inf
+        return _guessed(*step.outputs[0].shape) if step.op in ("np::gather", "np::slice") else 0
 
-    return all(
-        is_so(step, at)
+    return max(_guessed(getattr(call, "turns", 1)), 1) * sum(
+        read_by(step, at)
         for body in call.bodies
         for step in body.steps
         for at, x in enumerate(step.reads)
         if x is body.inputs[f"x{place}"]
     )
+
+
+def _read_again(step: Step, places: Iterable[int]) -> list[int]:
+    """The inputs that backward is given. Of any other, the parts that were read are saved, or else a loop
+    around this step would save all of it in each turn."""
+
+    def is_read_sparsely(at: int) -> bool:
+        x = step.reads[at]
+        is_large = x.is_given and any(type(size) is not int or size > _FEW for size in x.shape)
+        return is_large and x in _fleeting.get() and _elements_read(step.call, at) < _guessed(*x.shape)  # type: ignore[arg-type]
+
+    return [at for at in places if not is_read_sparsely(at)]
 
 
 def _pulled_branch(
@@ -241,8 +270,7 @@ def _pulled_branch(
     """Each side gives zeros for the other's residuals, or nothing where their sizes are open."""
     call: Any = step.call
     seeded, count = [at for at in outputs if grads[at]], len(step.outputs)
-    # What is taken from a large array is saved, or a loop around the branch would save it whole each turn.
-    fixed = [at for at, x in enumerate(step.reads) if not (_is_large(x) and _is_read_in_parts(call, at))]
+    fixed = _read_again(step, range(len(step.reads)))
     sides = [_split(body, wrt, seeded, [*sums], fixed) for body in call.bodies]
     saved: list[list[Any]] = [[*side.forward.outputs[count:], *[COUNT] * len(side.holes)] for side in sides]
 
@@ -296,7 +324,7 @@ def _pulled_loop(
         [at for at in outputs if at < carried or grads[at]],
         range(carried + 1, len(step.inputs)),
     )
-    split = _split(body, wrt, seeded, [at for at in wrt if at > carried], {0, *captured})
+    split = _split(body, wrt, seeded, [at for at in wrt if at > carried], {0, *_read_again(step, captured)})
     residuals, pieces = split.forward.outputs[count:], [at for at in seeded if at >= carried]
     holes = sorted({*split.holes, *(hole for at in pieces for hole in body.outputs[at].all_holes)}, key=str)
 
