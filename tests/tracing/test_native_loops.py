@@ -10,6 +10,7 @@ import time
 import numpy as np
 import pytest
 from onnx import TensorProto, helper
+from scipy import linalg, special
 
 import opserve
 from opserve.base.limits import limits
@@ -166,6 +167,35 @@ def test_tables_medians_and_masks_in_a_loop_have_gradients(made):
 
     assert_gradient(driven, random(TURNS), random(6, 7, seed=2))
     assert {*left_to_python(made)} <= {"np::sort", "np::argsort"}  # for long rows
+
+
+STEPS = {
+    "special functions": lambda x: (
+        special.gammaln(x) + special.xlogy(x, 2.0) + special.j0(x) + special.ndtri(x / 2)
+    ),
+    "sinc and heaviside": lambda x: np.sinc(x - x[0, 0]) + np.heaviside(x - x[0, 0], 0.5),
+    "running sums": lambda x: x.cumsum(0) + x.cumprod(1),
+    "windows": lambda x: (np.lib.stride_tricks.sliding_window_view(x, 3, 1) ** 2).sum(-1),
+    "a full convolution": lambda x: np.convolve(x[0, :3], x.ravel()),
+    "a valid convolution": lambda x: np.convolve(x.ravel(), x[0], "valid") + np.convolve(x[1], x[0], "valid"),
+    "a triangular solve": lambda x: linalg.solve_triangular(x + 3 * np.eye(6), x[:, :2], lower=True),
+    "an upper one": lambda x: linalg.solve_triangular(x + 3 * np.eye(6), x[0]),
+}
+
+
+@pytest.mark.parametrize("name", STEPS)
+def test_steps_and_their_gradients_need_no_python(name, made):
+    step = STEPS[name]
+
+    def repeated(blocks):
+        total = 0.0
+        for block in blocks:
+            result = step(block).ravel()
+            total += np.sin(result / 9) @ np.linspace(1, 2, len(result))
+        return total
+
+    assert_gradient(repeated, random(4 * TURNS, 6, 6))
+    assert not left_to_python(made)
 
 
 def triangular(matrix):

@@ -1,7 +1,6 @@
 """Calling a loop or a branch that has been compiled, and answering what it asks for as it runs."""
 
 import ctypes
-import importlib
 import math
 import sys
 import threading
@@ -21,6 +20,7 @@ from opserve.base.specs import Spec, fits
 from opserve.kernels.cpu.compiler import Code
 from opserve.kernels.cpu.nests.frame import DONE, FAILURE, FIRST_ROW, HELP, REQUEST, TOTAL, Growth
 from opserve.kernels.cpu.nests.function import Delegated, Described, Nest
+from opserve.kernels.cpu.nests.routines import address_of
 from opserve.kernels.cpu.target import LANES
 from opserve.kernels.cpu.views import CACHE_LINE
 from opserve.operators.call import Context
@@ -107,7 +107,7 @@ class _Workspace:
         for described, array in native.constants:
             self._describe(described, array)
         for name, place in native.routines.items():
-            self._words[place] = _address_of(name)
+            self._words[place] = address_of(name)
         for slot, size in native.slots.items():
             self._grow(slot, size)
 
@@ -204,14 +204,6 @@ class _Workspace:
         self._report()
         self._lent = [words[x.place] for x in native.arrays_out]
         return [*map(self._array, native.arrays_out)]
-
-
-def _address_of(routine: str) -> int:
-    module = importlib.import_module("scipy.linalg.cython_" + ("blas" if "gemm" in routine else "lapack"))
-    capsule, api = module.__pyx_capi__[routine], ctypes.pythonapi
-    name = ctypes.PYFUNCTYPE(ctypes.c_char_p, ctypes.py_object)(("PyCapsule_GetName", api))(capsule)
-    pointer = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    return int(pointer(("PyCapsule_GetPointer", api))(capsule, name))
 
 
 _idle = Cache[list[_Workspace]](lambda spaces: Cost(sum(x.held for x in spaces)), _MOST_KEPT)

@@ -1,6 +1,6 @@
-"""Large products, solves and factorizations inside a loop, as calls of SciPy's BLAS and LAPACK.
+"""Calls of SciPy's compiled routines inside a loop: special functions, large products, solves and factors.
 
-Those read a matrix column by column, so what they are given is the transpose of ours.
+BLAS and LAPACK read a matrix column by column, so what they are given is the transpose of ours.
 """
 
 import math
@@ -11,14 +11,16 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from opserve.base.arrays import DType
+from opserve.base.arrays import FLOAT64, DType
 from opserve.base.errors import TooLarge
 from opserve.expr.sizes import usual
 from opserve.kernels.cpu.nests.arrays import Array, Stored, on_stack
 from opserve.kernels.cpu.nests.numbers import INT64, Number, constant, function_of, where
+from opserve.kernels.cpu.nests.routines import SPECIAL_PREFIX, special_capsule
 from opserve.kernels.cpu.nests.scope import Scope
-from opserve.kernels.cpu.nests.steps import reduced, scalar
-from opserve.kernels.cpu.staging import VOID, Int, at_least, building
+from opserve.kernels.cpu.nests.steps import elementwise, reduced, rule_for, scalar
+from opserve.kernels.cpu.staging import F64, I32, VOID, Int, at_least, building
+from opserve.primitives.ufuncs import SPECIAL
 from opserve.program.form import Step
 
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
@@ -93,6 +95,17 @@ def solve(scope: Scope, step: Step, data: Array, right: Array) -> Array:
     return _turned(result)
 
 
+def substitute(scope: Scope, step: Step, data: Array, right: Array) -> Array:
+    dtype, (side, count) = step.specs[0].dtype, right.shape
+    scope.require_shape([side, side], data.shape)
+    matrix, result = scope.dense(_as(data, dtype)), scope.copied(_turned(_as(right, dtype)))
+    layout, pitch = ("U" if step.call.kwargs["lower"] else "L", "T", "N"), _pitch(matrix)
+    info = _call(scope, "trtrs", dtype, *layout, side, count, matrix, pitch, result, pitch)
+    scope.frame.check(info.equals(0).as_condition(), "a matrix is singular")
+    scope.frame.spend(side * side * count // 16)
+    return _turned(result)
+
+
 def determinant(scope: Scope, step: Step, data: Array) -> Any:
     """Each exchange of rows turns its sign."""
     (factors, pivots, _), dtype = _factored(scope, step, data), data.dtype
@@ -124,16 +137,33 @@ def cholesky(scope: Scope, step: Step, data: Array) -> Array:
     return Array(data.shape, data.dtype, at, dict.fromkeys(factor.reads))
 
 
+def special(scope: Scope, step: Step, *inputs: Array) -> Array:
+    def function(*operands: Number) -> Number:
+        values, builder = [*(x.ir for x in operands), I32(0)], building.get()
+        kind = ir.FunctionType(F64, [x.type for x in values])
+        address = scope.frame.routine(SPECIAL_PREFIX + step.op.removeprefix("np::"))
+        return Number(builder.call(builder.inttoptr(address.ir, kind.as_pointer()), values), FLOAT64)
+
+    return elementwise(scope, step, *inputs, computing=(function, [FLOAT64] * _operand_count(step)))
+
+
+def _operand_count(step: Step) -> int:
+    return len(step.call.own.row.operands)  # type: ignore[attr-defined]
+
+
 _RULES: dict[str, Callable[..., Any]] = {
     "np::matmul": product,
     "np::solve": solve,
+    "np::solve_triangular": substitute,
     "np::cholesky": cholesky,
     **dict.fromkeys(("np::det", "np::slogdet"), determinant),
 }
 
 
 def library_rule(step: Step) -> Callable[..., Any] | None:
-    rule = _RULES.get(step.op)
+    rule, name = _RULES.get(step.op), step.op.removeprefix("np::")
+    if name in SPECIAL and not rule_for(step) and step.specs[0].dtype.kind == "f":
+        return special if special_capsule(name, _operand_count(step)) else None
     if not rule or any(len(x.shape) != 2 or x.spec.dtype.char not in _PREFIXES for x in step.reads):
         return None
     if rule is product:

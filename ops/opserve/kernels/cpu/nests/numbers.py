@@ -374,6 +374,8 @@ _ON_FLOATS: dict[str, Any] = _ON_REALS | _DIVIDING | {
     "isfinite": lambda x: abs(x) < math.inf,
     "signbit": lambda x: _intrinsic("copysign", x.like(1), x) < 0,
     "logaddexp": _logaddexp,
+    "heaviside": lambda x, y: where(x.equals(0), y, where(x.differs(x), x, (x > 0).to(x.dtype))),
+    "sinc": lambda x: where(x.equals(0), 1, _from_libm("sin", x * math.pi) / (x * math.pi)),
     "expit": lambda x: x.like(1) / (1 + _from_libm("exp", -x)),
     "ndtr": lambda x: 0.5 * _from_libm("erfc", x * -math.sqrt(0.5)),
     **dict.fromkeys(("degrees", "rad2deg"), lambda x: x * (180 / math.pi)),

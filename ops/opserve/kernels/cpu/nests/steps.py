@@ -144,8 +144,8 @@ def _function(step: Step) -> tuple[Callable[..., Any], list[DType]] | None:
     return function and (function, dtypes)
 
 
-def elementwise(scope: Scope, step: Step, *inputs: Array) -> Array:
-    function, dtypes = _function(step)  # type: ignore[misc]
+def elementwise(scope: Scope, step: Step, *inputs: Array, computing: Any = None) -> Array:
+    function, dtypes = computing or _function(step)  # type: ignore[misc]
     given, result = step.call.own.operands(step.call.env, inputs), step.specs[0].dtype  # type: ignore[attr-defined]
     numbers = [
         x
@@ -560,12 +560,15 @@ def arg_extreme(scope: Scope, step: Step, data: Array) -> Array:
     return Registers(result) if is_small(result.shape) else scope.copied(result)
 
 
-def cumsum(scope: Scope, step: Step, data: Array) -> Array:
-    room, total = scope.room(data.shape, step.specs[0].dtype), Variable(step.specs[0].dtype, scope.lanes)
-    total.set(constant(-0.0, room.dtype))
-    for index in each(data.shape):
-        total.set(total.get() + data.at(index).to(room.dtype))
-        room.put(index, total.get())
+def running(scope: Scope, step: Step, data: Array) -> Array:
+    dtype, axis = step.specs[0].dtype, step.call.kwargs["axis"] % len(data.shape)
+    room = scope.copied(Array(data.shape, dtype, data.at))
+    length = data.shape[axis]
+    rest = max(length - 1, 0) if isinstance(length, int) else length - 1
+    for index in each((*data.shape[:axis], rest, *data.shape[axis + 1 :])):
+        after = [*index[:axis], plus(index[axis], 1), *index[axis + 1 :]]
+        pair = room.at(index), room.at(after)
+        room.put(after, pair[0] + pair[1] if step.op == "np::cumsum" else pair[0] * pair[1])
     return room
 
 
@@ -634,7 +637,7 @@ _RULES: dict[str, Callable[..., Array]] = {
     "Concat": concat,
     **{f"np::{name}": reduction for name in ("sum", "mean", "prod", "max", "min", "any", "all")},
     **dict.fromkeys(("np::argmax", "np::argmin"), arg_extreme),
-    "np::cumsum": cumsum,
+    **dict.fromkeys(("np::cumsum", "np::cumprod"), running),
     "np::matmul": matmul,
     **dict.fromkeys(("np::count_to", "np::arange"), count_to),
     "np::sizes": sizes,
@@ -646,8 +649,6 @@ def rule_for(step: Step) -> Callable[..., Array] | None:
     if isinstance(step.call.own, Elementwise):
         return elementwise if _function(step) else None
     rule, data = _RULES.get(step.op), step.reads[0] if step.reads else None
-    if rule is cumsum and len(data.shape) != 1:  # type: ignore[union-attr]
-        return None
     is_extreme = step.op in ("np::max", "np::min", "np::argmax", "np::argmin") or step.call.kwargs.get(
         "combine"
     ) in ("maximum", "minimum")
