@@ -1,6 +1,7 @@
 """Functions that take, put and choose elements."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,7 +15,7 @@ from opserve.tracing.functions.elements import promoted
 from opserve.tracing.functions.rounding import clip
 from opserve.tracing.functions.views import broadcast_arrays, ravel, with_axis, with_rank
 from opserve.tracing.stand_in import apply, as_stand_in, detached, is_stand_in
-from opserve.tracing.trace import refuse
+from opserve.tracing.trace import following, refuse
 
 
 def as_indices(indices: Any) -> Tensor:
@@ -169,14 +170,15 @@ def piecewise(x: Tensor, condlist: Any, funclist: Sequence[Any], *args: Any, **k
 def apply_along_axis(func1d: Any, axis: int, arr: Tensor, *args: Any, **kwargs: Any) -> Tensor:
     axis = normalize_axis(axis, arr.ndim)
     rows = np.moveaxis(arr, axis, -1)
-    results = [detached(func1d(rows[at], *args, **kwargs)) for at in np.ndindex(*map(int, rows.shape[:-1]))]
-    first: Tensor = results[0]
-    joined = (
-        np.stack(results, dtype=first.dtype).reshape(*rows.shape[:-1], *first.shape)
-        if arr.ndim > 1
-        else first
-    )
-    return np.moveaxis(joined, range(-first.ndim, 0), range(axis, axis + first.ndim))
+
+    def one(row: Tensor) -> Tensor:
+        result = detached(func1d(row, *args, **kwargs))
+        return result.astype(vars(one).setdefault("dtype", result.dtype))  # the first row's, on any path
+
+    flat = rows.reshape(math.prod(rows.shape[:-1]), rows.shape[-1])
+    results = user.stacked(one, flat) if (user := following()) else np.stack([*map(one, flat)])
+    joined, rank = results.reshape((*rows.shape[:-1], *results.shape[1:])), results.ndim - 1
+    return np.moveaxis(joined, range(-rank, 0), range(axis, axis + rank))
 
 
 def _triangle(m: Tensor, k: Any) -> Tensor:

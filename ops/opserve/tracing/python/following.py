@@ -40,7 +40,7 @@ from opserve.tracing.python.numbers import BUILTINS, example
 from opserve.tracing.python.rewriting import is_rewritten, rewritten
 from opserve.tracing.python.sourceless import Proxy, with_substitutes
 from opserve.tracing.python.watching import GLOBAL_GENERATOR, Watching, unknown_like
-from opserve.tracing.stand_in import METHODS, StandIn, is_stand_in
+from opserve.tracing.stand_in import METHODS, StandIn, as_stand_in, is_stand_in
 from opserve.tracing.trace import following, refuse
 
 _ORDINARY = frozenset(
@@ -116,6 +116,10 @@ class Following(Watching):
         if self._captures and not self._trace.on_values and effects.may_tell_apart(function.__code__):
             refuse(f"a `try` or a `type` in {function.__name__}", "its source isn't to be found")
         return function if assigns else with_substitutes(function, HOOKS)
+
+    def stacked(self, function: Callable[..., Any], *columns: Any) -> Any:
+        """Its results for the rows of these, from what is followed as a user's loop would be."""
+        return as_stand_in(self._followed(_for_each)(function, *columns))  # type: ignore[arg-type]
 
     def _construct(self, cls: Any, /, *arguments: Any, **options: Any) -> Any:
         if type(cls.__init__) is not FunctionType or cls.__new__ is not object.__new__:
@@ -216,6 +220,10 @@ class Following(Watching):
             if not self._trace.on_values:
                 refuse("a draw from a generator of its own", "draw from a parameter `*, rng: opserve.Random`")
             self.draws = self.draws or users_line()
+
+
+def _for_each(function: Callable[..., Any], *columns: Any) -> Any:
+    return [function(*(x[at] for x in columns)) for at in range(len(columns[0]))]
 
 
 def _shown(value: Any) -> Any:

@@ -156,7 +156,8 @@ def _as_rows(items: Any) -> tuple[Any, bool]:
         rows, kinds = items.array(), items.kinds.seen
     elif not kinds or not items.ndim or (type(items.shape[0]) is int and items.shape[0] <= FEW):
         return None, False
-    is_plain = not current_trace().on_values and {dtype for dtype, _ in kinds} == {rows.dtype}
+    dtypes = {dtype for dtype, is_weak in kinds if not (is_weak and dtype.kind == "i")}
+    is_plain = not current_trace().on_values and dtypes <= {rows.dtype}
     return (rows if is_plain else None), all(is_weak for _, is_weak in kinds)
 
 
@@ -169,6 +170,16 @@ def _sum(terms: Any, start: Any = 0) -> Any:
     if is_weak and rows.dtype.kind == "i":
         rows = checked(rows, abs(rows.astype(float)).sum() < _LARGEST, f"a sum {_TOO_LARGE}")
     return start + (weak(rows.sum(0)) if is_weak else rows.sum(0))
+
+
+def _truth(usual: Any) -> Callable[..., Any]:
+    def reduced(items: Any) -> Any:
+        rows = items.array() if type(items) is Grown else items
+        if current_trace().on_values or not _is_unknown(rows) or rows.ndim != 1:
+            return usual(items)
+        return weak(getattr(rows, usual.__name__)())
+
+    return reduced
 
 
 def _fsum(terms: Any) -> Any:
@@ -241,6 +252,8 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     type: lambda thing, *rest, **more: type(example(thing), *rest, **more),
     hasattr: lambda thing, name: hasattr(example(thing), name),
     sum: _sum,
+    any: _truth(any),
+    all: _truth(all),
     np.fromiter: _fromiter,
     np.empty: lambda *x, **y: following().call(np.zeros)(*x, **y),  # so that two traces are alike
     np.empty_like: lambda *x, **y: following().call(np.zeros_like)(*x, **y),
@@ -322,12 +335,15 @@ def _vectorized(self: np.vectorize, *arguments: Any, **options: Any) -> Any:
     if options or self.excluded or self.signature or not arguments:
         refuse("np.vectorize with keywords, `excluded` or a `signature`", "write a loop")
     function, arrays = following().call(self.pyfunc), np.broadcast_arrays(*map(as_stand_in, arguments))
-    rows = [*zip(*(x.ravel() for x in arrays), strict=True)]
-    dtype = self.otypes[0] if self.otypes else as_stand_in(function(*rows[0])).dtype
-    results = [function(*map(weak, row)) for row in rows]
-    if any(isinstance(x, tuple | list) or np.ndim(x) for x in results):
-        refuse("np.vectorize of a function with several results", "write a loop")
-    return np.stack([as_stand_in(x).astype(dtype) for x in results]).reshape(arrays[0].shape)
+    columns = [x.ravel() for x in arrays]
+    dtype = self.otypes[0] if self.otypes else as_stand_in(function(*(x[0] for x in columns))).dtype
+
+    def one(*row: Any) -> Any:
+        if isinstance(result := function(*map(weak, row)), tuple | list) or np.ndim(result):
+            refuse("np.vectorize of a function with several results", "write a loop")
+        return as_stand_in(result).astype(dtype)
+
+    return following().stacked(one, *columns).reshape(arrays[0].shape)
 
 
 FUNCTIONS[np.vectorize] = np.vectorize  # so that it gets the function as it is followed

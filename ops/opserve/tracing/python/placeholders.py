@@ -31,23 +31,29 @@ class _Kinds:
 
 
 class Grown:
-    """A list whose length depends on values. Its items are the rows of an array."""
+    """A list that grows, or is indexed, under the control of values. Its items are the rows of an array."""
 
     def __init__(self, items: list[Any], item: Spec) -> None:
         self.rows: Any = as_stand_in(np.zeros((0, *item.shape), item.dtype))
         self.last: Any = Unsure("is the last of a list that may be empty")
         self.is_growing = False  # if so, `rows` has only those of this turn of a loop
         self.kinds = _Kinds()
-        for x in items:
-            self.append(x)
+        if {*map(type, items)} in ({int}, {float}) and not item.shape:  # there may be very many
+            self.rows, self.last = np.concatenate([self.rows, np.array(items)]), items[-1]
+            self.kinds.seen.add((self.rows.dtype, True))
+        else:
+            self.extend(items)
+
+    def _noted(self, item: Any) -> Any:
+        row, is_weak = as_stand_in(item), item.is_weak if is_stand_in(item) else not hasattr(item, "shape")
+        self.kinds.seen.add((np.dtype(object) if isinstance(item, list | tuple) else row.dtype, is_weak))
+        return row
 
     def append(self, item: Any) -> None:
         for array in item if isinstance(item, list | tuple) else [item]:
             if is_stand_in(array) and not array.is_scalar:
                 array.freeze()  # the list would see a later write
-        row, is_weak = as_stand_in(item), item.is_weak if is_stand_in(item) else not hasattr(item, "shape")
-        self.kinds.seen.add((np.dtype(object) if isinstance(item, list | tuple) else row.dtype, is_weak))
-        self.rows, self.last = np.concatenate([self.rows, row[None]]), item
+        self.rows, self.last = np.concatenate([self.rows, self._noted(item)[None]]), item
 
     def extend(self, items: Any) -> "Grown":
         for item in items:
@@ -59,6 +65,11 @@ class Grown:
     def array(self) -> StandIn:
         if self.is_growing:
             refuse("reading a list in the loop that appends to it", "only its last item can be read")
+        if self.kinds.seen and np.result_type(*(x for x, _ in self.kinds.seen)) not in (
+            self.rows.dtype,
+            object,
+        ):
+            refuse("a line that makes lists of different dtypes", "use arrays")
         return self.rows.copy()  # type: ignore[no-any-return]
 
     def __getitem__(self, key: Any) -> Any:
@@ -66,7 +77,26 @@ class Grown:
             return self.last
         if isinstance(key, slice):
             refuse("a slice of a list that has grown in a loop", "make it an array first")
-        return self.array().freeze()[key]
+        item = self.array().freeze()[key]
+        if item.is_scalar and all(is_weak for _, is_weak in self.kinds.seen):
+            item.is_weak = True
+        return item
+
+    def __setitem__(self, key: Any, item: Any) -> None:
+        row, dtype = self._noted(item), self.rows.dtype
+        is_number = (
+            not isinstance(key, slice | tuple) and not np.ndim(key) and self.rows.ndim == 1 and not row.ndim
+        )
+        if (
+            self.is_growing
+            or not is_number
+            or dtype.char not in "dlD"
+            or row.dtype.char not in (dtype.char, "l")
+        ):
+            refuse("this write into a list in a loop or a branch on values", "use an array")
+        self.rows[key] = row
+        if not isinstance(self.last, Unsure):
+            self.last = Unsure("is the last of a list that has been written into")
 
     def __len__(self) -> int:
         return len(self.array())

@@ -46,10 +46,11 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Subscript(self, node: ast.Subscript | ast.Attribute) -> ast.expr:
         self.generic_visit(node)
-        if isinstance(node.ctx, ast.Load):
-            return hook("seen", node)
-        node.value = hook("changing", node.value)
-        return node
+        is_read = isinstance(node.ctx, ast.Load)
+        node.value = node.value if is_read else hook("changing", node.value)
+        if self._lowers and isinstance(node, ast.Subscript):
+            node.value = hook("subscripted", node.value)
+        return hook("seen", node) if is_read else node
 
     def visit_Attribute(self, node: ast.Attribute) -> ast.expr:
         if isinstance(node.ctx, ast.Load) and not node.attr.startswith("__"):  # the compiler renames those

@@ -21,7 +21,7 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _LEFT_ALONE = (ast.Try, ast.TryStar, ast.Match, ast.Yield, ast.YieldFrom, ast.Await, ast.Global)
 _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
 _DRAINING = [x.__name__ for x in DRAINING]
-_LAZY = ("range", "enumerate", "zip", "reversed")
+_LAZY = ("range", "enumerate", "zip", "reversed", "product", "pairwise", "ndindex", "ndenumerate")
 
 
 def hook(name: str, *arguments: ast.expr, of: ast.expr | None = None) -> ast.Call:
@@ -92,9 +92,13 @@ class _Expressions(ast.NodeTransformer):
             case ast.Compare(left, [op, *ops], [middle, *rest]) if ops and isinstance(middle, ast.Name):
                 second = self._lowered(ast.Compare(_load(middle.id), ops, rest))
                 return hook("both", ast.Compare(left, [op], [middle]), _later(second))
-            case ast.List(_, ast.Load()) if not hasattr(node, "is_hooked"):
-                node.is_hooked = True  # type: ignore[attr-defined]  # a lambda's body is visited twice
-                return hook("new_list", node, ast.Constant(f"{node.lineno}:{node.col_offset}"))
+            case ast.List(_, ast.Load()) | ast.BinOp(ast.Call(args=[ast.List(), _]), ast.Mult()) if (
+                not hasattr(node, "is_hooked")
+            ):
+                node.is_hooked = True  # type: ignore[union-attr]  # a lambda's body is visited twice
+                return hook(
+                    "new_list", node, ast.Constant(f"{node.lineno}:{node.col_offset}-{node.end_col_offset}")
+                )
         return node
 
 
@@ -268,8 +272,8 @@ def _branch(test: ast.expr, body: list[ast.stmt], orelse: list[ast.stmt], dead: 
 def _lazily(items: ast.expr) -> Any:
     """`enumerate(zip(a, b))` and the like, as something that a traced number can index."""
     match items:
-        case ast.Call(ast.Name(name), arguments, keywords) if name in _LAZY:
-            return ast.Call(hook("lazy", items.func), [*map(_lazily, arguments)], keywords)
+        case ast.Call(function, arguments, keywords) if _name_of(function) in _LAZY:
+            return ast.Call(hook("lazy", function), [*map(_lazily, arguments)], keywords)
     return items
 
 

@@ -12,6 +12,7 @@ from opserve.base.specs import Spec, is_fixed
 from opserve.composites.control.flow import ENDLESS
 from opserve.composites.control.following.branches import Branch
 from opserve.composites.control.following.kinds import Fixed, joined
+from opserve.composites.control.following.lists import Subscripted
 from opserve.composites.control.following.loops import Rolling
 from opserve.composites.control.following.regions import Region, Slot
 from opserve.composites.control.following.sequences import indexed, lazy
@@ -135,21 +136,24 @@ class Control:
             converted(value, lambda x: x.array() if type(x) is Grown else x) if self.lessons.grown else value
         )
 
-    def new_list(self, items: list[Any], place: Any) -> Any:
+    def subscripted(self, items: Any) -> Any:
+        return Subscripted(self, items) if type(items) in (list, tuple) else items
+
+    def new_list(self, items: Any, place: Any) -> Any:
         place = (getattr(users_line(), "filename", None), place)
-        if place in self.lessons.grown:
+        if type(items) is list and place in self.lessons.grown:
             return Grown(items, self.lessons.grown[place])
         self._lists[id(items)] = items, place
         return items
 
-    def grow(self, items: list[Any]) -> None:
-        """The next attempt makes this list a `Grown` from the start."""
-        if id(items) in self._lists and is_fixed((item := as_stand_in(items[-1])).shape):
-            self.lessons.grown[self._lists[id(items)][1]] = Spec(item.shape, item.dtype)
+    def keep_in_array(self, items: list[Any], item: Spec | None = None) -> None:
+        """The next attempt makes this list a `Grown` from the start, of such items or ones like its last."""
+        if id(items) in self._lists and is_fixed((like := item or as_stand_in(items[-1])).shape):
+            self.lessons.grown[self._lists[id(items)][1]] = Spec(like.shape, like.dtype)
             self.rolling.clear()
         refuse(
-            "this list, which grows in a loop or a branch on values,",
-            "begin it as [], and append arrays of one shape",
+            "this list, which grows or is indexed in a loop or a branch on values,",
+            "begin it as [], and append arrays of one shape, or use an array",
         )
 
 

@@ -116,7 +116,7 @@ class Region:
         """Each slot that has changed, with what it holds now."""
         for container, before in self._sizes:
             if isinstance(container, list) and len(container) > len(before):
-                self._trace.user.control.grow(container)
+                self._trace.user.control.keep_in_array(container)
             if _members(container) != before:
                 refuse("a container whose size changes in a loop or a branch on values", "append to a list")
         found = {slot: now for slot, before in self._before.items() if (now := slot.get()) is not before}

@@ -1,5 +1,7 @@
 """What a `for` goes over, as a count and a way to the item of a traced number."""
 
+import itertools
+import math
 from collections.abc import Callable, Iterator
 from functools import partial, reduce
 from typing import Any
@@ -12,13 +14,14 @@ from opserve.operators.solver import plain
 from opserve.tracing.python.numbers import FEW, weak
 from opserve.tracing.python.placeholders import Grown
 from opserve.tracing.stand_in import as_stand_in, is_stand_in
-from opserve.tracing.trace import current_trace
+from opserve.tracing.trace import current_trace, refuse
 
 
 class Indexed:
     """`count` is a number, a named size or a stand-in."""
 
-    def __init__(self, count: Any, item: Callable[[Any], Any]) -> None:
+    def __init__(self, count: Any, item: Callable[[Any], Any], is_range: bool = False) -> None:
+        self.is_range = is_range
         self.count, self.item = plain(count) if isinstance(count, PrimExpr) else count, item
 
     def rest(self) -> "Indexed":
@@ -75,7 +78,7 @@ def _range(*bounds: Any) -> Indexed:
             (stop - start + step - 1) // step if step > 0 else (start - stop - step - 1) // -step, 0
         )
     if type(start) is int and (start, step) == (0, 1):
-        return Indexed(count, lambda at: at)
+        return Indexed(count, lambda at: at, is_range=True)
 
     def item(at: Any) -> Any:
         """It lies between the bounds, so it needs no check for overflow."""
@@ -83,7 +86,7 @@ def _range(*bounds: Any) -> Indexed:
             return _as_number(start) + at * step
         return weak(np.add(as_stand_in(start), at if step == 1 else np.multiply(at, step)))
 
-    return Indexed(count, item)
+    return Indexed(count, item, is_range=True)
 
 
 def _enumerate(rows: Indexed, start: Any = 0) -> Indexed:
@@ -101,20 +104,77 @@ def _reversed(rows: Indexed) -> Indexed:
     return Indexed(rows.count, lambda at: rows.item(_as_number(rows.count - 1) - at))
 
 
+def _product(*columns: Indexed, repeat: int = 1) -> Indexed | None:
+    columns *= repeat
+    if any(is_stand_in(x.count) for x in columns):
+        return None
+
+    def item(at: Any) -> tuple[Any, ...]:
+        found = []
+        for column in columns[::-1]:
+            at, place = (
+                divmod(at, _as_number(column.count)) if is_stand_in(at) else divmod(at, int(column.count))
+            )
+            found.append(column.item(place))
+        return tuple(found[::-1])
+
+    return Indexed(math.prod(x.count for x in columns), item)
+
+
+def _pairwise(rows: Indexed) -> Indexed | None:
+    if is_stand_in(rows.count):
+        return None
+    return Indexed(maximum(rows.count - 1, 0), lambda at: (rows.item(at), rows.item(at + 1)))
+
+
+def _ndindex(*shape: Any) -> Indexed | None:
+    sizes = shape[0] if len(shape) == 1 and isinstance(shape[0], tuple) else shape
+    are_sizes = all(isinstance(x, PrimExpr) or (type(x) is int and x >= 0) for x in sizes)
+    return _product(*map(_range, sizes)) if are_sizes else None
+
+
+def _ndenumerate(array: Any) -> Indexed | None:
+    places = _ndindex(array.shape) if is_stand_in(array) else None
+    return None if places is None else Indexed(places.count, lambda at: (x := places.item(at), array[x]))
+
+
+_ON_VALUES: dict[Any, Any] = {range: _range, np.ndindex: _ndindex, np.ndenumerate: _ndenumerate}
+_ON_SEQUENCES: dict[Any, Any] = {
+    enumerate: _enumerate,
+    zip: _zip,
+    reversed: _reversed,
+    itertools.product: _product,
+    itertools.pairwise: _pairwise,
+}
+
+
+def _frozen(items: Any) -> bool:
+    if is_stand_in(items):
+        items.freeze()
+    return is_stand_in(items) or type(items) in (range, tuple) or getattr(items, "is_range", False)
+
+
 def _lazy_call(function: Any, /, *arguments: Any, **options: Any) -> Any:
-    if function is range:
-        return _range(*arguments)
-    count = len(arguments) if function is zip else 1
-    columns = [*map(indexed, arguments[:count])]
-    lazy_function: Any = {enumerate: _enumerate, zip: _zip, reversed: _reversed}[function]
-    found = (
-        lazy_function(*columns, *arguments[count:], **options) if columns and None not in columns else None
-    )
+    if function in _ON_VALUES:
+        found = _ON_VALUES[function](*arguments, **options)
+    else:
+        count = len(arguments) if function in (zip, itertools.product) else 1
+        columns = [*map(indexed, arguments[:count])]
+        are_indexed = columns and None not in columns
+        if function in (itertools.product, itertools.pairwise):  # they read ahead, so nothing may change
+            are_indexed = are_indexed and all(map(_frozen, arguments))
+        found = _ON_SEQUENCES[function](*columns, *arguments[count:], **options) if are_indexed else None
     if found is None and function is reversed and isinstance(arguments[0], Indexed):
         return reversed([*arguments[0]])
-    return function(*arguments, **options) if found is None else found
+    return current_trace().user.call(function)(*arguments, **options) if found is None else found
+
+
+def _users_call(function: Any, /, *arguments: Any, **options: Any) -> Any:
+    if any(type(x) is Indexed for x in arguments):
+        refuse("a function of your own that has the name of one of Python's iterators", "rename it")
+    return current_trace().user.call(function)(*arguments, **options)
 
 
 def lazy(function: Any) -> Any:
-    is_builtin = any(function is x for x in (range, enumerate, zip, reversed))
-    return partial(_lazy_call, function) if is_builtin else current_trace().user.call(function)
+    is_builtin = any(function is x for x in (*_ON_VALUES, *_ON_SEQUENCES))
+    return partial(_lazy_call if is_builtin else _users_call, function)

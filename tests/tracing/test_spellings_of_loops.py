@@ -1,0 +1,226 @@
+"""Loops that are written with generators, iterators and lists are compiled as loops too."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+
+import opserve
+from opserve.composites.traced import why_by_value
+from tests.tracing.compare import assert_gradients, assert_same, traced
+from tests.tracing.test_native_loops import compiled, random
+
+
+def branching(x):
+    return sum(math.exp(-v) if v > 1 else v for v in x)
+
+
+def with_a_start(x):
+    return sum([a * b for a, b in zip(x, x[2:], strict=False)], 0.5)
+
+
+def two_clauses(x):
+    return sum(x[i] * x[j] for i in range(100) for j in range(i) if x[j] > 1)
+
+
+def nested(x):
+    return np.array([max(x[k] - x[i] for k in range(i + 1)) for i in range(200)])
+
+
+def count(x):
+    return sum(1 for v in x if v > 1) * x[0]
+
+
+def truths(x):
+    return sum(x > 1)
+
+
+def rows(x):
+    return sum(row * 2 for row in x.reshape(-1, 2))
+
+
+def of_an_array(x):
+    return sum(x) + max(x) - min(x[1:])
+
+
+def pythons_floats(x):
+    return min(math.cos(v) for v in x) * x[:2]
+
+
+def mapped(x):
+    return np.array(list(map(math.sqrt, x)))
+
+
+def exact(x):
+    return math.fsum(v * v for v in x)
+
+
+def neighbours(x):
+    return sum(abs(a - b) for a, b in itertools.pairwise(x))
+
+
+def grid(x):
+    square, out = x.reshape(-1, 50), np.zeros((len(x) // 50, 50), x.dtype)
+    for i, j in itertools.product(range(1, len(square)), range(50)):
+        out[i, j] = square[i - 1, j] * j
+    for i, j in np.ndindex(out.shape):
+        out[i, j] += square[i, 49 - j]
+    for (i, j), v in np.ndenumerate(square):
+        out[i, j] *= v
+    return out
+
+
+def screened(x):
+    return sum(row[0] for row in x.reshape(-1, 2) if all(row > 0.7) or any(row > 1.4))
+
+
+def vectorized(x):
+    return np.vectorize(lambda v: v * v if v > 1 else math.sin(v))(x)
+
+
+def by_rows(x):
+    return np.apply_along_axis(lambda row: row / row.sum(), 0, x.reshape(2, 50, -1))
+
+
+def filled(x):
+    path = [0] * len(x)
+    for t in range(1, len(x)):
+        path[t] += 0.5 * path[t - 1] + float(x[t])
+    return np.array(path) + sum(path) / len(x) + path[-1]
+
+
+def tallied(x):
+    counts = [0] * 50
+    for v in x:
+        counts[int(v * 50) - 75] += 1
+    return np.array(counts)
+
+
+def seasonal(x):
+    rates, season, total = (0.1, 0.5, 0.2), [x[0], 0.0, x[2], x[3]], 0.0
+    for t, v in enumerate(x):
+        season[t % 4] += rates[t % 3] * (v - season[t % 4])
+        total += season[-1 - t % 2] / 1000
+    return total
+
+
+SPELLINGS = [
+    branching,
+    with_a_start,
+    two_clauses,
+    nested,
+    count,
+    truths,
+    rows,
+    of_an_array,
+    pythons_floats,
+    mapped,
+    exact,
+    neighbours,
+    grid,
+    screened,
+    vectorized,
+    by_rows,
+    filled,
+    tallied,
+    seasonal,
+]
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32"])
+@pytest.mark.parametrize("function", SPELLINGS)
+def test_it_is_compiled(function, dtype):
+    x = random(10_000).astype(dtype)
+    graph = traced(function)
+    assert why_by_value(graph.outputs[0].node.bind(), [x]) == ""
+    model = opserve.compile(graph)
+    got, want = model(x0=x), np.asarray(function(x))
+    assert got.dtype == want.dtype
+    np.testing.assert_allclose(got, want, rtol=100 * np.finfo(dtype).eps)
+    if want.dtype.kind == "f" and dtype == "float64":
+        assert_gradients(model, function, [x])
+
+
+@pytest.mark.parametrize("place", [0, 1, -1])
+@pytest.mark.parametrize("pick", [max, min])
+def test_pythons_extremes_skip_nan_unless_it_is_first(pick, place):
+    x = random(10_000)
+    x[place] = np.nan
+    np.testing.assert_array_equal(compiled(lambda x: pick(x))(x), pick(x))
+
+
+def test_a_generator_with_no_items_is_pythons():
+    def total(x):
+        return sum(row for row in x.reshape(-1, 2) if row[0] > 9) + x[0]
+
+    def largest(x):
+        return max(v for v in x if v > 9)
+
+    x = random(10_000)
+    assert compiled(total)(x).shape == ()
+    with pytest.raises(opserve.OpserveError, match="empty"):
+        compiled(largest)(x)
+
+
+def test_the_users_own_sum_gets_its_generator():
+    def first(x):
+        def sum(terms):
+            return next(terms)
+
+        return sum(v for v in x) + max(x)
+
+    x = random(10_000)
+    assert compiled(first)(x) == pytest.approx(first(x))
+
+
+def overwritten(x):
+    x, total = x.copy(), 0.0
+    for at, (a, b) in enumerate(itertools.pairwise(x)):
+        x[at + 1] = 0
+        total += a * b
+    return total
+
+
+def two_dtypes(x):
+    def doubled(values):
+        return np.array([2 * v for v in values])
+
+    return (doubled(x) > 0) * doubled(x.astype("float32"))
+
+
+def narrow_items(x):
+    path, x = [0.0] * len(x), x.astype("float32")
+    for t in range(1, len(x)):
+        path[t] = path[t - 1] + x[t]
+    return path[-1]
+
+
+def own_product(x):
+    def product(places):
+        return places[:3] if isinstance(places, range) else []
+
+    total = sum(x)
+    for at in product(range(len(x))):
+        total += x[at]
+    return total
+
+
+@pytest.mark.parametrize("function", [overwritten, two_dtypes, narrow_items, own_product])
+def test_what_an_array_would_get_wrong_is_still_pythons(function):
+    x = random(10_000)
+    assert_same([compiled(function)(x)], [np.asarray(function(x))])
+
+
+def test_an_index_past_a_list_is_pythons_error():
+    def looked_up(x):
+        table, total = [1.0, 2.0], 0.0
+        for v in x:
+            table[int(v)] += 1
+            total += table[int(v)]
+        return total
+
+    x = random(10_000)
+    x[-1] = 2
+    with pytest.raises(opserve.OpserveError, match="list index out of range"):
+        compiled(looked_up)(x)
