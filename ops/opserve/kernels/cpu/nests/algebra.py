@@ -1,6 +1,6 @@
-"""Calls of SciPy's compiled routines inside a loop: special functions, large products, solves and factors.
+"""Large products, solves and factorizations inside a loop, as calls of SciPy's BLAS and LAPACK.
 
-BLAS and LAPACK read a matrix column by column, so what they are given is the transpose of ours.
+Those read a matrix column by column, so what they are given is the transpose of ours.
 """
 
 import math
@@ -11,16 +11,14 @@ from typing import Any
 import numpy as np
 from llvmlite import ir
 
-from opserve.base.arrays import FLOAT64, DType
+from opserve.base.arrays import DType
 from opserve.base.errors import TooLarge
 from opserve.expr.sizes import usual
 from opserve.kernels.cpu.nests.arrays import Array, Stored, on_stack
 from opserve.kernels.cpu.nests.numbers import INT64, Number, constant, function_of, where
-from opserve.kernels.cpu.nests.routines import SPECIAL_PREFIX, special_capsule
 from opserve.kernels.cpu.nests.scope import Scope
-from opserve.kernels.cpu.nests.steps import elementwise, reduced, rule_for, scalar
-from opserve.kernels.cpu.staging import F64, I32, VOID, Int, at_least, building
-from opserve.primitives.ufuncs import SPECIAL
+from opserve.kernels.cpu.nests.steps import reduced, scalar
+from opserve.kernels.cpu.staging import VOID, Int, at_least, building
 from opserve.program.form import Step
 
 _PREFIXES = {"f": "s", "d": "d", "F": "c", "D": "z"}
@@ -137,20 +135,6 @@ def cholesky(scope: Scope, step: Step, data: Array) -> Array:
     return Array(data.shape, data.dtype, at, dict.fromkeys(factor.reads))
 
 
-def special(scope: Scope, step: Step, *inputs: Array) -> Array:
-    def function(*operands: Number) -> Number:
-        values, builder = [*(x.ir for x in operands), I32(0)], building.get()
-        kind = ir.FunctionType(F64, [x.type for x in values])
-        address = scope.frame.routine(SPECIAL_PREFIX + step.op.removeprefix("np::"))
-        return Number(builder.call(builder.inttoptr(address.ir, kind.as_pointer()), values), FLOAT64)
-
-    return elementwise(scope, step, *inputs, computing=(function, [FLOAT64] * _operand_count(step)))
-
-
-def _operand_count(step: Step) -> int:
-    return len(step.call.own.row.operands)  # type: ignore[attr-defined]
-
-
 _RULES: dict[str, Callable[..., Any]] = {
     "np::matmul": product,
     "np::solve": solve,
@@ -161,9 +145,7 @@ _RULES: dict[str, Callable[..., Any]] = {
 
 
 def library_rule(step: Step) -> Callable[..., Any] | None:
-    rule, name = _RULES.get(step.op), step.op.removeprefix("np::")
-    if name in SPECIAL and not rule_for(step) and step.specs[0].dtype.kind == "f":
-        return special if special_capsule(name, _operand_count(step)) else None
+    rule = _RULES.get(step.op)
     if not rule or any(len(x.shape) != 2 or x.spec.dtype.char not in _PREFIXES for x in step.reads):
         return None
     if rule is product:

@@ -24,6 +24,7 @@ from opserve.kernels.cpu.nests.frame import DONE, FIRST_ROW, TOTAL, Frame, Memor
 from opserve.kernels.cpu.nests.numbers import INT64, Number, constant
 from opserve.kernels.cpu.nests.ordering import is_ordering, is_short, search, sort
 from opserve.kernels.cpu.nests.rows import lanes_for, row_numbers
+from opserve.kernels.cpu.nests.scalars import scalar_rule
 from opserve.kernels.cpu.nests.scope import Scope, stored_in
 from opserve.kernels.cpu.nests.sliding import sliding_rule
 from opserve.kernels.cpu.nests.steps import rule_for, scalar
@@ -135,7 +136,9 @@ class Nest:
                 results = self._sorted(scope, step)
             elif is_ordering(step, "np::searchsorted"):
                 results = [search(scope, step, *map(scope.values.__getitem__, step.reads))]
-            elif rule := (scope.lanes == 1 and (library_rule(step) or sliding_rule(step))) or rule_for(step):
+            elif rule := (
+                scope.lanes == 1 and (library_rule(step) or sliding_rule(step) or scalar_rule(step))
+            ) or rule_for(step):
                 results = as_list(rule(scope, step, *map(scope.values.__getitem__, step.reads)))
             else:
                 results = self._delegated(scope, step)

@@ -287,6 +287,27 @@ def _complex_exp(z: Complex) -> Complex:
     )
 
 
+def _from_complex_libm(name: str, *operands: Complex) -> Any:
+    """In double precision, where C passes and returns the parts as it does two numbers."""
+    if lanes := max(getattr(x.ir.type, "count", 0) for z in operands for x in z.parts):
+        return from_lanes(
+            [_from_complex_libm(name, *(in_lane(z, at) for z in operands)) for at in range(lanes)]
+        )
+    parts = [x.to(FLOAT64).ir for z in operands for x in z.parts]
+    pair = call("c" + name, ir.LiteralStructType([parts[0].type] * 2), *parts)
+    pair.callee.attributes |= {"readnone", "nounwind"}
+    return Complex(*(Number(building.get().extract_value(pair, at), FLOAT64) for at in (0, 1))).to(
+        operands[0].dtype
+    )
+
+
+def _complex_power(base: Complex, exponent: Complex) -> Any:
+    of_zero = where(exponent.real > 0, base.like(0), complex(math.nan, math.nan))
+    return where(
+        exponent.equals(0), 1, where(base.equals(0), of_zero, _from_complex_libm("pow", base, exponent))
+    )
+
+
 def maximum(x: Number, y: Number) -> Any:
     return where(x.differs(x), x, where(x > y, x, y))
 
@@ -386,6 +407,11 @@ _ON_FLOATS: dict[str, Any] = _ON_REALS | _DIVIDING | {
 _ON_COMPLEX: dict[str, Any] = _ON_ALL | _DIVIDING | {
     "absolute": lambda z: _from_libm("hypot", *z.parts),
     "exp": _complex_exp,
+    "power": _complex_power,
+    **{
+        name: partial(_from_complex_libm, COSTLY.get(name, name))
+        for name in ("sqrt", "log", "sin", "cos", "tan", "sinh", "cosh", "tanh", "arcsin", "arccos", "arctan")
+    },
     "sign": lambda z: where(z.equals(0), z, z / _from_libm("hypot", *z.parts).to(z.dtype)),
     "isinf": lambda z: reduce(operator.or_, map(_ON_FLOATS["isinf"], z.parts)),
     "isfinite": lambda z: reduce(operator.and_, map(_ON_FLOATS["isfinite"], z.parts)),

@@ -563,12 +563,13 @@ def arg_extreme(scope: Scope, step: Step, data: Array) -> Array:
 def running(scope: Scope, step: Step, data: Array) -> Array:
     dtype, axis = step.specs[0].dtype, step.call.kwargs["axis"] % len(data.shape)
     room = scope.copied(Array(data.shape, dtype, data.at))
+    name = step.call.kwargs.get("combine") or ("add" if step.op == "np::cumsum" else "multiply")
+    combine: Any = function_of(name, dtype)
     length = data.shape[axis]
     rest = max(length - 1, 0) if isinstance(length, int) else length - 1
     for index in each((*data.shape[:axis], rest, *data.shape[axis + 1 :])):
         after = [*index[:axis], plus(index[axis], 1), *index[axis + 1 :]]
-        pair = room.at(index), room.at(after)
-        room.put(after, pair[0] + pair[1] if step.op == "np::cumsum" else pair[0] * pair[1])
+        room.put(after, combine(room.at(index), room.at(after)))
     return room
 
 
@@ -637,7 +638,7 @@ _RULES: dict[str, Callable[..., Array]] = {
     "Concat": concat,
     **{f"np::{name}": reduction for name in ("sum", "mean", "prod", "max", "min", "any", "all")},
     **dict.fromkeys(("np::argmax", "np::argmin"), arg_extreme),
-    **dict.fromkeys(("np::cumsum", "np::cumprod"), running),
+    **dict.fromkeys(("np::cumsum", "np::cumprod", "np::accumulate"), running),
     "np::matmul": matmul,
     **dict.fromkeys(("np::count_to", "np::arange"), count_to),
     "np::sizes": sizes,
@@ -649,6 +650,8 @@ def rule_for(step: Step) -> Callable[..., Array] | None:
     if isinstance(step.call.own, Elementwise):
         return elementwise if _function(step) else None
     rule, data = _RULES.get(step.op), step.reads[0] if step.reads else None
+    if step.op == "np::accumulate" and not function_of(step.call.kwargs["combine"], step.specs[0].dtype):
+        return None
     is_extreme = step.op in ("np::max", "np::min", "np::argmax", "np::argmin") or step.call.kwargs.get(
         "combine"
     ) in ("maximum", "minimum")
