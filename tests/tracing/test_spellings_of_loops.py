@@ -224,3 +224,26 @@ def test_an_index_past_a_list_is_pythons_error():
     x[-1] = 2
     with pytest.raises(opserve.OpserveError, match="list index out of range"):
         compiled(looked_up)(x)
+
+
+@pytest.mark.parametrize("shape", [(), (2,), (2, 5)])
+@pytest.mark.parametrize(
+    "join",
+    [
+        np.stack,
+        np.vstack,
+        np.hstack,
+        np.dstack,
+        np.column_stack,
+        lambda rows: np.stack(rows, -1),
+        lambda rows: np.concatenate(np.atleast_2d(rows), -1),
+        lambda rows: np.concatenate(np.atleast_2d(rows), None),
+    ],
+)
+def test_a_grown_list_is_joined_in_one_step(join, shape):
+    def joined(x):
+        return join([2 * row for row in x])
+
+    graph, x = traced(joined), random(10_000, *shape)
+    assert why_by_value(graph.outputs[0].node.bind(), [x]) == ""
+    assert_same([opserve.compile(graph)(x0=x)], [joined(x)])

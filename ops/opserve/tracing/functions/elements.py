@@ -1,12 +1,15 @@
 """Functions of elements that aren't ufuncs, copies, and what code may ask of an array."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
 from opserve.expr.algebra import is_integer
 from opserve.expr.nodes import PrimExpr
+from opserve.operators.shapes import normalize_axis
 from opserve.tracing.dispatch import Tensor, elementwise, implements
+from opserve.tracing.functions.refusals import unless
 from opserve.tracing.stand_in import apply, as_stand_in, detached, is_number, is_stand_in
 from opserve.tracing.trace import refuse
 
@@ -59,16 +62,34 @@ def promoted(*arrays: Tensor) -> list[Tensor]:
     return [x.astype(dtype, copy=False) for x in tensors]
 
 
+def each_of(arrays: Any, with_axes: Callable[[Tensor], Tensor]) -> Any:
+    """With axes of size 1 added to each. The rows of one array, which may be very many, stay one array."""
+    if not (is_stand_in(arrays) and arrays.ndim):
+        return [with_axes(as_stand_in(x)) for x in arrays]
+    return arrays.reshape((arrays.shape[0], *with_axes(arrays.sum(0)).shape))
+
+
 @implements(np.concatenate, keeps_order=True)
 def concatenate(arrays: Any, axis: int | None = 0, out: Any = None, *, dtype: Any = None) -> Tensor:
-    parts = [x.ravel() if axis is None else x for x in promoted(*arrays)]
-    joined = apply("Concat", *parts, dim=axis or 0)
+    if is_stand_in(arrays) and arrays.ndim > 1:
+        rows = unless(
+            as_stand_in(arrays.shape[0]) == 0, arrays.copy(), "need at least one array to concatenate"
+        )
+        rows, axis = (
+            (rows.reshape(1, rows.size), 0) if axis is None else (rows, normalize_axis(axis, rows.ndim - 1))
+        )
+        sizes = (rows := np.moveaxis(rows, 0, axis)).shape
+        joined = rows.reshape((*sizes[:axis], sizes[axis] * sizes[axis + 1], *sizes[axis + 2 :])).copy()
+    else:
+        joined = apply(
+            "Concat", *(x.ravel() if axis is None else x for x in promoted(*arrays)), dim=axis or 0
+        )
     return joined if dtype is None else joined.astype(dtype)
 
 
 @implements(np.stack, keeps_order=True)
 def stack(arrays: Any, axis: int = 0, out: Any = None, *, dtype: Any = None) -> Tensor:
-    return concatenate([np.expand_dims(as_stand_in(x), axis) for x in arrays], axis, dtype=dtype)
+    return concatenate(each_of(arrays, lambda x: np.expand_dims(x, axis)), axis, dtype=dtype)
 
 
 @implements(np.matmul, np.linalg.matmul, keeps_order=True)

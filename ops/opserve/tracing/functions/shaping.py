@@ -11,7 +11,7 @@ from opserve.operators.shapes import Dim, exact_quotient, maximum, minimum, requ
 from opserve.tracing.decisions import is_exactly
 from opserve.tracing.dispatch import Tensor, implements
 from opserve.tracing.functions.creation import arange, full
-from opserve.tracing.functions.elements import concatenate
+from opserve.tracing.functions.elements import concatenate, each_of
 from opserve.tracing.functions.rounding import clip
 from opserve.tracing.functions.taking import as_indices, take
 from opserve.tracing.functions.views import (
@@ -31,23 +31,24 @@ from opserve.tracing.trace import refuse
 
 @implements(np.hstack, keeps_order=True)
 def hstack(tup: Sequence[Tensor], *, dtype: Any = None) -> Tensor:
-    parts = [with_rank(x, 1) for x in tup]
-    return concatenate(parts, min(parts[0].ndim - 1, 1), dtype=dtype)
+    parts = each_of(tup, lambda x: with_rank(x, 1))
+    rank = parts.ndim - 1 if is_stand_in(parts) else parts[0].ndim
+    return concatenate(parts, min(rank - 1, 1), dtype=dtype)
 
 
 @implements(np.vstack, keeps_order=True)
 def vstack(tup: Sequence[Tensor], *, dtype: Any = None) -> Tensor:
-    return concatenate([with_rank(x, 2) for x in tup], dtype=dtype)
+    return concatenate(each_of(tup, lambda x: with_rank(x, 2)), dtype=dtype)
 
 
 @implements(np.dstack, keeps_order=True)
 def dstack(tup: Sequence[Tensor]) -> Tensor:
-    return concatenate([*map(with_depth, tup)], 2)
+    return concatenate(each_of(tup, with_depth), 2)
 
 
 @implements(np.column_stack, keeps_order=True)
 def column_stack(tup: Sequence[Tensor]) -> Tensor:
-    return concatenate([x if x.ndim > 1 else with_rank(x, 2).T for x in map(as_stand_in, tup)], 1)
+    return concatenate(each_of(tup, lambda x: x if x.ndim > 1 else with_rank(x, 2).T), 1)
 
 
 @implements(np.block)
