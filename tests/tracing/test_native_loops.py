@@ -100,6 +100,22 @@ def test_arithmetic_at_the_edges_is_numpys(dtype, made):
     assert not left_to_python(made)
 
 
+@pytest.mark.parametrize("dtype", ["complex128", "complex64"])
+def test_complex_functions_are_numpys_on_their_cuts_and_in_lanes(dtype, made):
+    ufuncs = np.sqrt, np.log, np.sin, np.tan, np.cosh, np.arcsin, np.arccos, np.arctan
+
+    def each(xs, ys):
+        return np.array([[x**y, *(ufunc(x) for ufunc in ufuncs)] for x, y in zip(xs, ys, strict=True)])
+
+    values = np.array([*EDGES["c"], complex(-1.5, -0.0), 2], dtype)
+    xs, ys = (np.tile(x.ravel(), 10) for x in np.meshgrid(values, values))
+    with np.errstate(all="ignore"):
+        want, model = each(xs, ys), compiled(each)
+    for got in model(xs, ys), *model.map(np.stack([xs] * 3), ys, shared=["ys"]):
+        np.testing.assert_allclose(got, want, rtol=16 * np.finfo(dtype).eps)
+    assert not left_to_python(made)
+
+
 def filtered(move, readings):
     mean, cov, total = np.zeros(3), np.eye(3), 0.0
     for reading in readings:
@@ -174,7 +190,11 @@ STEPS = {
         special.gammaln(x) + special.xlogy(x, 2.0) + special.j0(x) + special.ndtri(x / 2)
     ),
     "sinc and heaviside": lambda x: np.sinc(x - x[0, 0]) + np.heaviside(x - x[0, 0], 0.5),
-    "running sums": lambda x: x.cumsum(0) + x.cumprod(1),
+    "running sums": lambda x: x.cumsum(0) + x.cumprod(1) + np.maximum.accumulate(x),
+    "powers of integers": lambda x: x * (np.arange(6) - 3) ** (x > 0).cumsum(1) / 30,
+    "complex functions": lambda x: abs(
+        np.sqrt(z := x - 1j * x.T) + np.log(z) * np.cos(z) + np.tanh(z) * z**1.5
+    ),
     "windows": lambda x: (np.lib.stride_tricks.sliding_window_view(x, 3, 1) ** 2).sum(-1),
     "a full convolution": lambda x: np.convolve(x[0, :3], x.ravel()),
     "a valid convolution": lambda x: np.convolve(x.ravel(), x[0], "valid") + np.convolve(x[1], x[0], "valid"),
@@ -196,6 +216,27 @@ def test_steps_and_their_gradients_need_no_python(name, made):
 
     assert_gradient(repeated, random(4 * TURNS, 6, 6))
     assert not left_to_python(made)
+
+
+def test_a_determinant_has_its_gradient_whether_or_not_it_is_zero(made):
+    def volumes(matrices):
+        return sum(np.linalg.det(x) for x in matrices)
+
+    matrices = random(20 * TURNS, 3, 3)
+    matrices[::7, 0] = 0
+    assert_gradient(volumes, matrices)
+    assert "np::det::backward" not in left_to_python(made)
+
+
+@pytest.mark.parametrize("step", [np.corrcoef, lambda x, y: np.fft.ifft(np.fft.fft(x) * y).real])
+def test_slices_whose_lengths_agree_only_at_run_time_have_gradients(step):
+    def lagged(x):
+        total = 0.0
+        for lag in range(TURNS):
+            total += step(x[lag:], x[: len(x) - lag]).sum()
+        return total
+
+    assert_gradient(lagged, random(2 * TURNS))
 
 
 def triangular(matrix):

@@ -87,14 +87,24 @@ def det(data: Array, *, xp: Namespace) -> Array:
     return xp.linalg.det(data)
 
 
-@det.register_backward
-def _(grad: Array, data: Array, output: Array, *, xp: Namespace) -> Array:
-    if not (output == 0).any():
-        return (grad * output.conj())[..., None, None] * _inverse_adjoint(data)
-    # A singular matrix has no inverse, but it has cofactors.
-    u, s, vh = xp.linalg.svd(data)
+def _by_inverse(grad: Array, data: Array, output: Array) -> Array:
+    return (grad * output.conj())[..., None, None] * _inverse_adjoint(data)
+
+
+def _by_cofactors(grad: Array, data: Array, output: Array) -> Array:
+    u, s, vh = namespace(data).linalg.svd(data)
     others = product_of_others(s, (s.ndim - 1,))
-    return (grad * xp.linalg.det(u @ vh).conj())[..., None, None] * (u * others[..., None, :]) @ vh
+    return (
+        (grad * namespace(data).linalg.det(u @ vh).conj())[..., None, None] * (u * others[..., None, :]) @ vh
+    )
+
+
+@det.register_backward
+def _(grad: Array, data: Array, output: Array) -> Array:
+    """A singular matrix has no inverse, but it has cofactors."""
+    if is_recorded(is_singular := (output == 0).any()):
+        return is_singular.branching(_by_cofactors, _by_inverse, grad, data, output)
+    return (_by_cofactors if is_singular else _by_inverse)(grad, data, output)
 
 
 @builtin(

@@ -21,7 +21,7 @@ from opserve.operators.solver import Solver, has_holes
 from opserve.program.form import Program, Step, Symbol, needed
 from opserve.program.nested import COUNT, Branch, Loop, Nested, body_of, for_outputs, trimmed
 from opserve.program.routines import Report
-from opserve.tracing.stand_in import StandIn, apply, as_stand_in
+from opserve.tracing.stand_in import METHODS, StandIn, apply, as_stand_in
 from opserve.tracing.trace import Trace, current_trace
 from opserve.transforms.chain import Jvp, Vjp, transformed
 from opserve.transforms.opaque import zeros
@@ -54,6 +54,18 @@ def called(body: Program, inputs: Sequence[Symbol | None]) -> list[Symbol]:
 
 def recorded(call: Nested, inputs: Sequence[Symbol]) -> list[Symbol]:
     return current_trace().add(call, inputs, call.likes)
+
+
+def _branching(condition: StandIn, first: Any, second: Any, *operands: Any) -> Any:
+    """For a backward that chooses by values between two functions, whose results are alike."""
+    if current_trace().on_values or condition.known is not None:
+        return (first if condition else second)(*operands)
+    inputs = [as_stand_in(x).symbol for x in (condition, *operands)]
+    bodies = [traced_body(inputs, lambda _, *xs, f=f: [f(*map(StandIn, xs))]) for f in (first, second)]
+    return StandIn(recorded(Branch(bodies, bodies[1].outputs), inputs)[0])
+
+
+METHODS["branching"] = _branching
 
 
 def _tensor(symbol: Symbol) -> Any:

@@ -15,11 +15,11 @@ from opserve.expr.sizes import filled, has_names
 from opserve.operators.call import Call, Context
 from opserve.operators.differences import parts_of, unit
 from opserve.operators.resources import MAX_SEED
-from opserve.operators.solver import Solver
+from opserve.operators.solver import Solver, has_holes
 from opserve.program.form import Program, Step, Symbol, new_step
 from opserve.program.interpreter import Interpreted
 from opserve.program.routines import Routine
-from opserve.tracing.stand_in import StandIn, as_stand_in
+from opserve.tracing.stand_in import StandIn, apply, as_stand_in
 from opserve.tracing.trace import Trace, Untraceable, current_trace
 from opserve.transforms.chain import Chain, Jvp, Map, Pick, Vjp, gradients_alone, transformed, varied_by
 
@@ -60,7 +60,7 @@ class Pullback(Routine):
             (call.outputs, forward.results, needed.outputs),
         )
         kept = [
-            x if name in declared else None
+            x if name in declared else zeros(x) if x and x.all_holes else None  # only it has its sizes
             for names, xs, declared in groups
             for name, x in zip(names, xs, strict=True)
         ]
@@ -114,6 +114,8 @@ class Pullback(Routine):
         for name, (shape, dtype) in zip(self.wrt, self.specs, strict=True):
             grad = found[call.arguments.index(name)]
             grad = as_stand_in(xp.zeros(shape, dtype) if grad is None else grad)
+            if grad.shape != shape and grad.ndim == len(shape) and any(map(has_holes, (*grad.shape, *shape))):
+                grad = apply("np::reshape", grad, shape=shape)  # forward has found them equal
             if grad.shape != shape:
                 raise Untraceable(f"the gradient of {name} has the shape {grad.shape}, and not {shape}")
             results.append((grad if dtype.kind == "c" else grad.real).astype(dtype, copy=False))
