@@ -1,16 +1,19 @@
 """What a name keeps from one version to the next, and over a restart."""
 
+import functools
 import json
 import shutil
 import subprocess
 import tarfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import onnx
 import pytest
 
 import opserve
+from opserve_service.handlers import readiness
 from opserve_service.store import Store
 from opserve_service.store.models import store_files
 from tests.servers import OPSERVE
@@ -139,3 +142,18 @@ def test_a_second_replica_keeps_a_roll_out_and_its_copy_of_another_name(start, t
     replica = start(*flags, plugins=[])
     assert factor_of(replica.client().graph("m").download()) == 2
     assert any(event["event"].startswith("model kept") for event in replica.events)
+
+
+def test_a_model_that_takes_too_long_to_compile_is_left_to_its_first_call(tmp_path, monkeypatch):
+    monkeypatch.setenv("OPSERVE_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(readiness, "_PLANNING_SECONDS", 0)
+    graph, x = opserve.Graph(), np.linspace(0, 1, 4096, dtype="float32")
+    value = graph.input("x", ("N",), "float32")
+    for _ in range(300):
+        value = graph.add("sin", graph.add("_plus_scalar", value, scalar=0.0123))
+    graph.outputs = [value]
+    model = opserve.compile(graph)
+    context = SimpleNamespace(settings=SimpleNamespace(timeout=0.005), set_timeout=lambda seconds: None)
+    assert not readiness.prepare(context, model._runner)
+    want = functools.reduce(lambda y, _: np.sin(y + 0.0123), range(300), x)
+    np.testing.assert_allclose(model(x=x), want, rtol=1e-4)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 import numpy as np
 
 from opserve.base.arrays import Array
+from opserve.base.deadline import PastDeadline, check_deadline, within
 from opserve.base.errors import OpserveError, note_fallback
 from opserve.execution.runner import Request
 from opserve.graph.nodes import with_inner
@@ -19,19 +20,27 @@ _PLANNING_SECONDS = 30  # beyond --timeout
 _ROWS = (1, 2)  # one row has a plan of its own
 
 
-def prepare(context: Context, runner: GraphRunner, samples: Sequence[Mapping[str, Array]] = ()) -> None:
-    """For the samples, and for any sizes that its inputs can have. A failure here is left to a real call."""
+def prepare(context: Context, runner: GraphRunner, samples: Sequence[Mapping[str, Array]] = ()) -> bool:
+    """For the samples, and for any sizes that its inputs can have. A failure here is left to a real call.
+
+    False if it has given up for lack of time. The kernels that it has compiled by then are kept.
+    """
     if not runner.is_slow_to_plan:
-        return
+        return True
     risky = {node.op for node in with_inner(runner.graph.nodes)}.intersection(MAY_HANG_OR_CRASH)
-    context.set_timeout(context.settings.timeout + _PLANNING_SECONDS)
+    context.set_timeout(2 * (context.settings.timeout + _PLANNING_SECONDS))  # for what has hung
     try:
-        for sample in samples:
-            runner.execute(sample, seed=0)
-        if "Custom" not in risky:  # a user's code gets no inputs that are made up
-            _prepare_for_any_size(runner, may_run=not risky)
+        with within(context.settings.timeout + _PLANNING_SECONDS / 2):
+            for sample in samples:
+                runner.execute(sample, seed=0)
+            if "Custom" not in risky:  # a user's code gets no inputs that are made up
+                _prepare_for_any_size(runner, may_run=not risky)
     except OpserveError as error:
         note_fallback("a model is planned at its first call", str(error))
+    except PastDeadline:
+        note_fallback("a model is planned at its first call", "compiling it takes too long")
+        return False
+    return True
 
 
 def _prepare_for_any_size(runner: GraphRunner, may_run: bool) -> None:
@@ -41,6 +50,7 @@ def _prepare_for_any_size(runner: GraphRunner, may_run: bool) -> None:
     }
     chooser, rng = SizeChooser(runner.graph, shapes), np.random.default_rng(0)
     for rows in _ROWS:
+        check_deadline()
         inputs = drawn(chooser.first(rows, is_large=True), Style(sign=1, is_tame=True), rng)
         if not runner.begin(inputs, Request()).stage.is_last and may_run:
             runner.execute(inputs, seed=0)  # later stages need the values of earlier ones

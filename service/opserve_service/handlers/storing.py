@@ -84,10 +84,10 @@ def store_version(
             ) from None
         log_unchecked(name, error)
     runner = context.runner(graph, precision, partial(context.store.graphs.digest_of, graph))
-    prepare(context, runner, samples)
+    was_in_time = prepare(context, runner, samples)
     record = context.store.graphs.put(name, graph, conditions(job), batch_checked=checked, **settings)
     context.forget_stale_graphs()
-    if runner.is_slow_to_plan and not record.missing_ops:
+    if was_in_time and runner.is_slow_to_plan and not record.missing_ops:
         prepare(context, context.graph(name).runner, samples)  # this one's weights outlive the request
     return record
 

@@ -12,6 +12,7 @@ import llvmlite.binding as llvm
 from llvmlite import ir
 
 from opserve.base import disk_cache
+from opserve.base.deadline import check_deadline
 from opserve.base.sources import imported_digest
 from opserve.kernels.cpu.staging import I64, VOID, building
 from opserve.kernels.cpu.target import TARGET
@@ -65,6 +66,7 @@ def _machine_code(key: str | None, build: Callable[[ir.Value, ir.Value], None], 
     by_key = _cache_path("kernels", f"{source} {key}")
     if source and (machine_code := disk_cache.read(by_key)):
         return machine_code
+    check_deadline()
     with while_compiling():
         instructions = _emit(build)
         if not (
