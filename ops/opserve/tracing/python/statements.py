@@ -116,7 +116,7 @@ class _Comprehensions(ast.NodeTransformer):
         return node if isinstance(node, (*_SCOPES, *_COMPREHENSIONS)) else super().generic_visit(node)
 
     def visit_ListComp(self, node: ast.ListComp) -> ast.expr:
-        if not self._takes_lists or not _can_be_copied(node):
+        if not self._takes_lists or node.generators[1:] or not _can_be_copied(node):
             return node
         items, node.generators[0].iter = node.generators[0].iter, _load(OURS)
         return self._called(node, items, copy.deepcopy(node), _load(_MADE), [])
