@@ -57,8 +57,8 @@ def figures(function, inputs, kwargs):
     own, numpys, *peer = best(*filter(None, (ours, partial(function, *inputs, **kwargs), numbas)))
     if not tier_of(operator, *inputs, **kwargs).compiled:
         return numpys, [numpys / own, peer and peer[0] / own, None, first]
-    (gradient,) = best(partial(model.grad, *inputs, out_grads=[*map(np.ones_like, want)]))
-    return numpys, [numpys / own, peer and peer[0] / own, gradient / own, first]
+    forward, gradient = best(ours, partial(model.grad, *inputs, out_grads=[*map(np.ones_like, want)]))
+    return numpys, [numpys / own, peer and peer[0] / own, gradient / forward, first]
 
 
 def programs(options):

@@ -33,6 +33,7 @@ def measured(work):
     """Seconds, and the growth of the worker's peak memory in MiB."""
     with Server(scratch(), "--workers", 1, "--timeout", 300) as server, server.client() as client:
         assert long_chain(100)(client)  # loads the compiler
+        Path(f"/proc/{server.workers[0].pid}/clear_refs").write_text("5")  # the peak starts again from here
         before, start = peak_kib(server.workers[0]), time.perf_counter()
         assert work(client)
         return time.perf_counter() - start, (peak_kib(server.workers[0]) - before) / 1024
