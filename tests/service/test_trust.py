@@ -193,8 +193,9 @@ def test_compiling_is_free_only_for_a_while(start, tmp_path):
         value = graph.add(str(op), value)
     graph.outputs = [value]
     client = start("--timeout", 6, env={"OPSERVE_CACHE_DIR": str(tmp_path / "cache")}).client(timeout=90)
-    with pytest.raises(opserve.Timeout, match="the limit of 36 seconds"):  # storing it plans it
-        client.put_graph("long", graph)
+    model = client.put_graph("long", graph)  # which gives up planning it
+    with pytest.raises(opserve.Timeout, match="the limit of 6 seconds"):
+        model(x=np.ones(4096, "float32"))
 
 
 @pytest.mark.slow
