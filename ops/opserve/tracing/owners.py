@@ -27,13 +27,12 @@ def owner_of_file(filename: str) -> str:
 
 
 def owner_of_class(cls: type) -> str:
-    module = sys.modules.get(cls.__module__)
+    module = sys.modules.get(name := str(cls.__module__))  # for Cython 3.1's own classes, it isn't text
     if filename := getattr(module, "__file__", None):
         return owner_of_file(filename)
     # A class of `exec`'s says that it is a builtin.
-    is_standard = (
-        cls.__module__ in sys.builtin_module_names or cls.__module__.startswith("_cython")
-    ) and not hasattr(cls.__init__, "__code__")  # type: ignore[misc]
+    is_of_python = hasattr(cls.__init__, "__code__")  # type: ignore[misc]
+    is_standard = (name in sys.builtin_module_names or "_cython" in name) and not is_of_python
     # One of C's, as that of scipy.fft's functions, may name a module that doesn't exist.
     return STANDARD if is_standard or not cls.__flags__ & _MADE_AT_RUN_TIME else USER
 

@@ -416,9 +416,9 @@ for _name, _ufunc in (_ARITHMETIC | _OTHERS).items():
 
 
 def _power(base: Any, exponent: Any, **options: Any) -> Any:
-    """An array's `** 2` is `np.square`, which gives booleans another dtype than `np.power` does."""
+    """An array's `** 2` may be `np.square`, which gives booleans another dtype than `np.power` does."""
     is_mask = is_stand_in(base) and not base.is_scalar and base.symbol.dtype == "bool"
-    if is_mask and type(exponent) is int and exponent == 2:
+    if is_mask and type(exponent) is int and exponent == 2 and (np.ones(1, bool) ** 2).dtype == "int8":
         return np.square(base, **options)
     return _by_ufunc(np.power)(base, exponent, **options)
 

@@ -31,6 +31,7 @@ _GROWING: dict[np.ufunc, Callable[..., Any]] = {
     np.multiply: operator.mul,
     np.left_shift: operator.lshift,
 }
+_PROBES_WITH_NUMPYS = np.vectorize(abs)(np.float32([1])).dtype == "float32"  # it differs between versions
 _LARGEST = 9.2e18  # of integers; it leaves room below 2**63 for rounding, and for adding small constants
 _TOO_LARGE = "of Python's integers has passed 64 bits; make one of them a float"
 
@@ -331,12 +332,13 @@ def _tolist(array: Any) -> Any:
 
 
 def _vectorized(self: np.vectorize, *arguments: Any, **options: Any) -> Any:
-    """It gives its function Python's numbers, and takes the dtype from a first call on NumPy's."""
+    """It gives its function Python's numbers, and takes the dtype from a first call."""
     if options or self.excluded or self.signature or not arguments:
         refuse("np.vectorize with keywords, `excluded` or a `signature`", "write a loop")
     function, arrays = following().call(self.pyfunc), np.broadcast_arrays(*map(as_stand_in, arguments))
     columns = [x.ravel() for x in arrays]
-    dtype = self.otypes[0] if self.otypes else as_stand_in(function(*(x[0] for x in columns))).dtype
+    firsts = (x[0] if _PROBES_WITH_NUMPYS else weak(x[0]) for x in columns)
+    dtype = self.otypes[0] if self.otypes else as_stand_in(function(*firsts)).dtype
 
     def one(*row: Any) -> Any:
         if isinstance(result := function(*map(weak, row)), tuple | list) or np.ndim(result):
