@@ -31,7 +31,7 @@ _GROWING: dict[np.ufunc, Callable[..., Any]] = {
     np.multiply: operator.mul,
     np.left_shift: operator.lshift,
 }
-_PROBES_WITH_NUMPYS = np.vectorize(abs)(np.float32([1])).dtype == "float32"  # it differs between versions
+_PROBES_WITH_NUMPYS = np.vectorize(abs)(np.ones(1, "f")).dtype == "float32"  # it differs between versions
 _LARGEST = 9.2e18  # of integers; it leaves room below 2**63 for rounding, and for adding small constants
 _TOO_LARGE = "of Python's integers has passed 64 bits; make one of them a float"
 
