@@ -15,9 +15,10 @@ from opserve.base.arrays import DType
 from opserve.base.errors import TooLarge
 from opserve.expr.sizes import usual
 from opserve.kernels.cpu.nests.arrays import Array, Stored, on_stack
+from opserve.kernels.cpu.nests.elements import scalar
 from opserve.kernels.cpu.nests.numbers import INT64, Number, constant, function_of, where
+from opserve.kernels.cpu.nests.reductions import reduced
 from opserve.kernels.cpu.nests.scope import Scope
-from opserve.kernels.cpu.nests.steps import reduced, scalar
 from opserve.kernels.cpu.staging import VOID, Int, at_least, building
 from opserve.program.form import Step
 

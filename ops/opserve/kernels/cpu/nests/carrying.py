@@ -16,10 +16,10 @@ from opserve.kernels.cpu.nests.arrays import (
     size_of,
     unit,
 )
+from opserve.kernels.cpu.nests.elements import Variable
 from opserve.kernels.cpu.nests.frame import Memory
 from opserve.kernels.cpu.nests.numbers import in_lane
 from opserve.kernels.cpu.nests.scope import Scope, stored_in
-from opserve.kernels.cpu.nests.steps import Variable
 from opserve.kernels.cpu.staging import Cell, Int, Staged, at_most
 from opserve.operators.solver import has_holes
 from opserve.program.form import Symbol

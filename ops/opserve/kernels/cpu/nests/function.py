@@ -20,6 +20,7 @@ from opserve.kernels.cpu.nests.arrays import (
     plus,
 )
 from opserve.kernels.cpu.nests.carrying import Home, Pile, move
+from opserve.kernels.cpu.nests.elements import scalar
 from opserve.kernels.cpu.nests.frame import DONE, FIRST_ROW, TOTAL, Frame, Memory
 from opserve.kernels.cpu.nests.numbers import INT64, Number, constant
 from opserve.kernels.cpu.nests.ordering import is_ordering, is_short, search, sort
@@ -27,7 +28,7 @@ from opserve.kernels.cpu.nests.rows import lanes_for, row_numbers
 from opserve.kernels.cpu.nests.scalars import scalar_rule
 from opserve.kernels.cpu.nests.scope import Scope, stored_in
 from opserve.kernels.cpu.nests.sliding import sliding_rule
-from opserve.kernels.cpu.nests.steps import rule_for, scalar
+from opserve.kernels.cpu.nests.steps import rule_for
 from opserve.kernels.cpu.staging import I64, Cell, Int, at_least, at_most, building
 from opserve.operators.function import as_list
 from opserve.operators.shapes import Hole

@@ -8,10 +8,11 @@ from llvmlite import ir
 from opserve.base.arrays import FLOAT64
 from opserve.kernels.cpu.control import repeat_while
 from opserve.kernels.cpu.nests.arrays import Array
+from opserve.kernels.cpu.nests.elements import Variable, elementwise
 from opserve.kernels.cpu.nests.numbers import INT64, Number, constant, where
 from opserve.kernels.cpu.nests.routines import SPECIAL_PREFIX, special_capsule
 from opserve.kernels.cpu.nests.scope import Scope
-from opserve.kernels.cpu.nests.steps import Variable, elementwise, rule_for
+from opserve.kernels.cpu.nests.steps import rule_for
 from opserve.kernels.cpu.staging import F64, I32, Cell, building
 from opserve.primitives.ufuncs import SPECIAL
 from opserve.program.form import Step
