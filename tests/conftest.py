@@ -1,4 +1,6 @@
 import contextlib
+import os
+import tempfile
 
 import hypothesis
 import pytest
@@ -26,6 +28,10 @@ def pytest_configure(config):
     config.addinivalue_line(
         "markers", "doors(*names, slow=()): runs against each; see tests/service/conftest.py"
     )
+    if not hasattr(config, "workerinput"):  # no run finds what another has left; its processes share one
+        cache = tempfile.TemporaryDirectory(prefix="opserve-cache-", ignore_cleanup_errors=True)
+        os.environ["OPSERVE_CACHE_DIR"] = cache.name
+        config.add_cleanup(cache.cleanup)
 
 
 @pytest.fixture(scope="session")
