@@ -7,7 +7,7 @@ array that a loop fills in place is never saved whole.
 
 import math
 import os
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple
@@ -18,24 +18,31 @@ from opserve.expr.sizes import is_given, usual
 from opserve.operators.differences import is_floating
 from opserve.operators.shapes import Hole
 from opserve.operators.solver import Solver, has_holes
-from opserve.program.form import Program, Step, Symbol, needed
-from opserve.program.nested import COUNT, Branch, Loop, Nested, body_of, for_outputs, trimmed
-from opserve.program.routines import Report
+from opserve.program.form import Program, Step, Symbol
+from opserve.program.nested import COUNT, Branch, Loop, Nested, body_of
 from opserve.tracing.stand_in import METHODS, StandIn, apply, as_stand_in
 from opserve.tracing.trace import Trace, current_trace
 from opserve.transforms.chain import Jvp, Vjp, transformed
+from opserve.transforms.edits import History, edited_input, guessed, history_of
 from opserve.transforms.opaque import zeros
+from opserve.transforms.residuals import Undoable, divided
 
-_FREE = ("np::broadcast_to", "np::reshape", "np::expand_dims", "np::squeeze", "np::negative", "transpose")
-# These take less time than saving their results does, if their operands are at hand.
-_QUICK = tuple(f"np::{x}" for x in ("add", "subtract", "multiply", "square", "where", "less", "greater"))
 _ON_PARTS = ("np::gather", "np::scatter", "np::slice", "np::update_slice")
 _FEW = 4  # elements along an axis
-_SOME = 32  # for a size that only a run knows
 _FEWEST_TURNS = 8  # for which checkpoints save anything
 _MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-# The values of the body that is being split which its backward has only if they are saved.
-_fleeting = ContextVar[Collection[Symbol]]("fleeting", default=())
+
+
+class _Around(NamedTuple):
+    """The body that is being split, as the pullbacks of its loops and branches see it."""
+
+    prices: dict[Symbol, int]  # the elements that must be saved in each turn for backward to have a value
+    edits: dict[Symbol, Symbol]  # each version of an array whose edits may be undone, with the one before
+    restored: dict[Symbol, Symbol]  # those earlier ones, as the pullbacks give them back
+
+
+_NOTHING = _Around({}, {}, {})
+_around = ContextVar("around", default=_NOTHING)
 
 
 def traced_body(
@@ -135,71 +142,62 @@ def pushed(step: Step, tangents: Sequence[Symbol | None]) -> dict[Symbol, Symbol
 
 class _Split(NamedTuple):
     forward: Program  # its outputs end in the residuals
-    backward: Program  # from the body's inputs that stay the same, the residuals, and the seeds
+    # From the body's inputs that stay the same, the residuals, the seeds, and the outputs that are undone.
+    # It gives the gradients, and the inputs that those outputs were.
+    backward: Program
     residuals: int
     holes: list[Hole]  # that backward must be told
+    undone: list[int]
 
 
 def _split(
-    body: Program, wrt: Sequence[int], seeded: Sequence[int], totals: Sequence[int], fixed: Collection[int]
+    body: Program,
+    wrt: Sequence[int],
+    seeded: Sequence[int],
+    totals: Sequence[int],
+    fixed: Collection[int],
+    edited: Mapping[int, tuple[int, float, bool]],
 ) -> _Split:
-    """The `totals` are inputs whose gradients so far are seeds too, to which shares are added in place."""
+    """The `totals` are inputs whose gradients so far are seeds too, to which shares are added in place.
+
+    `edited` has outputs, each with the input that it is an edit of and the rest of an `Undoable`.
+    """
     given, count = [*body.inputs.values()], len(body.outputs)
     body = with_checkpoints(body, [given[at] for at in wrt])  # now, so that their steps count as forward's
     seeds = (*(f"g{at}" if at in seeded else None for at in range(count)), *(f"s{at}" for at in totals))
     whole = replace(body, outputs=[*body.outputs, *(given[at] for at in totals)])
     changing = [x for at, x in enumerate(given) if at not in fixed]
-    token = _fleeting.set(fleeting := set(changing))
-    for step in body.steps:
-        fleeting.update(() if fleeting.isdisjoint(step.reads) else step.outputs)
+    arrays = {at: Undoable(history_of(body, at), *rest) for at, (_, *rest) in edited.items()}
+    token = _around.set(around := _seen_from_inside(body, changing, [x.history for x in arrays.values()]))
     try:
         whole = transformed(whole, (Vjp(tuple(f"x{at}" for at in wrt), seeds),))
     finally:
-        _fleeting.reset(token)
+        _around.reset(token)
     grads, own = whole.outputs[len(seeds) :], {x for step in body.steps for x in step.outputs}
     forward = [step for step in whole.steps if not own.isdisjoint(step.outputs)]
-    rest = [step for step in whole.steps if own.isdisjoint(step.outputs)]
-    steps, residuals = _recomputing(forward, rest, grads, changing)
-    inputs = [*given, *residuals, *(whole.inputs[name] for name in seeds if name)]
+    rest = Program({}, [step for step in whole.steps if own.isdisjoint(step.outputs)], grads)
+    forward, steps, residuals, undone = divided(forward, rest, changing, [*arrays.values()], around.restored)
+    inputs = [*given, *residuals, *(whole.inputs[x] for x in seeds if x), *(x.history.last for x in undone)]
     named = {
         f"x{at}": Symbol(*x.spec) if at < len(given) and at not in fixed else x for at, x in enumerate(inputs)
     }
-    backward, told = Program(named, steps, grads), {hole for at in fixed for hole in given[at].holes}
-    holes = {*backward.open_holes, *(hole for x in residuals for hole in x.all_holes)} - told
+    backward = Program(named, steps, [*grads, *(x.history.first for x in undone)])
+    holes = {*backward.open_holes, *(hole for x in residuals for hole in x.all_holes)}
     return _Split(
-        body_of(given, forward, [*body.outputs, *residuals]), backward, len(residuals), sorted(holes, key=str)
+        body_of(given, forward, [*body.outputs, *residuals]),
+        backward,
+        len(residuals),
+        sorted(holes.difference(hole for at in fixed for hole in given[at].holes), key=str),
+        [at for at, x in arrays.items() if x in undone],
     )
 
 
-def _recomputing(
-    forward: list[Step], backward: list[Step], grads: list[Symbol], changing: list[Symbol]
-) -> tuple[list[Step], list[Symbol]]:
-    """Backward's steps, after those of forward that it takes again, and the residuals that are left."""
-    backward = trimmed(Program({}, backward, grads)).steps  # or a branch would seem to read all its inputs
-    saved, again = dict.fromkeys(changing), dict[Step, Step]()
-    for step in forward:
-        is_fixed = saved.keys().isdisjoint(step.reads) and not isinstance(step.call, Nested | Report)
-        if is_fixed or step.op in _FREE or getattr(step.call, "is_segment", False):
-            again[step] = step
-        if not is_fixed or step.holes:
-            saved |= dict.fromkeys(step.outputs)
-
-    def split() -> tuple[list[Step], set[Symbol], list[Symbol]]:
-        steps, read = needed([*(again[x] for x in forward if x in again), *backward], grads)
-        made = {x for step in steps for x in step.outputs}
-        return steps, read, [x for x in saved if x in read and x not in made]
-
-    _, read, _ = split()
-    at_hand = set(read)
-    for step in (x for x in forward if x not in again):
-        lean = for_outputs(step, read) if isinstance(step.call, Branch) and not step.call.has_effect else step
-        if (step.op in _QUICK or lean is not step) and all(
-            x in at_hand or x not in saved for x in lean.reads
-        ):
-            again[step] = lean
-            at_hand.update(lean.outputs)
-    steps, _, residuals = split()
-    return steps, residuals
+def _seen_from_inside(body: Program, changing: Sequence[Symbol], histories: Sequence[History]) -> _Around:
+    prices = {x: guessed(*x.shape) for x in changing}
+    for step in body.steps:
+        prices |= {} if prices.keys().isdisjoint(step.reads) else {x: guessed(*x.shape) for x in step.outputs}
+    prices |= {x: min(prices[x], history.written) for history in histories for x in history.versions}
+    return _Around(prices, {x.after: x.before for history in histories for x in history.edits}, {})
 
 
 def _define(hole: Hole, size: Any) -> None:
@@ -237,14 +235,6 @@ def _in_place_of(step: Step, call: Nested, more: int) -> list[Symbol]:
     return added
 
 
-def _guessed(*sizes: Any) -> int:
-    """Their product."""
-    return math.prod(
-        x if type(x) is int else max(usual(x), _SOME) if x is not None and is_given(x) else _SOME
-        for x in sizes
-    )
-
-
 def _elements_read(call: Nested, place: int) -> float:
     """Of an input. It is infinite if a step needs the array as a whole."""
 
@@ -253,9 +243,9 @@ def _elements_read(call: Nested, place: int) -> float:
             return _elements_read(step.call, at)
         if at or step.op not in _ON_PARTS:
             return math.inf
-        return _guessed(*step.outputs[0].shape) if step.op in ("np::gather", "np::slice") else 0
+        return guessed(*step.outputs[0].shape) if step.op in ("np::gather", "np::slice") else 0
 
-    return max(_guessed(getattr(call, "turns", 1)), 1) * sum(
+    return max(guessed(getattr(call, "turns", 1)), 1) * sum(
         read_by(step, at)
         for body in call.bodies
         for step in body.steps
@@ -264,14 +254,40 @@ def _elements_read(call: Nested, place: int) -> float:
     )
 
 
-def _read_again(step: Step, places: Iterable[int]) -> list[int]:
+def _is_large(value: Symbol) -> bool:
+    return value.is_given and any(type(size) is not int or size > _FEW for size in value.shape)
+
+
+def _edited(step: Step, wrt: Collection[int], around: _Around) -> dict[int, tuple[int, float, bool]]:
+    """The outputs whose edits its pullback may undo, as `_split` takes them."""
+    call: Any = step.call
+    edited = {}
+    for at, x in enumerate(step.outputs):
+        is_wanted = x in around.edits
+        if not (is_wanted or (isinstance(call, Loop) and _is_large(x))):
+            continue
+        if (found := edited_input(call, at)) and found[0] in wrt and (found[1] or is_wanted):
+            price = (
+                0 if is_wanted else around.prices.get(x, 0) * x.spec.dtype.itemsize / guessed(call.turns or 1)
+            )
+            edited[at] = found[0], price, is_wanted
+    return edited
+
+
+def _noted(step: Step, undone: Sequence[int], firsts: Sequence[Symbol]) -> None:
+    around = _around.get()
+    for at, first in zip(undone, firsts, strict=True):
+        if step.outputs[at] in around.edits:
+            around.restored[around.edits[step.outputs[at]]] = first
+
+
+def _read_again(step: Step, places: Iterable[int], around: _Around) -> list[int]:
     """The inputs that backward is given. Of any other, the parts that were read are saved, or else a loop
     around this step would save all of it in each turn."""
 
     def is_read_sparsely(at: int) -> bool:
         x = step.reads[at]
-        is_large = x.is_given and any(type(size) is not int or size > _FEW for size in x.shape)
-        return is_large and x in _fleeting.get() and _elements_read(step.call, at) < _guessed(*x.shape)  # type: ignore[arg-type]
+        return _is_large(x) and _elements_read(step.call, at) < around.prices.get(x, 0)  # type: ignore[arg-type]
 
     return [at for at in places if not is_read_sparsely(at)]
 
@@ -282,8 +298,9 @@ def _pulled_branch(
     """Each side gives zeros for the other's residuals, or nothing where their sizes are open."""
     call: Any = step.call
     seeded, count = [at for at in outputs if grads[at]], len(step.outputs)
-    fixed = _read_again(step, range(len(step.reads)))
-    sides = [_split(body, wrt, seeded, [*sums], fixed) for body in call.bodies]
+    edited = _edited(step, wrt, around := _around.get())
+    fixed = {*_read_again(step, range(len(step.reads)), around)}.difference(at for at, *_ in edited.values())
+    sides = [_split(body, wrt, seeded, [*sums], fixed, edited) for body in call.bodies]
     saved: list[list[Any]] = [[*side.forward.outputs[count:], *[COUNT] * len(side.holes)] for side in sides]
 
     def forward(side: _Split) -> Program:
@@ -309,7 +326,7 @@ def _pulled_branch(
         Spec(tuple(Hole(False) if has_holes(n) else n for n in x.shape), x.dtype) for xs in saved for x in xs
     ]
     residuals = _in_place_of(step, Branch([*map(forward, sides)], [*step.outputs, *likes]), len(likes))
-    seeds = [*(grads[at] for at in seeded), *sums.values()]
+    seeds = [*(grads[at] for at in seeded), *sums.values(), *(step.outputs[at] for at in edited)]
 
     def backward(side: _Split, first: int) -> Program:
         def function(*inputs: Symbol) -> list[Symbol]:
@@ -323,7 +340,18 @@ def _pulled_branch(
         return traced_body([*side.forward.inputs.values(), *residuals, *seeds], function)
 
     bodies = [*map(backward, sides, (0, len(saved[0])))]
-    return recorded(Branch(bodies, [step.reads[at] for at in wrt]), [*step.reads, *residuals, *seeds])
+    likes = [*(step.reads[at] for at in wrt), *(step.outputs[at] for at in edited)]
+    results = recorded(Branch(bodies, likes), [*step.reads, *residuals, *seeds])
+    _noted(step, [*edited], results[len(wrt) :])
+    return results[: len(wrt)]
+
+
+def _split_loop(step: Step, wrt: list[int], seeded: list[int], around: _Around) -> _Split:
+    loop: Any = step.call
+    fixed = {0, *_read_again(step, range(loop.carried + 1, len(step.inputs)), around)}
+    return _split(
+        loop.body, wrt, seeded, [at for at in wrt if at > loop.carried], fixed, _edited(step, wrt, around)
+    )
 
 
 def _pulled_loop(
@@ -336,7 +364,7 @@ def _pulled_loop(
         [at for at in outputs if at < carried or grads[at]],
         range(carried + 1, len(step.inputs)),
     )
-    split = _split(body, wrt, seeded, [at for at in wrt if at > carried], {0, *_read_again(step, captured)})
+    split = _split_loop(step, wrt, seeded, _around.get())
     residuals, pieces = split.forward.outputs[count:], [at for at in seeded if at >= carried]
     holes = sorted({*split.holes, *(hole for at in pieces for hole in body.outputs[at].all_holes)}, key=str)
 
@@ -356,14 +384,15 @@ def _pulled_loop(
         else sums.get(at) or zeros(step.reads[at])
         for at in wrt
     ]
+    lasts = [step.outputs[at] for at in split.undone]
     ends = [as_stand_in(joined[at][0].shape[0]).symbol for at in ragged]
     fixed = [step.outputs[-1], *step.reads[carried + 1 :], *(x for x, _ in joined), *stacks[len(residuals) :]]
 
     def backward(back: Symbol, *inputs: Symbol) -> list[Any]:
         given = iter(inputs)
-        totals, places, (turns,), outer, wholes, sizes = (
+        totals, versions, places, (turns,), outer, wholes, sizes = (
             [next(given) for _ in range(length)]
-            for length in (len(wrt), len(ragged), 1, len(captured), len(joined), len(holes))
+            for length in (len(wrt), len(lasts), len(ragged), 1, len(captured), len(joined), len(holes))
         )
         turn, starts = _tensor(turns) - 1 - _tensor(back), dict[int, Any]()
         for hole, stack in zip(holes, sizes, strict=True):
@@ -386,14 +415,17 @@ def _pulled_loop(
             )
         split_at = sum(at <= carried for at in wrt)
         seeds = [*totals[:split_at], *parts[len(residuals) :], *totals[split_at:]]
-        given_inputs = [turn.symbol, *[None] * carried, *outer, *parts[: len(residuals)], *seeds]
+        given_inputs = [turn.symbol, *[None] * carried, *outer, *parts[: len(residuals)], *seeds, *versions]
         return [*called(split.backward, given_inputs), *starts.values()]
 
     likes = [body.outputs[at - 1] if at <= carried else body.inputs[f"x{at}"] for at in wrt]
     outer = [body.inputs[f"x{at}"] for at in captured]
-    back = traced_body([COUNT, *likes, *ends, COUNT, *outer, *fixed[1 + len(outer) :]], backward)
-    reverse = Loop(back, len(wrt) + len(ends), False, loop.turns, [*(step.reads[at] for at in wrt), *ends])
-    return recorded(reverse, [step.outputs[-1], *moving, *ends, *fixed])[: len(wrt)]
+    back = traced_body([COUNT, *likes, *lasts, *ends, COUNT, *outer, *fixed[1 + len(outer) :]], backward)
+    likes = [*(step.reads[at] for at in wrt), *lasts, *ends]
+    reverse = Loop(back, len(likes), False, loop.turns, likes)
+    results = recorded(reverse, [step.outputs[-1], *moving, *lasts, *ends, *fixed])
+    _noted(step, split.undone, results[len(wrt) :][: len(lasts)])
+    return results[: len(wrt)]
 
 
 def with_checkpoints(program: Program, wrt: Collection[Symbol]) -> Program:
@@ -405,7 +437,7 @@ def with_checkpoints(program: Program, wrt: Collection[Symbol]) -> Program:
     for step in program.steps:
         places = [at for at, x in enumerate(step.inputs) if x in varying and is_floating(x)]
         varying.update(step.outputs if places else ())
-        length = _segment_length(step.call, places) if places and isinstance(step.call, Loop) else None
+        length = _segment_length(step, places) if places and isinstance(step.call, Loop) else None
         steps += [step] if length is None else _in_segments(step, length)
     return (
         program if len(steps) == len(program.steps) else with_checkpoints(replace(program, steps=steps), wrt)
@@ -416,7 +448,8 @@ def _bytes(symbols: Sequence[Symbol]) -> Any:
     return sum(math.prod(x.shape) * x.spec.dtype.itemsize for x in symbols if x.is_given)
 
 
-def _segment_length(loop: Loop, places: list[int]) -> int | None:
+def _segment_length(step: Step, places: list[int]) -> int | None:
+    loop: Any = step.call
     body, room, count = loop.body, min(limits.memory, _MEMORY // 2) // 2, len(loop.body.outputs)
     if (
         loop.turns is None
@@ -427,10 +460,7 @@ def _segment_length(loop: Loop, places: list[int]) -> int | None:
         return None
     if not _may_pass(body, loop.turns, room) or loop.turns < _FEWEST_TURNS:
         return None
-    wrt, outputs = _active(loop, places)
-    fixed = {0, *range(loop.carried + 1, len(body.inputs))}
-    split = _split(body, wrt, outputs, [at for at in wrt if at > loop.carried], fixed)
-    each = _bytes(split.forward.outputs[count:])
+    each = _bytes(_split_loop(step, *_active(loop, places), _NOTHING).forward.outputs[count:])
     if not loop.turns * each > room:
         return None
     best = math.sqrt(usual(loop.turns) * usual(_bytes(body.outputs[: loop.carried])) / max(usual(each), 1))
