@@ -66,7 +66,7 @@ def _parametric(name: str, *rules: Callable[..., Array], operands: tuple[str, ..
 
 def _ahead(grad: Array, mine: Array, theirs: Array) -> Array:
     """The gradient of the larger of two. At a tie each gets half, as a central difference has it."""
-    return where(mine >= theirs, grad, 0) / (1 + (mine == theirs).astype(grad.dtype))
+    return where(mine > theirs, grad, where(mine == theirs, grad / 2, 0))
 
 
 def _ahead_of_nan(grad: Array, mine: Array, theirs: Array) -> Array:

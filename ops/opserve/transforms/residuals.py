@@ -190,7 +190,7 @@ class _Order:
         return min((self._first_need.get(x, math.inf) for x in values), default=math.inf)
 
     def in_time(self, steps: Sequence[Step]) -> list[Step]:
-        """Those of forward's steps whose results aren't needed before the versions that they read are back."""
+        """Those of the steps whose results aren't needed before the versions that they read are back."""
         kept = []
         for step in reversed(steps):
             need = self._need(*step.outputs)

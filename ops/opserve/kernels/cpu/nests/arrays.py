@@ -34,6 +34,10 @@ def is_number(size: Staged, number: int) -> bool:
     return isinstance(size, int) and size == number
 
 
+def size_key(size: Any) -> Hashable:
+    return size.ir if isinstance(size, Int) else size
+
+
 def plus(x: Staged, y: Staged) -> Staged:
     if is_number(x, 0) or is_number(y, 0) or isinstance(x, int) == isinstance(y, int) is True:
         return y if is_number(x, 0) else x if is_number(y, 0) else x + y
@@ -82,6 +86,7 @@ class Array:
     ) -> None:
         self.shape, self.dtype, self.at, self.reads = tuple(shape), dtype, at, reads
         self.is_cheap = False  # whether an element may be asked for again and again
+        self.is_awaited = False  # whether a sweep is still adding it up, and would end if it were read
 
     def seen(self, shape: Shape, lines: Sequence[Line], key: Hashable = None) -> Array:
         """A view: a line for each of its own axes."""
@@ -156,29 +161,40 @@ class Stored(Array):
         key: Hashable = (),
     ) -> None:
         super().__init__(shape, dtype, self._load, {memory: key})
-        self.memory, self.address, self.lanes, self.is_cheap = memory, address, lanes, True
+        self.memory, self._address, self.lanes, self.is_cheap = memory, address, lanes, True
         self.line, self.is_whole = line or (0, dense_strides(shape)), line is None
+
+    @property
+    def address(self) -> ir.Value:
+        self.memory.escapes += 1
+        return self._address
 
     def seen(self, shape: Shape, lines: Sequence[Line], key: Hashable = None) -> Stored:
         line = _composed(self.line, lines, len(shape))
-        return Stored(
-            self.memory, self.address, shape, self.dtype, self.lanes, line, key if self.is_whole else None
-        )
+        key = (key, *map(size_key, self.shape[1:])) if self.is_whole and key is not None else None
+        return Stored(self.memory, self._address, shape, self.dtype, self.lanes, line, key)
 
-    def places(self, index: Index) -> list[ir.Value]:
+    def reshaped(self, shape: Shape, line: Line | None = None) -> Stored:
+        """Of one that is whole."""
+        key = None if line else ()
+        return Stored(self.memory, self._address, shape, self.dtype, self.lanes, line, key)
+
+    def _places(self, index: Index) -> list[ir.Value]:
         """The address of each part of an element."""
         builder, count = building.get(), 1 + (self.dtype.kind == "c")
         kind = element_type(self.dtype.char.lower() if count > 1 else self.dtype.char)
         kind = kind if self.lanes == 1 else ir.VectorType(kind, self.lanes)
         first, start = (
             times(dot(index, self.line[1], self.line[0]), count),
-            builder.bitcast(self.address, kind.as_pointer()),
+            builder.bitcast(self._address, kind.as_pointer()),
         )
         return [builder.gep(start, [Int.of(plus(first, at)).ir], inbounds=True) for at in range(count)]
 
     def _load(self, index: Index) -> Any:
+        if self.memory.latest is not None:
+            return self.memory.latest
         builder = building.get()
-        parts = [builder.load(place, align=min(self.dtype.alignment, 4)) for place in self.places(index)]
+        parts = [builder.load(place, align=min(self.dtype.alignment, 4)) for place in self._places(index)]
         self.memory.accesses += parts
         if self.dtype == BOOL:
             parts = [builder.icmp_unsigned("!=", x, x.type(None)) for x in parts]
@@ -187,7 +203,7 @@ class Stored(Array):
     def put(self, index: Index, value: Any) -> None:
         builder, value = building.get(), value.to(self.dtype)
         parts = (value.to(np.dtype("uint8")) if self.dtype == BOOL else value).parts
-        for part, place in zip(parts, self.places(index), strict=True):
+        for part, place in zip(parts, self._places(index), strict=True):
             stored = part.ir if self.lanes == 1 else spread(part.ir, self.lanes)
             self.memory.accesses.append(builder.store(stored, place, align=min(self.dtype.alignment, 4)))
 

@@ -20,6 +20,7 @@ from opserve.kernels.cpu.nests.elements import Variable
 from opserve.kernels.cpu.nests.frame import Memory
 from opserve.kernels.cpu.nests.numbers import in_lane
 from opserve.kernels.cpu.nests.scope import Scope, stored_in
+from opserve.kernels.cpu.nests.sweeps import writing
 from opserve.kernels.cpu.staging import Cell, Int, Staged, at_most
 from opserve.operators.solver import has_holes
 from opserve.program.form import Symbol
@@ -44,8 +45,7 @@ class Home:
 
     def begin(self, scope: Scope, value: Any) -> None:
         if not self.is_small and value.memory.slot is None:
-            (room := scope.room(value.shape, value.dtype, scope.frame.new_slot())).fill(value)
-            value = room
+            value = scope.copied(value, scope.frame.new_slot())
         self.memory = None if self.is_small else value.memory
         self.note(scope, value)
 
@@ -83,11 +83,11 @@ def move(scope: Scope, values: Sequence[Array], homes: Sequence[Home]) -> None:
         elif home.memory and home.is_fixed and value.reads.get(home.memory, ()) == () and not is_shared:
             in_place.append((home, value))
         else:
-            (room := scope.room(value.shape, value.dtype, scope.frame.new_slot())).fill(value)
-            sources[home] = room.memory
+            sources[home] = scope.copied(value, scope.frame.new_slot()).memory
     for home, value in in_place:
         scope.lanes = home.lanes
-        scope.room(value.shape, value.dtype, home.memory).fill(value)
+        scope.copied(value, home.memory)
+    scope.sweeps.finish()
     while sources:
         home, source = sources.popitem()
         home.memory = home.memory or source
@@ -121,7 +121,7 @@ class Pile:
         if not self._is_reserved:
             self._reserve(scope, (self._length.value,), keeps_contents=True)
         lines = [(start if axis == 0 else 0, unit(rank, axis)) for axis in range(rank)]
-        self._whole(scope).seen(piece.shape, lines).fill(piece)
+        scope.sweeps.add(writing(self._whole(scope).seen(piece.shape, lines), piece))
 
     def add_rows(self, scope: Scope, piece: Array, lanes: int, count: Int) -> None:
         """A row from each lane, up to `count` rows in all."""

@@ -9,6 +9,7 @@ from opserve.base.arrays import DType
 from opserve.base.errors import InvalidInput, PluginFailed
 from opserve.expr.nodes import PrimExpr
 from opserve.kernels.cpu.control import vector_loop
+from opserve.kernels.cpu.conversion import element_type
 from opserve.kernels.cpu.nests.arrays import (
     Array,
     Counting,
@@ -34,7 +35,7 @@ from opserve.kernels.cpu.nests.numbers import (
     spread,
 )
 from opserve.kernels.cpu.nests.scope import Scope
-from opserve.kernels.cpu.staging import Cell, Int, Lanes, Pointer, Staged
+from opserve.kernels.cpu.staging import Cell, Int, Lanes, Pointer, Staged, building
 from opserve.program.form import Step
 
 
@@ -66,18 +67,24 @@ def common_shape(arrays: Sequence[Array]) -> Shape:
     )
 
 
-def lazy(scope: Scope, function: Callable[..., Any], dtype: DType, operands: Sequence[Array]) -> Array:
-    shape, reads = common_shape(operands), dict[Any, Any]()
-    arrays = [scope.stretched(x, shape) for x in operands]
+def all_reads(arrays: Sequence[Array]) -> dict[Any, Any]:
+    """Of one that takes the same element of each."""
+    reads = dict[Any, Any]()
     for memory, key in (item for x in arrays for item in x.reads.items()):
         reads[memory] = key if reads.get(memory, key) == key else None
+    return reads
+
+
+def lazy(scope: Scope, function: Callable[..., Any], dtype: DType, operands: Sequence[Array]) -> Array:
+    shape = common_shape(operands)
+    arrays = [scope.stretched(x, shape) for x in operands]
 
     def at(index: Index) -> Any:
         elements = {id(x): x for x in arrays}
         found = {key: x.at(index) for key, x in elements.items()}
         return function(*(found[id(x)] for x in arrays))
 
-    return Array(shape, dtype, at, reads)
+    return Array(shape, dtype, at, all_reads(arrays))
 
 
 def _computed_in(step: Step) -> list[DType] | None:
@@ -165,7 +172,8 @@ def scalar(number: Any) -> Array:
 def _in_vectors(scope: Scope, name: str, operands: Sequence[Array]) -> Array:
     """LLVM has no vector forms of its own for these."""
     rooms = [*map(scope.copied, operands)]
-    starts = [Pointer(x.places([0] * len(x.shape))[0]) for x in rooms]
+    kind = element_type(rooms[0].dtype.char).as_pointer()
+    starts = [Pointer(building.get().bitcast(x.address, kind)) for x in rooms]
     for offset, count in vector_loop(Int.of(size_of(rooms[0].shape))):
         result = on_lanes(name, [(x + offset).load(count, fill=1).ir for x in starts])
         (starts[0] + offset).store(Lanes(result), count)

@@ -19,6 +19,8 @@ class Memory:
     def __init__(self, slot: int | None = None) -> None:
         self.slot, self.accesses = slot, list[ir.Instruction]()
         self.kin = {self}  # those that it trades blocks with
+        self.escapes = 0  # the times that its address has gone to other code than loads and stores
+        self.latest: Any = None  # the element that this turn of a sweep has written
 
 
 class Growth(NamedTuple):
@@ -71,6 +73,7 @@ class Frame:
         if isinstance(size, int):
             self.slots[slot] = max(self.slots[slot], size)
         else:
+            memory.escapes += keeps_contents
             with building.get().if_then((self[slot + 1] < size).ir, likely=False):
                 self[slot + 2] = size
                 self.ask(Growth(slot, keeps_contents))
@@ -81,7 +84,7 @@ class Frame:
         for a, b in (first.slot, second.slot), (first.slot + 1, second.slot + 1):
             self[a], self[b] = self[b], self[a]
         for memory in (kin := first.kin | second.kin):
-            memory.kin = kin
+            memory.kin, memory.escapes = kin, memory.escapes + 1
 
     def ask(self, request: Any) -> None:
         """If the caller fails at it, the function ends."""
@@ -118,13 +121,18 @@ class Frame:
             self.ask(None)
 
     def finish(self) -> None:
-        """Tell LLVM which accesses can't meet, as if their blocks held different types."""
+        """Drop stores that nothing reads, and tell LLVM which accesses can't meet, as if their blocks held
+        different types."""
         module = building.get().module
         root, tags = module.add_metadata(["blocks"]), dict[int, Any]()
         for memory in self._memories:
             if id(memory.kin) not in tags:
                 kind = module.add_metadata([f"block {len(tags)}", root, I64(0)])
                 tags[id(memory.kin)] = module.add_metadata([kind, kind, I64(0)])
+            is_unread = memory.slot is not None and not memory.escapes
+            if is_unread and all(isinstance(x, ir.StoreInstr) for x in memory.accesses):
+                for access in memory.accesses:
+                    access.parent.instructions.remove(access)
             for access in memory.accesses:
                 access.set_metadata("tbaa", tags[id(memory.kin)])
             if memory.slot is not None:  # any of them may come to have any one's block

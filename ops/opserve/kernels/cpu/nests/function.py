@@ -29,6 +29,7 @@ from opserve.kernels.cpu.nests.scalars import scalar_rule
 from opserve.kernels.cpu.nests.scope import Scope, stored_in
 from opserve.kernels.cpu.nests.sliding import sliding_rule
 from opserve.kernels.cpu.nests.steps import rule_for
+from opserve.kernels.cpu.nests.sweeps import with_sums_left_open
 from opserve.kernels.cpu.staging import I64, Cell, Int, at_least, at_most, building
 from opserve.operators.function import as_list
 from opserve.operators.shapes import Hole
@@ -83,11 +84,10 @@ class Nest:
             scope.define(symbol, self._read(self._given, described, symbol))
         for value in self._body(scope):
             is_own = scope.is_ours(value) and value.memory.slot is not None  # type: ignore[attr-defined]
-            room: Any = value if is_own else scope.room(value.shape, value.dtype, frame.new_slot())
-            if not is_own:
-                room.fill(value)
+            room: Any = value if is_own else scope.copied(value, frame.new_slot())
             scope.owned.discard(room.memory)
             self.outputs.append(self._written(room))
+        scope.sweeps.finish()
         frame.finish()
 
     def _described(self, like: Any) -> Described:
@@ -127,7 +127,8 @@ class Nest:
         scope.values.update((x, self._constant(x)) for x in program.constants)
         for symbol in [x for x in scope.values if not scope.uses[x]]:
             del scope.values[symbol]
-        for step, dying in zip(program.steps, last_uses(program.steps, program.outputs), strict=True):
+        steps = with_sums_left_open(program.steps)
+        for step, dying in zip(steps, last_uses(steps, program.outputs), strict=True):
             scope.dying, scope.lanes = dying, max(map(scope.lanes_of, step.outputs), default=1)
             if isinstance(step.call, Nested):
                 results = (self._loop if isinstance(step.call, Loop) else self._branch)(scope, step)
@@ -159,6 +160,7 @@ class Nest:
     def _sorted(self, scope: Scope, step: Step) -> list[Array]:
         """Long rows are left to NumPy."""
         home, data = Home(scope, step.outputs[0]), scope.values[step.reads[0]]
+        scope.sweeps.finish()
         for is_ours in either(is_short(step, data)):
             move(scope, [sort(scope, step, data)] if is_ours else self._delegated(scope, step), [home])
         return [home.value(scope)]

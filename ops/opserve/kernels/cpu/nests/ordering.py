@@ -6,6 +6,7 @@ from opserve.kernels.cpu.control import repeat_while
 from opserve.kernels.cpu.nests.arrays import Array, Index, Registers, each, is_small, size_of
 from opserve.kernels.cpu.nests.numbers import INT64, Number
 from opserve.kernels.cpu.nests.scope import Scope
+from opserve.kernels.cpu.nests.sweeps import ALONE
 from opserve.kernels.cpu.staging import Cell, Condition, Int, where
 from opserve.program.form import Step
 
@@ -37,7 +38,7 @@ def search(scope: Scope, step: Step, table: Array, values: Array) -> Array:
             )
         return Number(low.value.ir, INT64)
 
-    result = Array(values.shape, INT64, one)
+    result = Array(values.shape, INT64, one, {ALONE: None})
     return Registers(result) if is_small(result.shape) else scope.copied(result)
 
 

@@ -34,6 +34,7 @@ from opserve.kernels.cpu.nests.numbers import (
     in_lane,
 )
 from opserve.kernels.cpu.nests.scope import Scope
+from opserve.kernels.cpu.nests.sweeps import ALONE, writing
 from opserve.kernels.cpu.staging import Int, Staged, at_least, at_most, where
 from opserve.operators.shapes import normalize_axes
 from opserve.program.form import Step, Symbol
@@ -64,16 +65,15 @@ def reshape(scope: Scope, step: Step, data: Array, *_: Array) -> Array:
     ):
         scope.require_shape([a for a, _ in pairs], [b for _, b in pairs])
         if isinstance(data, Stored) and data.is_whole:
-            return Stored(data.memory, data.address, shape, data.dtype, data.lanes)
+            return data.reshaped(shape)
         places = dict(zip(old, new, strict=True))
-        return data.seen(
-            shape, [(0, unit(len(shape), places.get(axis, -1))) for axis in range(len(data.shape))]
-        )
+        view = data.seen(shape, [(0, unit(len(shape), places.get(at, -1))) for at in range(len(data.shape))])
+        view.reads = data.reads  # its elements come in the same order
+        return view
     scope.require_shape([size_of(shape)], [size_of(data.shape)])
     if isinstance(data, Registers) and is_small(shape) and math.prod(shape) == len(data.elements):
         return Array(shape, data.dtype, lambda index: data.elements[dot(index, dense_strides(shape))])
-    room = scope.dense(data)
-    return Stored(room.memory, room.address, shape, room.dtype, room.lanes)
+    return scope.dense(data).reshaped(shape)
 
 
 def broadcast_to(scope: Scope, step: Step, data: Array) -> Array:
@@ -126,10 +126,7 @@ def _assign(scope: Scope, target: Stored, values: Array, combine: str = "set") -
     elif target.memory in values.reads and isinstance(values, Stored) and combine == "set":
         return  # they are there already
     scope.frame.spend(size_of(target.shape))
-    function = function_of(combine, target.dtype)
-    for index in each(target.shape):
-        value = values.at(index).to(target.dtype)
-        target.put(index, function(target.at(index), value) if function else value)
+    scope.sweeps.add(writing(target, values, function_of(combine, target.dtype)))
 
 
 def update_slice(scope: Scope, step: Step, data: Array, update: Array) -> Array:
@@ -165,7 +162,11 @@ def _taken(scope: Scope, step: Step, data: Array, symbols: Sequence[Symbol]) -> 
         )
         lines.append((start, [*[0] * axis, *steps, *[0] * (len(data.shape) - end)]))
     lines += [(0, unit(len(shape), at)) for at in range(axis + len(middle), len(shape))]
-    return data.seen(shape, lines, (axis, *symbols))
+    is_one_to_one = all(
+        is_number(size, 1) or any(isinstance(steps[at], int) and steps[at] for _, steps in lines)
+        for at, size in enumerate(shape)
+    )
+    return data.seen(shape, lines, (axis, *symbols) if is_one_to_one else None)
 
 
 def _within(scope: Scope, index: Any, size: Staged) -> Line:
@@ -221,7 +222,9 @@ def gather(scope: Scope, step: Step, data: Array, *indices: Array) -> Array:
         shape,
         data.dtype,
         lambda index: data.at(find(index)),
-        dict.fromkeys(m for x in (data, *map(scope.values.__getitem__, step.reads[1:])) for m in x.reads),
+        dict.fromkeys(
+            [ALONE, *(m for x in (data, *map(scope.values.__getitem__, step.reads[1:])) for m in x.reads)]
+        ),
     )
 
 
@@ -266,6 +269,7 @@ def concat(scope: Scope, step: Step, *parts: Array) -> Array:
     room = scope.room(shape, step.specs[0].dtype)
     for part in parts:
         scope.require_shape(part.shape, window := (*shape[:axis], part.shape[axis], *shape[axis + 1 :]))
-        room.seen(window, [(start if at == axis else 0, unit(rank, at)) for at in range(rank)]).fill(part)
+        lines = [(start if at == axis else 0, unit(rank, at)) for at in range(rank)]
+        scope.sweeps.add(writing(room.seen(window, lines), part))
         start = plus(start, part.shape[axis])
     return room

@@ -23,6 +23,7 @@ from opserve.kernels.cpu.nests.arrays import (
 )
 from opserve.kernels.cpu.nests.elements import (
     Variable,
+    all_reads,
     common_shape,
     lazy,
 )
@@ -37,6 +38,7 @@ from opserve.kernels.cpu.nests.numbers import (
 )
 from opserve.kernels.cpu.nests.numbers import where as choose
 from opserve.kernels.cpu.nests.scope import Scope
+from opserve.kernels.cpu.nests.sweeps import ALONE, Task
 from opserve.kernels.cpu.staging import Int
 from opserve.operators.shapes import normalize_axes
 from opserve.program.form import Step
@@ -71,19 +73,19 @@ def reduced(
             total.set(combine(total.get(), terms.at(place).to(dtype)))
         return total.get()
 
-    if (
-        not axes
-        or not kept
-        or kept[-1] < axes[-1]
-        or is_small(terms.shape)
-        or (is_small(shape) and math.prod(shape) < 8)
-    ):
-        result = Array(shape, dtype, one)
+    if not axes:
+        return lazy(scope, lambda x: x.to(dtype), dtype, [terms])
+    is_across = kept and kept[-1] > axes[-1] and not (is_small(shape) and math.prod(shape) < 8)
+    if is_small(terms.shape) or not (is_across or (combine is _add and not kept)):
+        result = Array(shape, dtype, one, dict.fromkeys([*terms.reads, ALONE]))
         return Registers(result) if is_small(shape) else scope.copied(result)
     room = scope.copied(Array(shape, dtype, lambda index: constant(start, dtype)))
-    for index in each(terms.shape):
+
+    def add_in(index: Index) -> None:
         place = [index[axis] for axis in kept]
         room.put(place, combine(room.at(place), terms.at(index).to(dtype)))
+
+    scope.sweeps.add(Task(terms.shape, add_in, terms.reads, {room.memory: None}))
     return room
 
 
@@ -111,10 +113,11 @@ def reduction(scope: Scope, step: Step, data: Array) -> Array:
     divisor = Number(Int.of(count).ir, INT64).to(dtype) if name == "mean" else None
     if divisor or dtype != result:
         total = lazy(scope, lambda x: (x / divisor if divisor else x).to(result), result, [total])
-    if not step.call.kwargs["keepdims"]:
-        return total
-    shape = tuple(1 if axis in axes else size for axis, size in enumerate(data.shape))
-    return total.seen(shape, [(0, unit(len(shape), axis)) for axis in range(len(shape)) if axis not in axes])
+    if step.call.kwargs["keepdims"] and axes:
+        shape = tuple(1 if axis in axes else size for axis, size in enumerate(data.shape))
+        total = total.seen(shape, [(0, unit(len(shape), at)) for at in range(len(shape)) if at not in axes])
+    total.is_awaited = not is_small(data.shape)
+    return total
 
 
 def arg_extreme(scope: Scope, step: Step, data: Array) -> Array:
@@ -136,13 +139,13 @@ def arg_extreme(scope: Scope, step: Step, data: Array) -> Array:
             place.set(choose(is_better, Number(Int.of(at).ir, INT64), place.get()))
         return place.get()
 
-    result = Array((*data.shape[:axis], *[1] * kept, *data.shape[axis + 1 :]), INT64, one)
+    result = Array((*data.shape[:axis], *[1] * kept, *data.shape[axis + 1 :]), INT64, one, {ALONE: None})
     return Registers(result) if is_small(result.shape) else scope.copied(result)
 
 
 def running(scope: Scope, step: Step, data: Array) -> Array:
     dtype, axis = step.specs[0].dtype, step.call.kwargs["axis"] % len(data.shape)
-    room = scope.copied(Array(data.shape, dtype, data.at))
+    room = scope.copied(Array(data.shape, dtype, data.at, data.reads))
     name = step.call.kwargs.get("combine") or ("add" if step.op == "np::cumsum" else "multiply")
     combine: Any = function_of(name, dtype)
     length = data.shape[axis]
@@ -173,9 +176,12 @@ def matmul(scope: Scope, step: Step, lhs: Array, rhs: Array) -> Array:
         right = rhs.at([*index[: len(batch)], inner, *index[at:]] if columns else [inner])
         return left.to(dtype).__mul__(right.to(dtype), _LOOSE if dtype.kind == "f" else ())
 
-    reads = dict.fromkeys([*lhs.reads, *rhs.reads])
+    reads = dict.fromkeys([*lhs.reads, *rhs.reads]) if shape else all_reads([lhs, rhs])
     if is_number(depth, 1):
-        return Array(shape, dtype, lambda index: term([*index[:place], 0, *index[place:]]), reads)
-    return reduced(
-        scope, Array((*shape[:place], depth, *shape[place:]), dtype, term), [place], _add, 0, dtype
-    )
+        return Array(
+            shape, dtype, lambda index: term([*index[:place], 0, *index[place:]]), dict.fromkeys(reads)
+        )
+    terms = Array((*shape[:place], depth, *shape[place:]), dtype, term, reads)
+    total = reduced(scope, terms, [place], _add, 0, dtype)
+    total.is_awaited = not is_small(terms.shape)
+    return total

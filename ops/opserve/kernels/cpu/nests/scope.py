@@ -31,6 +31,7 @@ from opserve.kernels.cpu.nests.arrays import (
 )
 from opserve.kernels.cpu.nests.frame import Frame, Memory
 from opserve.kernels.cpu.nests.numbers import INT64, Number, constant, function_of
+from opserve.kernels.cpu.nests.sweeps import Sweeps, writing
 from opserve.kernels.cpu.staging import Int, Staged, building
 from opserve.program.form import Program, Symbol
 
@@ -57,6 +58,7 @@ class Scope:
         )
         self.dying: Collection[Symbol] = ()  # that nothing reads after the current step
         self.lanes = 1  # of what the current step makes
+        self.sweeps = Sweeps(self.require_shape)
 
     def lanes_of(self, symbol: Symbol) -> int:
         return self.wide.get(symbol, 1)
@@ -68,13 +70,15 @@ class Scope:
             value.shape, [x if type(x) is int else y for x, y in zip(symbol.shape, value.shape, strict=True)]
         )
         self.sizes.update((x, y) for x, y in zip(symbol.shape, value.shape, strict=True) if x in symbol.holes)
+        for size, staged in zip(symbol.shape, value.shape, strict=True):
+            self.sweeps.note_equal(size if isinstance(size, PrimExpr) else staged, staged)
         if any(
             type(x) is int and not isinstance(y, int) for x, y in zip(symbol.shape, value.shape, strict=True)
         ):
             value = with_shape(
                 value, [x if type(x) is int else y for x, y in zip(symbol.shape, value.shape, strict=True)]
             )
-        if is_small(value.shape) and not isinstance(value, Registers | Counting):
+        if is_small(value.shape) and not (isinstance(value, Registers | Counting) or value.is_awaited):
             value = Registers(value)
         self.values[symbol] = self.settled(value) if self.uses[symbol] > 1 else value
 
@@ -110,6 +114,7 @@ class Scope:
             if x is not y:
                 are_equal = x == y if isinstance(x, int) and isinstance(y, int) else Int.of(x).equals(y)
                 self.frame.check(are_equal, "sizes that depend on values don't fit together", ShapeMismatch)
+                self.sweeps.note_equal(x, y)
 
     def stretched(self, value: Array, shape: Shape) -> Array:
         """Broadcast. A size that only a run knows isn't taken to be 1."""
@@ -136,8 +141,8 @@ class Scope:
             self.frame.check((rough < _MOST_BYTES).as_condition(), "an array is too large", TooLarge)
         return times(count, dtype.itemsize * self.lanes)
 
-    def copied(self, value: Array) -> Stored:
-        (room := self.room(value.shape, value.dtype)).fill(value)
+    def copied(self, value: Array, memory: Memory | None = None) -> Stored:
+        self.sweeps.add(writing(room := self.room(value.shape, value.dtype, memory), value))
         return room
 
     def dense(self, value: Array) -> Stored:
@@ -181,5 +186,5 @@ def stored_in(memory: Memory, address: Int, shape: Shape, dtype: DType, lanes: i
 def with_shape(value: Array, shape: Sequence[Staged]) -> Array:
     """For sizes that are known to be the same."""
     if isinstance(value, Stored) and value.is_whole:
-        return Stored(value.memory, value.address, tuple(shape), value.dtype, value.lanes)
+        return value.reshaped(tuple(shape))
     return value.seen(tuple(shape), [(0, unit(len(shape), axis)) for axis in range(len(shape))])

@@ -7,7 +7,6 @@ from opserve.expr.sizes import is_given, usual
 from opserve.kernels.cpu.nests.arrays import (
     Array,
     Counting,
-    Stored,
     each,
     is_small,
     plus,
@@ -64,9 +63,7 @@ def nonzero(scope: Scope, step: Step, data: Array) -> Array:
         for axis, at in enumerate(index):
             room.put([axis, count.value], Number(Int.of(at).ir, INT64))
         count.value += data.at(index).to(BOOL).as_int()
-    return Stored(
-        room.memory, room.address, (rank, count.value), INT64, line=None if rank == 1 else room.line
-    )
+    return room.reshaped((rank, count.value), None if rank == 1 else room.line)
 
 
 _RULES: dict[str, Callable[..., Array]] = {
