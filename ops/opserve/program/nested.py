@@ -4,7 +4,7 @@ A body has an input for each of its step's, in order. Its sizes may be holes, ea
 first value that has it.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cached_property
 from typing import Any
@@ -161,6 +161,39 @@ def _read_by(body: Program) -> set[int]:
 
 def _taking(body: Program, inputs: Sequence[int]) -> Program:
     return body_of([body.inputs[f"x{at}"] for at in inputs], body.steps, body.outputs)
+
+
+def steps_in(body: Program, is_repeated: bool = False) -> Iterator[tuple[Step, bool]]:
+    for step in body.steps:
+        yield step, is_repeated
+        for inner in getattr(step.call, "bodies", ()):
+            yield from steps_in(inner, is_repeated or isinstance(step.call, Loop))
+
+
+def spread_through(body: Program, marked: set[Symbol]) -> None:
+    """Mark all that is made from what is marked, in any turn of any inner loop."""
+    count = 0
+    while len(marked) > count:
+        count = len(marked)
+        _spread(body, marked)
+
+
+def _spread(body: Program, marked: set[Symbol]) -> None:
+    for step in body.steps:
+        if not isinstance(step.call, Nested):
+            marked.update(() if marked.isdisjoint(step.reads) else step.outputs)
+            continue
+        for inner in step.call.bodies:
+            inputs = [*inner.inputs.values()]
+            carried = inputs[1 : 1 + getattr(step.call, "carried", 0)]
+            marked.update(x for x, given in zip(inputs, step.reads, strict=True) if given in marked)
+            _spread(inner, marked)
+            for sources, targets in (
+                (inner.outputs, carried),
+                (inner.outputs, step.outputs),
+                (carried, step.outputs),
+            ):
+                marked.update(y for x, y in zip(sources, targets, strict=False) if x in marked)
 
 
 def for_outputs(step: Step, wanted: Collection[Symbol]) -> Step:

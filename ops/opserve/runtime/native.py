@@ -18,7 +18,7 @@ from opserve.base.errors import ShapeMismatch
 from opserve.base.limits import limits
 from opserve.base.specs import Spec, fits
 from opserve.kernels.cpu.compiler import Code
-from opserve.kernels.cpu.nests.frame import DONE, FAILURE, FIRST_ROW, HELP, REQUEST, TOTAL, Growth
+from opserve.kernels.cpu.nests.frame import DONE, FAILURE, FIRST_ROW, HASTY, HELP, REQUEST, TOTAL, Growth
 from opserve.kernels.cpu.nests.function import Delegated, Described, Nest
 from opserve.kernels.cpu.nests.routines import address_of
 from opserve.kernels.cpu.target import LANES
@@ -36,12 +36,16 @@ _WORTH_THREADS = 1e-3  # seconds
 _NO_REPORT = -1  # a NaN
 
 
+class _Hasty(Exception):
+    """A result has NaN, where the chain rule's own products may give none."""
+
+
 class Native(Routine):
     """For a block, or for a loop over rows."""
 
-    def __init__(self, step: Step, threads: int) -> None:
+    def __init__(self, step: Step, threads: int, may_hasten: bool = True) -> None:
         super().__init__("np::native", len(step.inputs), step.call.specs, [step.call])  # type: ignore[attr-defined]
-        self.trusted, nest = True, Nest(step)
+        self.trusted, nest = True, Nest(step, may_hasten)
         self._code = Code(None, nest.emit, vectorizes=True)
         self._threads = threads if isinstance(step.call, Loop) else 1
         self._seconds = math.inf  # that a row took last time
@@ -49,8 +53,19 @@ class Native(Routine):
         self.constants, self.sizes, frame = nest.constants, nest.sizes, nest.frame
         self.length, self.slots, self.routines = frame.length, frame.slots, frame.routines
         self.requests, self.failures = frame.requests, frame.failures
+        self._step = step if frame.is_hasty else None
+        self._careful: Native | None = None  # which takes over once it has met with NaN
 
     def run(self, inputs: Sequence[Array], specs: Sequence[Spec], context: Context) -> list[Array]:
+        if self._careful is None:
+            try:
+                return self._in_shares(inputs, context)
+            except _Hasty:
+                assert self._step is not None
+                self._careful = Native(self._step, self._threads, may_hasten=False)
+        return self._careful.run(inputs, specs, context)
+
+    def _in_shares(self, inputs: Sequence[Array], context: Context) -> list[Array]:
         if self._threads == 1 or (count := int(inputs[0])) < 2 * LANES:
             return self._alone(inputs, context)
         start, share = time.perf_counter(), -(-count // (self._threads * LANES)) * LANES
@@ -198,6 +213,8 @@ class _Workspace:
         self._function(words, 0)
         if self._error:
             raise self._error
+        if words[FAILURE] == HASTY:
+            raise _Hasty
         if words[FAILURE]:
             kind, problem = native.failures[words[FAILURE] - 1]
             raise kind(problem)

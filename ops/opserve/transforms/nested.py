@@ -12,9 +12,12 @@ from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple
 
+import numpy as np
+
 from opserve.base.limits import limits
 from opserve.base.specs import Spec
 from opserve.expr.sizes import is_given, usual
+from opserve.kernels.cpu.nests.arrays import is_small
 from opserve.operators.differences import is_floating
 from opserve.operators.shapes import Hole
 from opserve.operators.solver import Solver, has_holes
@@ -25,11 +28,14 @@ from opserve.tracing.trace import Trace, current_trace
 from opserve.transforms.chain import Jvp, Vjp, transformed
 from opserve.transforms.edits import History, edited_input, guessed, history_of
 from opserve.transforms.opaque import zeros
-from opserve.transforms.residuals import Undoable, divided
+from opserve.transforms.residuals import Undoable, divided, is_quick
 
 _ON_PARTS = ("np::gather", "np::scatter", "np::slice", "np::update_slice")
 _FEW = 4  # elements along an axis
 _FEWEST_TURNS = 8  # for which checkpoints save anything
+_CACHED = 8 << 20  # bytes of residuals, past which they go through main memory
+_STREAMED = 2048  # bytes in a turn, from which that takes longer than a turn's own bookkeeping
+_WORK_PER_SAVED = 12  # quick values that are computed while one is saved there and read back
 _MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
@@ -444,74 +450,85 @@ def with_checkpoints(program: Program, wrt: Collection[Symbol]) -> Program:
     )
 
 
-def _bytes(symbols: Sequence[Symbol]) -> Any:
-    return sum(math.prod(x.shape) * x.spec.dtype.itemsize for x in symbols if x.is_given)
+def _bytes(symbols: Sequence[Symbol], unknown: Any) -> Any:
+    sizes = ([unknown if has_holes(size) else size for size in x.shape] for x in symbols)
+    return sum(math.prod(own) * x.spec.dtype.itemsize for x, own in zip(symbols, sizes, strict=True))
 
 
 def _segment_length(step: Step, places: list[int]) -> int | None:
+    """A size that changes from turn to turn is taken to stay as large as any that it starts with."""
     loop: Any = step.call
-    body, room, count = loop.body, min(limits.memory, _MEMORY // 2) // 2, len(loop.body.outputs)
+    body, carried, room = loop.body, loop.carried, min(limits.memory, _MEMORY // 2) // 2
+    pairs = [*zip([*body.inputs.values()][1 : 1 + carried], step.reads[1:], strict=False)]
+    starts = [b for x, y in pairs for a, b in zip(x.shape, y.shape, strict=True) if has_holes(a)]
+    if loop.turns is None or loop.is_segment or not all(map(is_given, [loop.turns, *starts])):
+        return None
+    unknown, work = max(starts, key=usual, default=0), streaming_work(body)
+    values = [*body.inputs.values(), *(x for x in body.steps for x in x.outputs)]
+    least = room if work is None else min(room, _CACHED)
+    # First a quick look, lest each loop be split twice.
     if (
-        loop.turns is None
-        or loop.is_segment
-        or not all(x.is_given for x in body.outputs)
-        or not is_given(loop.turns)
+        not any(isinstance(x.call, Nested) for x in body.steps)
+        and not loop.turns * _bytes(values, unknown) > least
     ):
         return None
-    if not _may_pass(body, loop.turns, room) or loop.turns < _FEWEST_TURNS:
+    residuals = _split_loop(step, *_active(loop, places), _NOTHING).forward.outputs[len(body.outputs) :]
+    each, state = _bytes(residuals, unknown), usual(_bytes(body.outputs[:carried], unknown))
+    if (
+        work is None
+        or usual(each) < _STREAMED
+        or usual(_bytes(work, unknown)) > _WORK_PER_SAVED * usual(each)
+    ):
+        least = room
+    if not loop.turns * each > least or loop.turns < _FEWEST_TURNS:
         return None
-    each = _bytes(_split_loop(step, *_active(loop, places), _NOTHING).forward.outputs[count:])
-    if not loop.turns * each > room:
-        return None
-    best = math.sqrt(usual(loop.turns) * usual(_bytes(body.outputs[: loop.carried])) / max(usual(each), 1))
-    return max(2, min(round(best), usual(loop.turns) // 2, room // max(usual(each), 1) // 2 + 1))
+    turns, each = usual(loop.turns), max(usual(each), 1)
+    return max(2, min(round(math.sqrt(turns * state / each)), turns // 2, room // each // 2 + 1))
 
 
-def _may_pass(body: Program, turns: Any, room: int) -> bool:
-    """A quick look, lest each loop be split twice."""
-    values = [*body.inputs.values(), *(x for step in body.steps for x in step.outputs)]
-    return any(isinstance(x.call, Nested) for x in body.steps) or bool(turns * _bytes(values) > room)
+def streaming_work(body: Program) -> list[Symbol] | None:
+    """The values that it computes, if each takes only an instruction or two for a vector."""
+    steps = [
+        x for x in body.steps if not x.call.traits.moves and not all(is_small(y.shape) for y in x.outputs)
+    ]
+    return [x.outputs[0] for x in steps] if all(map(is_quick, steps)) else None
 
 
 def _in_segments(step: Step, length: int) -> list[Step]:
     loop: Any = step.call
-    carried, segments = loop.carried, loop.turns // length
+    carried, inputs = loop.carried, [*loop.body.inputs.values()]
 
-    def some(first: Any, turns: Any, inputs: Sequence[Symbol], is_segment: bool) -> list[Symbol]:
-        def turn(number: Symbol, *rest: Symbol) -> list[Symbol]:
-            return called(loop.body, [(_tensor(number) + _tensor(rest[-1])).symbol, *rest[:-1]])
+    def anew(symbols: Sequence[Symbol]) -> list[Spec]:
+        return [Spec(tuple(Hole(False) if has_holes(n) else n for n in x.shape), x.dtype) for x in symbols]
 
-        inner = Loop(
-            traced_body([*loop.body.inputs.values(), COUNT], turn),
-            carried,
-            False,
-            turns,
-            step.outputs[:carried],
-        )
-        inner.is_segment = is_segment
-        return recorded(inner, [as_stand_in(turns).symbol, *inputs, as_stand_in(first).symbol])[:-1]
+    def turn(number: Symbol, *rest: Symbol) -> list[Symbol]:
+        return called(loop.body, [(_tensor(number) + _tensor(rest[-1])).symbol, *rest[:-1]])
 
-    body = traced_body(
-        [*loop.body.inputs.values()], lambda at, *rest: some(_tensor(at) * length, length, rest, True)
-    )
+    inner = Loop(traced_body([*inputs, COUNT], turn), carried, False, None, anew(inputs[1 : 1 + carried]))
+    inner.is_segment = True
+
+    def segment(number: Symbol, *rest: Symbol) -> list[Symbol]:
+        first = _tensor(number) * length
+        count = np.minimum(_tensor(rest[-1]) - first, length)
+        return recorded(inner, [count.symbol, *rest[:-1], first.symbol])[:-1]
+
+    body = traced_body([COUNT, *anew(inputs[1 : 1 + carried]), *inputs[1 + carried :], COUNT], segment)
     with Solver(), Trace.extending([]) as trace, trace.as_part_of(step):
-        most = recorded(
-            Loop(body, carried, False, segments, step.outputs[:carried]),
-            [as_stand_in(segments).symbol, *step.reads[1:]],
-        )
-        last = some(
-            segments * length, loop.turns % length, [*most[:carried], *step.reads[carried + 1 :]], False
-        )
-        pieces = [
-            apply("Concat", StandIn(x), StandIn(y), dim=0).symbol
-            for x, y in zip(most[carried:], last[carried:], strict=False)
-        ]
+        count = (loop.turns + length - 1) // length
+        outer = Loop(body, carried, False, count, step.outputs[:carried])
+        results = recorded(outer, [as_stand_in(count).symbol, *step.reads[1:], step.reads[0]])
         same = apply("np::reshape", as_stand_in(0), shape=()).symbol.source.call
         copies = [
             Step(trace.bind(same.operator, {"shape": y.shape}, 1), [x], [y], step.origin)
-            for x, y in zip([*last[:carried], *pieces, step.reads[0]], step.outputs, strict=True)
+            for x, y in zip([*results[carried:-1], step.reads[0]], step.outputs[carried:], strict=True)
         ]
-    return [*trace.steps, *copies]
+    return [
+        *(
+            x if x.call is not outer else replace(x, outputs=[*step.outputs[:carried], *results[carried:]])
+            for x in trace.steps
+        ),
+        *copies,
+    ]
 
 
 def in_row_loop(program: Program, rows: dict[Symbol, Symbol], count: Any) -> list[Symbol | None]:

@@ -108,6 +108,10 @@ def _prices_and_costs(
     return prices, costs
 
 
+def is_quick(step: Step) -> bool:
+    return step.op in _WORK or step.op in ("np::power", "np::arange", "np::count_to")
+
+
 def _price(value: Symbol) -> float:
     return _PER_STACK + guessed(*value.shape) * value.spec.dtype.itemsize
 

@@ -1,5 +1,6 @@
 """Elementwise steps inside a loop. Most give only the way to each element."""
 
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -132,6 +133,7 @@ def function_for(step: Step) -> tuple[Callable[..., Any], list[DType]] | None:
 
 def elementwise(scope: Scope, step: Step, *inputs: Array, computing: Any = None) -> Array:
     function, dtypes = computing or function_for(step)  # type: ignore[misc]
+    function = operator.mul if step.op == "np::times" and scope.frame.is_hasty else function
     given, result = step.call.own.operands(step.call.env, inputs), step.specs[0].dtype  # type: ignore[attr-defined]
     numbers = [
         x

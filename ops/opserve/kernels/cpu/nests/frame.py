@@ -10,6 +10,7 @@ from opserve.base.errors import InvalidInput, OpserveError
 from opserve.kernels.cpu.staging import I64, Cell, Condition, Int, Staged, building
 
 HELP, REQUEST, DONE, TOTAL, FIRST_ROW, FAILURE = range(6)  # the first words
+HASTY = 1 << 32  # the failure of a function that has multiplied plainly, and must not have
 _FUEL = 20_000_000  # elements between two looks at signals
 
 
@@ -32,6 +33,7 @@ class Growth(NamedTuple):
 
 class Frame:
     def __init__(self, words: ir.Value) -> None:
+        self.is_hasty = False  # see `haste`
         self._words, self.length = words, FAILURE + 1
         self.requests: list[Any] = [None]  # that one only lets signals be handled
         self.failures: list[tuple[type[OpserveError], str]] = []

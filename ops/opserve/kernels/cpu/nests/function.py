@@ -21,9 +21,11 @@ from opserve.kernels.cpu.nests.arrays import (
 )
 from opserve.kernels.cpu.nests.carrying import Home, Pile, move
 from opserve.kernels.cpu.nests.elements import scalar
-from opserve.kernels.cpu.nests.frame import DONE, FIRST_ROW, TOTAL, Frame, Memory
+from opserve.kernels.cpu.nests.frame import DONE, FAILURE, FIRST_ROW, HASTY, TOTAL, Frame, Memory
+from opserve.kernels.cpu.nests.haste import in_doubt
 from opserve.kernels.cpu.nests.numbers import INT64, Number, constant
 from opserve.kernels.cpu.nests.ordering import is_ordering, is_short, search, sort
+from opserve.kernels.cpu.nests.reductions import added_up
 from opserve.kernels.cpu.nests.rows import lanes_for, row_numbers
 from opserve.kernels.cpu.nests.scalars import scalar_rule
 from opserve.kernels.cpu.nests.scope import Scope, stored_in
@@ -61,8 +63,8 @@ class Delegated(NamedTuple):
 class Nest:
     """Emits the function for one step, and keeps what its caller must know."""
 
-    def __init__(self, step: Step) -> None:
-        self._step = step
+    def __init__(self, step: Step, may_hasten: bool) -> None:
+        self._step, self._may_hasten = step, may_hasten
         self.inputs: list[Described] = []
         self.constants: list[tuple[Described, HostArray]] = []
         self.outputs: list[Described] = []
@@ -82,11 +84,20 @@ class Nest:
         self.inputs = [self._described(x) for x in inputs]
         for symbol, described in zip(inputs, self.inputs, strict=True):
             scope.define(symbol, self._read(self._given, described, symbol))
+        doubted = in_doubt(program) if self._may_hasten else None
+        frame.is_hasty, values = doubted is not None, list[Stored]()
         for value in self._body(scope):
             is_own = scope.is_ours(value) and value.memory.slot is not None  # type: ignore[attr-defined]
             room: Any = value if is_own else scope.copied(value, frame.new_slot())
             scope.owned.discard(room.memory)
-            self.outputs.append(self._written(room))
+            values.append(room)
+        for value in (
+            x for x, symbol in zip(values, program.outputs, strict=True) if symbol in (doubted or ())
+        ):
+            total = added_up(scope, value)
+            with building.get().if_then(total.differs(total).ir, likely=False):
+                frame[FAILURE] = HASTY
+        self.outputs = [*map(self._written, values)]
         scope.sweeps.finish()
         frame.finish()
 

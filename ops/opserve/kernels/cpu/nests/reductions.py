@@ -89,6 +89,10 @@ def reduced(
     return room
 
 
+def added_up(scope: Scope, terms: Array) -> Any:
+    return reduced(scope, terms, range(len(terms.shape)), _add, 0, terms.dtype).at(())
+
+
 def reduction(scope: Scope, step: Step, data: Array) -> Array:
     name, result = step.op.removeprefix("np::"), step.specs[0].dtype
     axes = sorted(normalize_axes(step.call.kwargs["axis"], len(data.shape)))

@@ -5,7 +5,6 @@ than one row. It needs all rows to take the same path, through the same places.
 """
 
 import math
-from collections.abc import Iterator
 from typing import Any
 
 from llvmlite import ir
@@ -15,8 +14,8 @@ from opserve.kernels.cpu.nests.numbers import INT64, Number, minimum
 from opserve.kernels.cpu.nests.steps import rule_for
 from opserve.kernels.cpu.staging import I64, Int
 from opserve.kernels.cpu.target import LANES
-from opserve.program.form import Program, Step, Symbol
-from opserve.program.nested import Loop, Nested
+from opserve.program.form import Step, Symbol
+from opserve.program.nested import Loop, Nested, spread_through, steps_in
 
 _MOST_BYTES = 256 << 20  # of all lanes' values
 _MOST_ELEMENTS = 256  # of a step in a loop; a larger one fills vectors by itself
@@ -25,13 +24,10 @@ _MOVING = ("np::gather", "np::scatter", "np::slice", "np::update_slice", "np::br
 
 def lanes_for(loop: Loop) -> dict[Symbol, int]:
     """Empty if its rows must be taken one by one."""
-    wide, count = {loop.body.inputs["x0"]}, 0
-    while len(wide) > count:
-        count = len(wide)
-        _spread(loop.body, wide)
+    spread_through(loop.body, wide := {loop.body.inputs["x0"]})
     rows = LANES if loop.turns is None else usual(loop.turns)
     lanes = min(LANES, 1 << (rows - 1).bit_length())
-    steps = [pair for pair in _steps_in(loop.body, False) if not wide.isdisjoint(pair[0].reads)]
+    steps = [pair for pair in steps_in(loop.body) if not wide.isdisjoint(pair[0].reads)]
     size = sum(_elements(x) * x.spec.dtype.itemsize for step, _ in steps for x in step.outputs)
     fits = lanes > 1 and size * lanes <= _MOST_BYTES and all(_takes_lanes(*pair, wide) for pair in steps)
     return dict.fromkeys(wide, lanes) if fits else {}
@@ -39,31 +35,6 @@ def lanes_for(loop: Loop) -> dict[Symbol, int]:
 
 def _elements(symbol: Symbol) -> Any:
     return math.prod(usual(symbol.shape)) if symbol.is_given else _MOST_ELEMENTS
-
-
-def _steps_in(body: Program, is_repeated: bool) -> Iterator[tuple[Step, bool]]:
-    for step in body.steps:
-        yield step, is_repeated
-        for inner in getattr(step.call, "bodies", ()):
-            yield from _steps_in(inner, is_repeated or isinstance(step.call, Loop))
-
-
-def _spread(body: Program, wide: set[Symbol]) -> None:
-    for step in body.steps:
-        if not isinstance(step.call, Nested):
-            wide.update(() if wide.isdisjoint(step.reads) else step.outputs)
-            continue
-        for inner in step.call.bodies:
-            inputs = [*inner.inputs.values()]
-            carried = inputs[1 : 1 + getattr(step.call, "carried", 0)]
-            wide.update(x for x, given in zip(inputs, step.reads, strict=True) if given in wide)
-            _spread(inner, wide)
-            for sources, targets in (
-                (inner.outputs, carried),
-                (inner.outputs, step.outputs),
-                (carried, step.outputs),
-            ):
-                wide.update(y for x, y in zip(sources, targets, strict=False) if x in wide)
 
 
 def _takes_lanes(step: Step, is_repeated: bool, wide: set[Symbol]) -> bool:
