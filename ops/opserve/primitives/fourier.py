@@ -16,7 +16,7 @@ from opserve.operators.builtin import builtin
 from opserve.operators.call import applied
 from opserve.operators.kwargs import Extent
 from opserve.operators.shapes import Shape, broadcast, normalize_axis, require, require_rank, with_dim
-from opserve.primitives.lapack import on_host
+from opserve.primitives.hosted import on_host
 from opserve.primitives.matrices import own_dtype
 
 Norm: TypeAlias = Literal["backward", "ortho", "forward"]

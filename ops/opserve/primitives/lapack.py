@@ -1,78 +1,21 @@
 """Primitives that SciPy's LAPACK computes, on the host. Matrices are the last two axes."""
 
-import importlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, Literal
 
 import numpy as np
 
 from opserve.base.arrays import Array, DType, Namespace, sum_to_shape
 from opserve.base.errors import InvalidInput
-from opserve.operators.batch import broadcasting, leading
-from opserve.operators.builtin import Builtin, builtin
+from opserve.operators.batch import broadcasting
 from opserve.operators.call import applied
 from opserve.operators.own import Traits
 from opserve.operators.shapes import Shape, broadcast, require_rank, same
 from opserve.primitives.elementwise import times
 from opserve.primitives.factors import eigh_gradient, has_checks
+from opserve.primitives.hosted import each_like_last, each_matrix, on_host, scipy_linalg, substituted
 from opserve.primitives.matrices import identity, own_dtype, real_dtype, side_of, solution_shape, solved
 from opserve.primitives.products import adjoint
-
-
-def on_host(name: str, **options: Any) -> Callable[[Callable[..., Any]], Builtin]:
-    def define(function: Callable[..., Any]) -> Builtin:
-        usual: dict[str, Any] = {"accepts": "anything", "maps": leading, "dtypes": own_dtype}
-        operator = builtin(f"np::{name}", **usual | options)(function)
-        operator.device_arrays = False
-        return operator
-
-    return define
-
-
-def _linalg() -> Any:
-    return importlib.import_module("scipy.linalg")
-
-
-def _each(function: Callable[..., Any], *matrices: Array, like: Sequence[Any]) -> list[Array]:
-    """For each matrix of the leading axes, which broadcast. `like` has each result's last sizes and dtype."""
-    batch = np.broadcast_shapes(*(x.shape[:-2] for x in matrices))
-    whole = [np.broadcast_to(x, (*batch, *x.shape[-2:])) for x in matrices]
-    results = [np.empty((*batch, *sizes), dtype) for sizes, dtype in like]
-    for place in np.ndindex(batch) if results[0].size else ():
-        try:
-            parts = function(*(x[place] for x in whole))
-        except (np.linalg.LinAlgError, ValueError) as error:
-            raise InvalidInput(str(error)) from None
-        for result, part in zip(results, parts if len(like) > 1 else [parts], strict=True):
-            result[place] = part
-    return results
-
-
-def _each_like_last(function: Callable[..., Any], *matrices: Array) -> Array:
-    return _each(function, *matrices, like=[(matrices[-1].shape[-2:], matrices[-1].dtype)])[0]
-
-
-@on_host("solve_triangular", maps=broadcasting)
-def solve_triangular(data: Array, right: Array, *, lower: bool) -> Array:
-    """The matrices `x` for which one triangle of `data`, times `x`, is `right`. Leading axes broadcast."""
-    return _each_like_last(
-        lambda a, b: _linalg().solve_triangular(a, b, lower=lower, check_finite=False), data, right
-    )
-
-
-solve_triangular.register_shape(solution_shape)
-
-
-def _substituted(data: Array, right: Array, lower: bool) -> Array:
-    return applied(solve_triangular, data, right, lower=lower)
-
-
-@solve_triangular.register_backward
-def _(grad: Array, data: Array, output: Array, right_shape: Any, *, lower: bool, wrt: list[str]) -> list[Any]:
-    right_grad, data_grad = _substituted(adjoint(data), grad, not lower), None
-    if "data" in wrt:
-        data_grad = sum_to_shape((np.tril if lower else np.triu)(-right_grad @ adjoint(output)), data.shape)
-    return [data_grad, sum_to_shape(right_grad, right_shape)]
 
 
 def shifted(row: Array, by: Any) -> Array:
@@ -97,10 +40,10 @@ def solve_banded(data: Array, right: Array, *, above: int, positive: bool = Fals
 
     def solve(bands: Array, b: Array) -> Array:
         if positive:
-            return _linalg().solveh_banded(bands[: above + 1], b, check_finite=False)
-        return _linalg().solve_banded((len(bands) - above - 1, above), bands, b, check_finite=False)
+            return scipy_linalg().solveh_banded(bands[: above + 1], b, check_finite=False)
+        return scipy_linalg().solve_banded((len(bands) - above - 1, above), bands, b, check_finite=False)
 
-    return _each_like_last(solve, data, right)
+    return each_like_last(solve, data, right)
 
 
 @solve_banded.register_shape
@@ -120,7 +63,7 @@ def _(grad: Array, data: Array, output: Array, right_shape: Any, *, above: int) 
 @on_host("solve_sylvester", maps=broadcasting)
 def sylvester(data: Array, other: Array, right: Array) -> Array:
     """The matrices `x` for which `data @ x + x @ other` is `right`."""
-    return _each_like_last(_linalg().solve_sylvester, data, other, right)
+    return each_like_last(scipy_linalg().solve_sylvester, data, other, right)
 
 
 @sylvester.register_shape
@@ -156,9 +99,9 @@ pivot_order.flat()
 @on_host("lu_factor", outputs=["factors", "pivots"], dtypes=lambda data: [own_dtype(data), np.dtype("int32")])
 def lu_factor(data: Array) -> list[Array]:
     """Both triangles of a square matrix's LU factors, without the lower one's ones, and LAPACK's pivots."""
-    getrf = _linalg().get_lapack_funcs("getrf", [data])
+    getrf = scipy_linalg().get_lapack_funcs("getrf", [data])
     like = [(data.shape[-2:], data.dtype), (data.shape[-1:], "int32")]
-    return _each(lambda a: getrf(a)[:2], data, like=like)
+    return each_matrix(lambda a: getrf(a)[:2], data, like=like)
 
 
 lu_factor.register_shape(lambda data: [data, (*data[:-2], side_of(data))])
@@ -168,7 +111,7 @@ lu_factor.register_shape(lambda data: [data, (*data[:-2], side_of(data))])
 def _(grads: Sequence[Array], factors: Array, pivots: Array) -> Array:
     lower, upper = np.tril(factors, -1) + identity(factors), np.triu(factors)
     middle = np.tril(adjoint(lower) @ np.tril(grads[0], -1), -1) + np.triu(np.triu(grads[0]) @ adjoint(upper))
-    swapped = _substituted(adjoint(lower), adjoint(_substituted(upper, adjoint(middle), False)), False)
+    swapped = substituted(adjoint(lower), adjoint(substituted(upper, adjoint(middle), False)), False)
     return np.take_along_axis(swapped, np.argsort(applied(pivot_order, pivots))[..., None], -2)
 
 
@@ -177,13 +120,13 @@ def matrix_function(data: Array, *, function: Literal["expm", "sqrtm", "logm"]) 
     """The exponential, the principal square root or the principal logarithm of a matrix."""
 
     def of_one(matrix: Array) -> Array:
-        result = getattr(_linalg(), function)(matrix)
+        result = getattr(scipy_linalg(), function)(matrix)
         noise = np.finfo(data.dtype).eps ** 0.5 * abs(result).max()
         if data.dtype.kind == "f" and abs(result.imag).max() > noise:
             raise InvalidInput(f"{function} of this real matrix is complex; make the matrix complex first")
         return result.real if data.dtype.kind == "f" else result
 
-    return _each_like_last(of_one, data)
+    return each_like_last(of_one, data)
 
 
 @matrix_function.register_backward
@@ -211,13 +154,13 @@ def eigh_by_driver(
 
     def of_one(matrix: Array) -> Any:
         options = {"lower": not upper, "driver": driver, "check_finite": False}
-        values, vectors = _linalg().eigh(matrix, **options)
+        values, vectors = scipy_linalg().eigh(matrix, **options)
         if subset:
             part = slice(subset[0], subset[1] + 1)
-            values[part], vectors[:, part] = _linalg().eigh(matrix, subset_by_index=subset, **options)
+            values[part], vectors[:, part] = scipy_linalg().eigh(matrix, subset_by_index=subset, **options)
         return values, vectors
 
-    return _each(of_one, data, like=[(data.shape[-1:], data.real.dtype), (data.shape[-2:], data.dtype)])
+    return each_matrix(of_one, data, like=[(data.shape[-1:], data.real.dtype), (data.shape[-2:], data.dtype)])
 
 
 eigh_by_driver.register_shape(lambda data: [(*data[:-2], side_of(data)), data])
@@ -232,7 +175,7 @@ def _complex_dtype(data: DType | None) -> Any:
 def eig(data: Array) -> list[Array]:
     """Complex eigenvalues and right eigenvectors. A vector has length 1 and a real largest element."""
     dtype = _complex_dtype(data.dtype)
-    return _each(np.linalg.eig, data, like=[(data.shape[-1:], dtype), (data.shape[-2:], dtype)])
+    return each_matrix(np.linalg.eig, data, like=[(data.shape[-1:], dtype), (data.shape[-2:], dtype)])
 
 
 eig.register_shape(lambda data: [(*data[:-2], side_of(data)), data])

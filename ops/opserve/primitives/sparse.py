@@ -10,7 +10,7 @@ from opserve.base.errors import InvalidInput
 from opserve.operators.batch import Batch
 from opserve.operators.call import applied
 from opserve.operators.shapes import Shape, require_rank, same
-from opserve.primitives.lapack import on_host
+from opserve.primitives.hosted import on_host
 
 
 def _map(batch: Batch) -> Any:

@@ -6,7 +6,7 @@ from opserve.base.arrays import Array, Namespace
 from opserve.operators.batch import leading
 from opserve.operators.builtin import builtin
 from opserve.operators.call import applied
-from opserve.primitives.lapack import solve_banded
+from opserve.primitives.hosted import scipy_linalg
 
 _LONG = 100  # unknowns, from which LAPACK is quicker, if the ends are not coupled
 _REDUCTIONS = 7  # each squares what couples the unknowns, which starts at about a half
@@ -18,8 +18,8 @@ _REDUCTIONS = 7  # each squares what couples the unknowns, which starts at about
 def tridiagonal(below: Array, middle: Array, above: Array, right: Array, *, xp: Namespace) -> Array:
     """The solution along the last axis, whose ends are neighbours. The diagonal must be twice the rest."""
     if xp is np and right.size == right.shape[-1] > _LONG and not (below.flat[0] or above.flat[-1]):
-        bands = np.stack([np.roll(above.ravel(), 1), middle.ravel(), np.roll(below.ravel(), -1)])
-        return applied(solve_banded, bands, right.reshape(-1, 1), above=1).reshape(right.shape)
+        parts = below.ravel()[1:], middle.ravel(), above.ravel()[:-1], right.ravel()
+        return scipy_linalg().get_lapack_funcs("gtsv", parts)(*parts)[3].reshape(right.shape)
     for step in range(_REDUCTIONS):
         rows = below / middle, above / middle, right / middle
         before, after = ([xp.roll(x, sign << step, -1) for x in rows] for sign in (1, -1))

@@ -30,7 +30,7 @@ _PACKED_FLOATS = 1 << 16  # of right sides at a time, so that they are still in 
 
 def matmul(plan: Lowering, step: Step) -> bool:
     (lhs, rhs), output = step.reads, step.outputs[0]
-    if _is_for_windows(plan, step):
+    if _is_outer(plan, step):
         plan.precisions[output] = plan.dtype(output)
         _unroll(plan, plan.view(lhs), plan.view(rhs), plan.shape(output), output)
         return True
@@ -72,12 +72,11 @@ def matmul(plan: Lowering, step: Step) -> bool:
     return True
 
 
-def _is_for_windows(plan: Lowering, step: Step) -> bool:
-    """Whether it is the outer product in the gradient of `windows @ taps`, which is best never stored."""
-    (lhs, rhs), output = step.reads, step.outputs[0]
+def _is_outer(plan: Lowering, step: Step) -> bool:
+    """As gradients of products with a vector have it. It is elementwise, and best never stored."""
+    lhs, rhs = step.reads
     return (
-        [x.op for x in plan.all_readers(output)] == ["np::overlap_add"]
-        and plan.dtype(lhs) == plan.dtype(rhs) in PRECISIONS
+        plan.dtype(lhs) == plan.dtype(rhs) in PRECISIONS
         and min(len(plan.shape(lhs)), len(plan.shape(rhs))) > 1
         and plan.shape(lhs)[-1] == 1
     )
