@@ -105,7 +105,39 @@ def seasonal(x):
     return total
 
 
+def too_few(x):
+    kept = []
+    for v in x:
+        if v > 1.2:
+            kept.append(v)
+    if not kept or len(kept) < 3 or len(kept) == 7:
+        return x[0]
+    return sum(kept) / len(kept)
+
+
+def none_above(x):
+    total = 0.0
+    for v in x[:300]:
+        above = x[:50][x[:50] > v + 0.25]
+        if above.size == 0 or len(above) != above.shape[0]:
+            continue
+        total += above.mean() / 300
+    return total
+
+
+def lagged(x):
+    path = [x[0], x[1], x[2]]
+    for v in x:
+        path.append(0.5 * path[-1] - 0.2 * path[-3] + v)
+        if v > 1.4:
+            path.append(path[-2] / 2)
+    return np.array(path)[:500]
+
+
 SPELLINGS = [
+    too_few,
+    none_above,
+    lagged,
     branching,
     with_a_start,
     two_clauses,

@@ -5,6 +5,7 @@ import pytest
 
 import opserve
 from opserve.base.errors import InvalidGraph, PluginFailed
+from opserve.composites.traced import why_by_value
 from opserve.operators.call import Call
 from tests.tracing.compare import check_by_value, traced
 
@@ -18,14 +19,21 @@ def run(function):
 @pytest.mark.parametrize(
     "function",
     [
-        lambda x: x.sum() if len(x[x > 5]) == 0 else x.min(),
-        lambda x: x.sum() if x[x > 5].size != 0 else x.min(),
         lambda x: x.sum() if x[x > 5].shape in [(0,), (1,)] else x.min(),
         lambda x: np.argwhere(x > 2).squeeze(),
     ],
 )
 def test_a_branch_on_a_size_that_depends_on_values_runs_by_value(function):
     check_by_value(function, X, reason=r"test_surprises.py.*a size can't be used as a number", gradient=False)
+
+
+@pytest.mark.parametrize("limit", [0, 5])
+def test_such_a_size_is_compared_at_run_time(limit):
+    def function(x):
+        return (x.sum() if len(x[x > limit]) == 0 else x.min()) + (x[x > limit].size != 0)
+
+    assert why_by_value(traced(function).outputs[0].node.bind(), [X]) == ""
+    assert run(function) == function(X)
 
 
 def test_a_named_size_is_not_taken_to_differ_from_a_number(tmp_path):

@@ -150,6 +150,11 @@ def _named(kind: type, size: Any) -> Any:
     return size if kind is int and "int" in size.dtype else weak(as_stand_in(size), kind)
 
 
+def _len(thing: Any) -> Any:
+    rows = thing.array() if type(thing) is Grown else thing
+    return rows.shape[0] if is_stand_in(rows) and rows.ndim else len(rows)
+
+
 def _as_rows(items: Any) -> tuple[Any, bool]:
     """An array for what is too long to take item by item, or None; and whether its items are Python's."""
     rows, kinds = items, {(items.dtype, False)} if _is_unknown(items) else set()
@@ -245,7 +250,7 @@ def _fromiter(items: Any, dtype: Any, count: int = -1) -> Any:
 
 BUILTINS: dict[Any, Callable[..., Any]] = {
     **{kind: _conversion(kind) for kind in (bool, int, float, complex)},
-    len: lambda thing: thing.shape[0] if is_stand_in(thing) and thing.ndim else len(thing),
+    len: _len,
     min: _extreme(min, minimum, operator.lt),
     max: _extreme(max, maximum, operator.gt),
     round: _round,

@@ -8,7 +8,9 @@ import numpy as np
 from opserve.base.arrays import DType
 from opserve.base.specs import Spec
 from opserve.tracing.stand_in import StandIn, as_stand_in, is_stand_in
-from opserve.tracing.trace import refuse
+from opserve.tracing.trace import current_trace, refuse
+
+_FURTHEST = 16  # items from the end of a list that is growing
 
 
 class Unsure:
@@ -33,13 +35,15 @@ class _Kinds:
 class Grown:
     """A list that grows, or is indexed, under the control of values. Its items are the rows of an array."""
 
-    def __init__(self, items: list[Any], item: Spec) -> None:
+    def __init__(self, items: list[Any], item: Spec, place: Any, reach: int) -> None:
+        """`place` is where it is made. So many of its last items are at hand while it grows."""
         self.rows: Any = as_stand_in(np.zeros((0, *item.shape), item.dtype))
-        self.last: Any = Unsure("is the last of a list that may be empty")
+        self.place, self.latest = place, (Unsure("is among the last of a list that may be shorter"),) * reach
         self.is_growing = False  # if so, `rows` has only those of this turn of a loop
         self.kinds = _Kinds()
         if {*map(type, items)} in ({int}, {float}) and not item.shape:  # there may be very many
-            self.rows, self.last = np.concatenate([self.rows, np.array(items)]), items[-1]
+            self.rows = np.concatenate([self.rows, np.array(items)])
+            self.latest = (*self.latest, *items)[-reach:]
             self.kinds.seen.add((self.rows.dtype, True))
         else:
             self.extend(items)
@@ -53,7 +57,10 @@ class Grown:
         for array in item if isinstance(item, list | tuple) else [item]:
             if is_stand_in(array) and not array.is_scalar:
                 array.freeze()  # the list would see a later write
-        self.rows, self.last = np.concatenate([self.rows, self._noted(item)[None]]), item
+        self.rows, self.latest = (
+            np.concatenate([self.rows, self._noted(item)[None]]),
+            (*self.latest[1:], item),
+        )
 
     def extend(self, items: Any) -> "Grown":
         for item in items:
@@ -64,7 +71,10 @@ class Grown:
 
     def array(self) -> StandIn:
         if self.is_growing:
-            refuse("reading a list in the loop that appends to it", "only its last item can be read")
+            refuse(
+                "reading a list in the loop that appends to it",
+                "only its last items can be read, as in `[-2]`",
+            )
         if self.kinds.seen and np.result_type(*(x for x, _ in self.kinds.seen)) not in (
             self.rows.dtype,
             object,
@@ -73,8 +83,10 @@ class Grown:
         return self.rows.copy()  # type: ignore[no-any-return]
 
     def __getitem__(self, key: Any) -> Any:
-        if type(key) is int and key == -1 and not isinstance(self.last, Unsure):
-            return self.last
+        if type(key) is int and -len(self.latest) <= key < 0 and not isinstance(self.latest[key], Unsure):
+            return self.latest[key]
+        if type(key) is int and -_FURTHEST <= key < -len(self.latest) and self.is_growing:
+            current_trace().user.control.reach_back(self.place, -key)
         if isinstance(key, slice):
             refuse("a slice of a list that has grown in a loop", "make it an array first")
         item = self.array().freeze()[key]
@@ -95,8 +107,8 @@ class Grown:
         ):
             refuse("this write into a list in a loop or a branch on values", "use an array")
         self.rows[key] = row
-        if not isinstance(self.last, Unsure):
-            self.last = Unsure("is the last of a list that has been written into")
+        if not all(isinstance(x, Unsure) for x in self.latest):
+            self.latest = (Unsure("is the last of a list that has been written into"),) * len(self.latest)
 
     def __len__(self) -> int:
         return len(self.array())

@@ -92,6 +92,8 @@ class _Expressions(ast.NodeTransformer):
             case ast.Compare(left, [op, *ops], [middle, *rest]) if ops and isinstance(middle, ast.Name):
                 second = self._lowered(ast.Compare(_load(middle.id), ops, rest))
                 return hook("both", ast.Compare(left, [op], [middle]), _later(second))
+            case ast.Compare(left, [ast.Eq() | ast.NotEq() as op], [right]):
+                return ast.Compare(hook("comparable", left), [op], [hook("comparable", right)])
             case ast.List(_, ast.Load()) | ast.BinOp(ast.Call(args=[ast.List(), _]), ast.Mult()) if (
                 not hasattr(node, "is_hooked")
             ):

@@ -18,6 +18,7 @@ from opserve.composites.control.following.regions import Region, Slot
 from opserve.composites.control.following.sequences import indexed, lazy
 from opserve.expr.nodes import PrimExpr
 from opserve.operators.purposes import purpose
+from opserve.operators.solver import has_holes
 from opserve.program.form import Step, Symbol
 from opserve.program.nested import can_nest
 from opserve.tracing.owners import shown, users_line
@@ -37,15 +38,16 @@ class Lessons:
 
     unrolled: set[Any] = field(default_factory=set)  # loops, by their lines, that can't be rolled
     grown: dict[Any, Spec] = field(default_factory=dict)  # lists, by where they are made, with their items
-
+    reaches: dict[Any, int] = field(default_factory=dict)  # how far from their ends those are read, if past 1
     needs_graphs: bool = False  # whether a body has a step that no program's body may have
 
     def __len__(self) -> int:
-        return len(self.unrolled) + len(self.grown) + self.needs_graphs
+        return len(self.unrolled) + len(self.grown) + sum(self.reaches.values()) + self.needs_graphs
 
 
 def truth(value: Any) -> Any:
     """A bool, or a stand-in for one."""
+    value = value.array().shape[0] if type(value) is Grown else value
     if isinstance(value, PrimExpr):
         return weak(as_stand_in(value) != 0)
     if not is_stand_in(value) or value.known is not None:
@@ -76,6 +78,10 @@ class Control:
         if not all(any(x is y for y in (map, *DRAINING)) for x in callees):  # the user's, of the same name
             return True
         return (rows := indexed(items)) is None or (isinstance(rows.count, int) and rows.count <= FEW)
+
+    def comparable(self, value: Any) -> Any:
+        """For `==`, which a size answers at once, and so can't if it depends on values."""
+        return weak(as_stand_in(value)) if isinstance(value, PrimExpr) and has_holes(value) else value
 
     def negation(self, value: Any) -> Any:
         return weak(np.logical_not(value)) if is_stand_in(value := truth(value)) else not value
@@ -142,9 +148,15 @@ class Control:
     def new_list(self, items: Any, place: Any) -> Any:
         place = (getattr(users_line(), "filename", None), place)
         if type(items) is list and place in self.lessons.grown:
-            return Grown(items, self.lessons.grown[place])
+            return Grown(items, self.lessons.grown[place], place, self.lessons.reaches.get(place, 1))
         self._lists[id(items)] = items, place
         return items
+
+    def reach_back(self, place: Any, count: int) -> None:
+        """The next attempt carries so many of this list's last items."""
+        self.lessons.reaches[place] = count
+        self.rolling.clear()
+        refuse("reading a list in the loop that appends to it", "")
 
     def keep_in_array(self, items: list[Any], item: Spec | None = None) -> None:
         """The next attempt makes this list a `Grown` from the start, of such items or ones like its last."""
