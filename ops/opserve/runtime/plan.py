@@ -18,6 +18,7 @@ from opserve.kernels.cpu.threads import side_by_side
 from opserve.kernels.cpu.views import aligned_empty
 from opserve.operators.call import Context
 from opserve.program.form import PAUSE, Program, Step, Symbol, last_uses
+from opserve.program.nested import Block
 from opserve.runtime.arena import Arena, place
 from opserve.runtime.constants import Constants
 from opserve.runtime.instructions import Import, InSlices, Instruction, Reference, Views
@@ -77,9 +78,10 @@ class Plan:
         needed = {*self._results, *itertools.chain(*deaths)}
         self._constants = {value: array for value, array in constants.items() if value in needed}
         # A primitive keeps nothing, so what it returns needs no copy unless it is a view or was given to it.
+        makers = (x for x in lowering.steps if x.op.startswith("np::") or isinstance(x.call, Block))
         self._from_primitives = {
-            x for step in lowering.steps if step.op.startswith("np::") for x in step.outputs
-        }.intersection(self._results)
+            x: type(step.call) is Block for step in makers for x in step.outputs if x in self._results
+        }
         self._appended = lowering.appended  # a copy would have no room to grow
         self._inputs = {name: value for name, value in program.inputs.items() if value not in constants}
         self._pause: tuple[Step, Spots] | None = None
@@ -221,7 +223,7 @@ class Plan:
             is_new = (
                 value in self._from_primitives
                 and isinstance(result, np.ndarray)
-                and result.flags.owndata
+                and (result.flags.owndata or (self._from_primitives[value] and _fills_its_block(result)))
                 and result.flags.carray
                 and not any(result is x for x in self._constants.values())
             )
@@ -230,6 +232,11 @@ class Plan:
             owned.discard(value)
             taken.add(id(result))
         return results
+
+
+def _fills_its_block(result: Array) -> bool:
+    """A loop gives up the block of a result that someone holds. It may be larger, from an earlier run."""
+    return bool(2 * result.nbytes >= result.base.nbytes)
 
 
 class _Slices:

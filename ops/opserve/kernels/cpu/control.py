@@ -4,8 +4,12 @@ import itertools
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
+from llvmlite import ir
+
 from opserve.kernels.cpu.staging import I64, Cell, Condition, Int, Staged, building, where
 from opserve.kernels.cpu.target import LANES
+
+_FEW_VECTORS = range(8, 65)  # turns
 
 
 def loop(start: Staged, stop: Staged, step: Staged = 1) -> Iterator[Staged]:
@@ -26,6 +30,33 @@ def repeat_while(condition: Callable[[], Condition]) -> Iterator[None]:
     yield
     builder.branch(test)
     builder.position_at_end(after)
+
+
+class _Distinct(ir.MDValue):  # type: ignore[misc]
+    """A metadata node that equals no other, which llvmlite has no call for."""
+
+    def __init__(self, module: ir.Module, *operands: ir.Value) -> None:
+        super().__init__(module, operands, str(len(module.metadata)))
+
+    def descr(self, text: list[str]) -> None:
+        text.append("distinct ")
+        super().descr(text)
+
+    __hash__, __eq__ = object.__hash__, object.__eq__
+
+
+def declare_parallel(back_edge: ir.Instruction, blocks: Sequence[ir.Block], turns: Staged) -> None:
+    """Promise that no turn of a loop touches what another writes, so that LLVM needn't check."""
+    module = back_edge.module
+    group = _Distinct(module)
+    for access in (x for block in blocks for x in block.instructions):
+        if isinstance(access, ir.LoadInstr | ir.StoreInstr):
+            access.set_metadata("llvm.access.group", group)
+    name = _Distinct(module)
+    name.operands = name, module.add_metadata(["llvm.loop.parallel_accesses", group])
+    if isinstance(turns, int) and turns in _FEW_VECTORS:  # lest it be unrolled before it is vectorized
+        name.operands += (module.add_metadata(["llvm.loop.unroll.disable"]),)
+    back_edge.set_metadata("llvm.loop", name)
 
 
 @contextmanager

@@ -34,7 +34,7 @@ def is_number(size: Staged, number: int) -> bool:
     return isinstance(size, int) and size == number
 
 
-def size_key(size: Any) -> Hashable:
+def size_key(size: Any) -> Any:
     return size.ir if isinstance(size, Int) else size
 
 
@@ -69,12 +69,21 @@ def is_small(shape: Sequence[Any]) -> bool:
 
 def each(shape: Shape, is_outermost: bool = True) -> Iterator[Index]:
     """Every index, in loops or unrolled."""
-    if is_small(shape) and (is_outermost or math.prod(shape) <= _UNROLLED):
+    if is_small(shape) if is_outermost else _is_unrolled(shape):
         yield from np.ndindex(shape)
         return
     for at in [0] if is_number(shape[0], 1) else loop(0, shape[0]):
         for rest in each(shape[1:], is_outermost=False):
             yield at, *rest
+
+
+def last_looped(shape: Shape) -> int:
+    """The axis of the innermost loop that `each` makes for a shape that isn't small."""
+    return max(at for at, size in enumerate(shape) if not (is_number(size, 1) or _is_unrolled(shape[at:])))
+
+
+def _is_unrolled(shape: Shape) -> bool:
+    return is_small(shape) and math.prod(shape) <= _UNROLLED
 
 
 class Array:

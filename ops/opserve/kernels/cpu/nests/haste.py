@@ -7,11 +7,11 @@ passes NaN on or drops the element, results without NaN are right.
 from opserve.program.form import Program, Step, Symbol
 from opserve.program.nested import Nested, spread_through, steps_in
 
-_PASS_NAN_ON = {"transpose", "Concat"} | {
-    f"np::{name}"
-    for name in "times add subtract multiply negative conjugate real imag where sum mean cumsum matmul gather "
-    "slice update_slice reshape expand_dims squeeze broadcast_to windows overlap_add solve_triangular".split()
-}
+_NAMES = (
+    "times add subtract multiply negative conjugate real imag where sum mean cumsum matmul gather slice "
+    "update_slice reshape expand_dims squeeze broadcast_to windows overlap_add solve_triangular"
+)
+_PASS_NAN_ON = {"transpose", "Concat", *(f"np::{name}" for name in _NAMES.split())}
 
 
 def in_doubt(program: Program) -> list[Symbol] | None:

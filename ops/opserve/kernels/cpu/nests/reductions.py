@@ -17,6 +17,7 @@ from opserve.kernels.cpu.nests.arrays import (
     each,
     is_number,
     is_small,
+    last_looped,
     plus,
     size_of,
     unit,
@@ -85,8 +86,9 @@ def reduced(
         place = [index[axis] for axis in kept]
         room.put(place, combine(room.at(place), terms.at(index).to(dtype)))
 
-    scope.sweeps.add(Task(terms.shape, add_in, terms.reads, {room.memory: None}))
-    return room
+    is_parallel = not kept or last_looped(terms.shape) in kept  # one total stays in a register
+    scope.sweeps.add(Task(terms.shape, add_in, terms.reads, {room.memory: None}, is_parallel))
+    return room if kept else Array((), dtype, room.at, room.reads)
 
 
 def added_up(scope: Scope, terms: Array) -> Any:

@@ -9,7 +9,18 @@ from typing import Any, NamedTuple, TypeAlias
 
 from llvmlite import ir
 
-from opserve.kernels.cpu.nests.arrays import Array, Index, Shape, Stored, each, is_number, is_small, size_key
+from opserve.kernels.cpu.control import declare_parallel
+from opserve.kernels.cpu.nests.arrays import (
+    Array,
+    Index,
+    Shape,
+    Stored,
+    each,
+    is_number,
+    is_small,
+    last_looped,
+    size_key,
+)
 from opserve.kernels.cpu.nests.frame import Memory
 from opserve.kernels.cpu.staging import Staged, building
 from opserve.program.form import Step, Symbol
@@ -29,6 +40,7 @@ class Task(NamedTuple):
     act: Callable[[Index], None]
     reads: Windows
     writes: Windows
+    is_parallel: bool  # whether the turns of its innermost loop write different elements
 
     @property
     def sizes(self) -> Shape:
@@ -61,14 +73,20 @@ class _Sweep:
         )
 
     def emit(self) -> None:
-        with building.get().goto_block(self._gap):
+        builder = building.get()
+        with builder.goto_block(self._gap):
+            first, last = len(builder.function.blocks), self._gap
             for index in each(self.tasks[0].sizes) if self.tasks else ():
                 for task in self.tasks:
                     given = iter(index)
                     task.act([0 if is_number(x, 1) else next(given) for x in task.shape])
                 for memory in self._counts:
                     memory.latest = None
-            building.get().branch(self._after)
+                last = builder.block
+            builder.branch(self._after)
+        if self.tasks and all(task.is_parallel for task in self.tasks):
+            sizes = self.tasks[0].sizes
+            declare_parallel(last.terminator, builder.function.blocks[first:], sizes[last_looped(sizes)])
 
 
 class Sweeps:
@@ -80,7 +98,7 @@ class Sweeps:
         if (one := self._root(first)) != (other := self._root(second)):
             self._equals[one] = other
 
-    def _root(self, size: Any) -> Hashable:
+    def _root(self, size: Any) -> Any:
         key = size_key(size)
         while key in self._equals:
             key = self._equals[key]
@@ -121,7 +139,8 @@ def writing(target: Stored, source: Array, combine: Callable[..., Any] | None = 
         target.put(index, value := combine(target.at(index), value) if combine else value)
         target.memory.latest = value
 
-    return Task(target.shape, act, source.reads, target.reads)
+    steps = (step for step, size in zip(target.line[1], target.shape, strict=True) if not is_number(size, 1))
+    return Task(target.shape, act, source.reads, target.reads, not any(is_number(x, 0) for x in steps))
 
 
 def with_sums_left_open(steps: Sequence[Step]) -> list[Step]:
