@@ -14,7 +14,7 @@ from opserve.execution.runner import Runner
 from opserve.operators.call import Call
 from opserve.runtime.device import open_device
 from opserve.tracing.trace import Untraceable
-from opserve.transforms import nested
+from opserve.transforms import checkpoints
 
 ARRAYS, NUMBERS, STEPS = "abc", "stu", (1e-7, -1e-7)
 START = """import math
@@ -28,6 +28,8 @@ END = "    return np.sum(a * b) + np.sum((c + y) * x) + s * t + u + box['n'] + n
 
 
 class Writer:
+    shape, start = (6,), START
+
     def __init__(self, seed):
         self.rng = random.Random(seed)
 
@@ -87,6 +89,54 @@ class Writer:
         return [f"if {self.test()}:", "    " + self.fill(*jumps)]
 
 
+class GridWriter(Writer):
+    """Its arrays are too large for registers, so they are edited in place, and their loops are joined."""
+
+    shape = (6, 7)
+    start = (
+        START.replace("np.zeros(6)", "np.zeros((6, 7))")
+        .replace("x[0],", "x[0, 0],")
+        .replace("y.sum()", "y.mean()")
+    )
+
+    def test(self):
+        return self.fill("{s} > 0.37", "{a}[i, {k}] < {t} + 0.013", "i % 2 == 0", "{a}[i].sum() > 0.11")
+
+    def simple(self):
+        return self.fill(
+            "{a}[i, {k}] = np.sin({a}[i, :i] @ {a}[:i, {k}] + {s})",
+            "{a}[i, i:] -= 0.3 * {a}[i, {k}] * {a}[{k}, i:]",
+            "{a}[i] = np.sin({a}[i - 1] * {b}[i])",
+            "{a}[:, i] *= np.cos({a}[:, {k}])",
+            "{a}[i, {k}] *= {a}[{k}, i]",
+            "row = {a}[i].copy(); {a}[i] = {a}[{k}]; {a}[{k}] = row * np.cos(row)",
+            "{s} = np.sin(({a} * {b}).mean())",
+            "old = {a}.copy(); {a}[i] *= 0.5; {s} = np.sin((old * {a}).mean())",
+            "{a}[1:] += 0.2 * {a}[:-1] * {b}[1:]",
+            "d = {a} * {b}; {s} = d.mean(); {b} = {b} - 0.1 * d; {a}[:, 1:] *= 1 - 0.1 * d[:, :-1]",
+            "{a} = {b}.copy()",
+            "{a} = np.maximum({a} * 0.9, {b}[i] * {s} + 0.017)",
+            "{a} -= 0.1 * {a}.mean(0) * {b}",
+            "{a}, {b} = {b}, {a}",
+            "np.add.at({a}, (i, np.array([1, {k}, 1])), 0.1 * {a}[i, :3] ** 2)",
+            "{s} = {a}[i + {k} - 3, i] * {t}",
+            "{a}[..., i : i + 2, None] *= np.cos({s})",
+            "kept.append(({a}[i, :i] ** 2).sum())",
+            "{a} = {a}[::-1] * 0.9",
+            "{a}[:i, :i] += 0.1 * np.outer({b}[i, :i], {a}[:i, i])",
+            "{s} = np.sin({a}[i] @ ({b}[{k}] @ {a}.T @ {b}))",
+        )
+
+    def _for(self, depth, is_in_loop):
+        head = self.fill("for i in range(6):", "for i in range(5, 0, -1):", "for i in range(i):")
+        return [head, *self.block(depth + 1, True)]
+
+    def _jump(self, depth, is_in_loop):
+        return (
+            [f"if {self.test()}:", "    " + self.fill("break", "continue")] if is_in_loop else [self.simple()]
+        )
+
+
 def gradient(function, inputs, engine):
     call = Call(tracing.TracedOperator(function, "generated"), {}, input_count=2)
     forward, grads = CallPoint(engine, call, inputs).grad(None, None)
@@ -101,14 +151,14 @@ def refuse(*_):
     raise Untraceable("this test says so")
 
 
-def compare(seeds, folder, monkeypatch):
+def compare(seeds, folder, monkeypatch, writer=Writer):
     """Gives how many were compiled."""
     count = 0
     for seed in seeds:
-        source = START + "\n".join(Writer(seed).block(0, False)) + "\n" + END
+        source = writer.start + "\n".join(writer(seed).block(0, False)) + "\n" + END
         (path := folder / f"program{seed}.py").write_text(source)
         program = runpy.run_path(path)["program"]
-        *inputs, first, second = np.random.default_rng(seed).uniform(-1, 1, (4, 6))
+        *inputs, first, second = np.random.default_rng(seed).uniform(-1, 1, (4, *writer.shape))
         try:
             want = program(*map(np.copy, inputs))
             slope = (
@@ -121,8 +171,8 @@ def compare(seeds, folder, monkeypatch):
                 patch.setattr(tracing, "_MOST_UNROLLED", 1)  # so that every loop is rolled
                 engine = open_device("cpu", 1).engine if way == "native" else interpreted
                 if way == "in segments":
-                    patch.setattr(nested, "_MEMORY", 200)
-                    patch.setattr(nested, "_FEWEST_TURNS", 4)
+                    patch.setattr(checkpoints, "_MEMORY", 200)
+                    patch.setattr(checkpoints, "_FEWEST_TURNS", 4)
                 if way == "by value":
                     patch.setattr(tracing.TracedOperator, "_traced", refuse)
                 if want is None:
@@ -134,7 +184,8 @@ def compare(seeds, folder, monkeypatch):
                 (value, *grads), reason = gradient(program, inputs, engine)
             count += way == "native" and not reason
             assert value == pytest.approx(want, rel=1e-9), source
-            assert grads[0] @ first + grads[1] @ second == pytest.approx(slope, rel=1e-4, abs=1e-6), source
+            along = np.vdot(grads[0], first) + np.vdot(grads[1], second)
+            assert along == pytest.approx(slope, rel=1e-4, abs=1e-6), source
     return count
 
 
@@ -146,3 +197,13 @@ def test_generated_programs(tmp_path, monkeypatch):
 @pytest.mark.parametrize("first", range(100, 500, 100))
 def test_many_generated_programs(first, tmp_path, monkeypatch):
     assert compare(range(first, first + 100), tmp_path, monkeypatch) >= 40
+
+
+def test_generated_programs_on_grids(tmp_path, monkeypatch):
+    assert compare(range(8), tmp_path, monkeypatch, GridWriter) >= 4
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("first", range(100, 200, 50))
+def test_many_generated_programs_on_grids(first, tmp_path, monkeypatch):
+    assert compare(range(first, first + 50), tmp_path, monkeypatch, GridWriter) >= 25

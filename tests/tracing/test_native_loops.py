@@ -28,8 +28,8 @@ def made(monkeypatch):
     """The native functions that are compiled. None may fail and be run again by value."""
     found, compile_one = [], native.Native.__init__
 
-    def noting(self, *arguments):
-        compile_one(self, *arguments)
+    def noting(self, *arguments, **options):
+        compile_one(self, *arguments, **options)
         found.append(self)
 
     def no_second_try(self, error, *_):
@@ -131,6 +131,15 @@ def test_solves_and_factors_call_lapack(made):
     assert compiled(filtered)(move, readings) == pytest.approx(filtered(move, readings), rel=1e-12)
     assert not left_to_python(made) and {"dgetrf", "dpotrf"} <= made[0].routines.keys()
     assert_gradient(filtered, move, readings)
+
+
+@pytest.mark.parametrize("factor", [np.linalg.cholesky, lambda x: np.linalg.qr(x)[1]])
+@pytest.mark.parametrize("shape", [(40, 40), (2, 33, 33)])
+def test_large_factors_have_gradients_by_substitution(factor, shape):
+    def weighted(x):
+        return np.sum(np.sin(factor(x @ x.mT + 30 * np.eye(shape[-1]))))
+
+    assert_gradient(weighted, random(*shape) - 1)
 
 
 def test_determinants_have_their_signs(made):
@@ -369,6 +378,84 @@ def test_an_inner_step_saves_the_elements_that_it_reads_and_not_their_array(
     assert np.vdot(got, step) == pytest.approx(want, rel=1e-6)
 
 
+@pytest.mark.parametrize("function", [triangular, factored])
+def test_backward_undoes_the_writes_to_an_array_that_is_read_far_more(function, made, monkeypatch):
+    matrix, step = random(120, 120), random(120, 120, seed=1)
+    monkeypatch.setattr(limits, "memory", 3 << 20)  # the rows that it reads come to 4.6 MB
+    _, got = compiled(function).grad(matrix)
+    want = (function(matrix + 1e-6 * step) - function(matrix - 1e-6 * step)) / 2e-6
+    assert np.vdot(got, step) == pytest.approx(want, rel=1e-6)
+
+
+def test_undone_writes_have_second_derivatives(made):
+    model, matrix, step = compiled(triangular), random(25, 25), random(25, 25, seed=1)
+    up, down = (model.grad(matrix + h * step)[1] for h in (1e-6, -1e-6))
+    np.testing.assert_allclose(model.hvp([matrix], [step]), (up - down) / 2e-6, atol=1e-9)
+
+
+def narrowing(row, odds):
+    for _ in range(len(row) - 5):
+        row = np.maximum(odds[0] * row[1:] + odds[1] * row[:-1], 0.9)
+    return row.sum()
+
+
+def test_an_array_that_shrinks_has_checkpoints_too(made, monkeypatch):
+    monkeypatch.setattr(limits, "memory", 4 << 20)  # its rows come to 16 MB
+    model, inputs, steps = (
+        compiled(narrowing),
+        [random(2000), np.array([0.4, 0.6])],
+        [random(2000), random(2)],
+    )
+    along = sum(map(np.vdot, model.grad(*inputs)[1], steps))
+    assert along == pytest.approx(model.jvp(inputs, steps)[1], rel=1e-10)
+
+
+def test_checkpoints_keep_quick_steps_residuals_in_the_cache(made):
+    assert_gradient(lambda field: diffused(field, steps=400), random(100, 100))
+    held = sum(space.held for one in made for space in native._idle.get(one))
+    assert held < 400 * 100 * 100 * 8 / 3
+
+
+def rooted(xs):
+    total = 0.0
+    for x in xs:
+        total = total * 0.99 + np.where(x > 0, np.sqrt(x), 0.0)
+    return total
+
+
+def test_a_side_that_is_not_taken_adds_nothing_even_if_its_slope_is_nan(made):
+    model, weights = compiled(rooted), 0.99 ** np.arange(TURNS)[::-1]
+    for lowest, has_met_nan in (0.5, False), (-0.5, True), (0.5, True):
+        xs = np.linspace(lowest, 1.5, TURNS)
+        np.testing.assert_allclose(model.grad(xs)[1], np.where(xs > 0, weights / 2 / np.sqrt(abs(xs)), 0))
+        assert any(x._careful for x in made) == has_met_nan
+
+
+WINDOWS = {
+    "None": lambda x, at: x[:, at : at + 2, None],
+    "None first": lambda x, at: x[None, 1, None, at:],
+    "an ellipsis": lambda x, at: x[..., at % 3 : 4],
+    "an ellipsis of no axes": lambda x, at: x[1, at : at + 2, ..., 2],
+    "an array": lambda x, at: x[np.array([2, 0]), at : at + 2],
+    "a mask": lambda x, at: x[np.array([True, False, True]), None, at : at + 2, 1],
+}
+
+
+@pytest.mark.parametrize("name", WINDOWS)
+def test_a_traced_slice_may_stand_beside_any_index(name, made):
+    window = WINDOWS[name]
+
+    def summed(x):
+        total = 0.0
+        for at in range(x.shape[1] - 1):
+            part = window(x, at)
+            total += np.sum(np.sin(part).cumsum(-1) * part.ndim)
+        return total
+
+    assert_gradient(summed, random(3, TURNS, 4))
+    assert not left_to_python(made)
+
+
 def test_the_code_does_not_grow_with_the_turns(made):
     for steps in 1000, 100_000:
         compiled(diffused, steps=steps)(random(4, 4))
@@ -377,10 +464,10 @@ def test_the_code_does_not_grow_with_the_turns(made):
 
 def test_results_are_the_callers_own(made):
     model, rates = compiled(oscillator), random(2)
-    first = model(rates, random(TURNS))
-    kept = first.copy()
-    model(rates, random(TURNS, seed=1))
-    np.testing.assert_array_equal(first, kept)
+    parts = [model(rates, random(TURNS, seed=seed))[5:] for seed in range(3)]
+    for seed, part in enumerate(parts):
+        np.testing.assert_allclose(part, oscillator(rates, random(TURNS, seed=seed))[5:])
+        part[:] = 0
 
 
 def test_progress_comes_from_inside(made):

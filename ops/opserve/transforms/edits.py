@@ -33,7 +33,7 @@ class Edit(NamedTuple):
 
     @property
     def bytes_written(self) -> int:
-        return self.written * self.after.spec.dtype.itemsize
+        return self.written * int(self.after.spec.dtype.itemsize)
 
 
 class History(NamedTuple):

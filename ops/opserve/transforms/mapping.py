@@ -13,12 +13,12 @@ from opserve.base.errors import note_fallback
 from opserve.operators.batch import Batch, folded_into_rows, leading
 from opserve.operators.solver import Solver
 from opserve.program.form import Program, Step, Symbol, blame, new_step
-from opserve.program.nested import Nested, can_nest
+from opserve.program.nested import COUNT, Loop, Nested, can_nest
 from opserve.program.verifier import transform
 from opserve.tracing.stand_in import StandIn, as_stand_in
 from opserve.tracing.trace import Trace, current_trace
+from opserve.transforms.bodies import called, recorded, row, traced_body
 from opserve.transforms.chain import Map, applied
-from opserve.transforms.nested import in_row_loop
 from opserve.transforms.opaque import Deferred, Pullback, Rows
 
 
@@ -30,7 +30,7 @@ def mapped(program: Program, names: Sequence[str], count: int, draws_alike: bool
     with Solver(), Trace.extending([]) as trace:
         if is_in_loop := _needs_row_loop(program := program.pruned(), rows):
             rows |= {
-                x: y for x, y in zip(program.results, in_row_loop(program, rows, count), strict=True) if y
+                x: y for x, y in zip(program.results, _in_row_loop(program, rows, count), strict=True) if y
             }
         for step in () if is_in_loop else program.steps:
             if rows.keys().isdisjoint(step.reads) and (draws_alike or not step.call.is_random):
@@ -126,3 +126,35 @@ def _row_by_row(step: Step, batch: Batch, draws_alike: bool) -> Sequence[StandIn
     if call.trusted:
         note_fallback(f"{call.operator.name} is run for each row", rows.reason)
     return [*map(StandIn, rows.record([x.symbol for x in batch.inputs if x is not None]))]
+
+
+def _in_row_loop(program: Program, rows: dict[Symbol, Symbol], count: Any) -> list[Symbol | None]:
+    """Record all that depends on some inputs as a loop over their rows. Gives the results that do."""
+    varying, inside, trace = set(rows), [], current_trace()
+    for step in program.steps:
+        if varying.isdisjoint(step.reads) and not any(
+            not step.holes.isdisjoint(x.holes) for x in varying if step.holes
+        ):
+            trace.adopt(step)
+        else:
+            inside.append(step)
+            varying.update(step.outputs)
+    results = [x for x in dict.fromkeys(program.results) if x in varying]
+    inner = Program({}, inside, results)
+    earlier = [*program.inputs.values(), *(x for step in trace.steps for x in step.outputs)]
+    read = {x for step in inside for x in step.reads}
+    outer = [
+        x for x in earlier if x not in varying and (x in read or not inner.open_holes.isdisjoint(x.holes))
+    ]
+    inner.inputs = {f"x{at}": x for at, x in enumerate([*rows, *outer])}
+
+    def one(at: Symbol, *inputs: Symbol) -> list[Any]:
+        own = [row(x, StandIn(at)).symbol for x in inputs[: len(rows)]]
+        return [StandIn(x)[None] for x in called(inner, [*own, *inputs[len(rows) :]])]
+
+    loop = Loop(traced_body([COUNT, *rows.values(), *outer], one), 0, False, count, [])
+    loop.is_over_rows = True
+    stacks = dict(
+        zip(results, recorded(loop, [as_stand_in(count).symbol, *rows.values(), *outer]), strict=False)
+    )
+    return [*map(stacks.get, program.results)]

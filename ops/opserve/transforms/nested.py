@@ -1,42 +1,33 @@
 """Derivatives of loops and branches. A body is transformed like any program, and wrapped in its step again.
 
 In reverse mode a body is split in two. The first part also gives the values that the second will read, its
-*residuals*, and a loop joins those of all its turns. Taking an element needs only its index for that, so an
-array that a loop fills in place is never saved whole.
+*residuals*, and a loop joins those of all its turns. An array that a loop edits in place isn't saved whole:
+the parts that are read are, or else those that are overwritten.
 """
 
 import math
-import os
-from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from opserve.base.limits import limits
 from opserve.base.specs import Spec
-from opserve.expr.sizes import is_given, usual
-from opserve.kernels.cpu.nests.arrays import is_small
 from opserve.operators.differences import is_floating
 from opserve.operators.shapes import Hole
-from opserve.operators.solver import Solver, has_holes
+from opserve.operators.solver import has_holes
 from opserve.program.form import Program, Step, Symbol
 from opserve.program.nested import COUNT, Branch, Loop, Nested, body_of
-from opserve.tracing.stand_in import METHODS, StandIn, apply, as_stand_in
-from opserve.tracing.trace import Trace, current_trace
+from opserve.tracing.stand_in import StandIn, apply, as_stand_in
+from opserve.tracing.trace import current_trace
+from opserve.transforms import checkpoints
+from opserve.transforms.bodies import called, recorded, row, tensor, traced_body
 from opserve.transforms.chain import Jvp, Vjp, transformed
 from opserve.transforms.edits import History, edited_input, guessed, history_of
 from opserve.transforms.opaque import zeros
-from opserve.transforms.residuals import Undoable, divided, is_quick
+from opserve.transforms.residuals import Undoable, divided
 
 _ON_PARTS = ("np::gather", "np::scatter", "np::slice", "np::update_slice")
 _FEW = 4  # elements along an axis
-_FEWEST_TURNS = 8  # for which checkpoints save anything
-_CACHED = 8 << 20  # bytes of residuals, past which they go through main memory
-_STREAMED = 2048  # bytes in a turn, from which that takes longer than a turn's own bookkeeping
-_WORK_PER_SAVED = 12  # quick values that are computed while one is saved there and read back
-_MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 
 
 class _Around(NamedTuple):
@@ -49,44 +40,6 @@ class _Around(NamedTuple):
 
 _NOTHING = _Around({}, {}, {})
 _around = ContextVar("around", default=_NOTHING)
-
-
-def traced_body(
-    likes: Sequence[Any], function: Callable[..., Sequence[Any]], is_train: bool = False
-) -> Program:
-    inputs = [Symbol(x.shape, x.dtype) for x in likes]
-    with Solver(), Trace.extending([], is_train) as trace:
-        outputs = [x if type(x) is Symbol else as_stand_in(x).symbol for x in function(*inputs)]
-    return body_of(inputs, trace.steps, outputs)
-
-
-def called(body: Program, inputs: Sequence[Symbol | None]) -> list[Symbol]:
-    given = {name: x for name, x in zip(body.inputs, inputs, strict=True) if x is not None}
-    return current_trace().splice(body, given)
-
-
-def recorded(call: Nested, inputs: Sequence[Symbol]) -> list[Symbol]:
-    return current_trace().add(call, inputs, call.likes)
-
-
-def _branching(condition: StandIn, first: Any, second: Any, *operands: Any) -> Any:
-    """For a backward that chooses by values between two functions, whose results are alike."""
-    if current_trace().on_values or condition.known is not None:
-        return (first if condition else second)(*operands)
-    inputs = [as_stand_in(x).symbol for x in (condition, *operands)]
-    bodies = [traced_body(inputs, lambda _, *xs, f=f: [f(*map(StandIn, xs))]) for f in (first, second)]
-    return StandIn(recorded(Branch(bodies, bodies[1].outputs), inputs)[0])
-
-
-METHODS["branching"] = _branching
-
-
-def _tensor(symbol: Symbol) -> Any:
-    return StandIn(symbol)
-
-
-def row(array: Symbol, at: Any) -> Any:
-    return apply("np::gather", StandIn(array), as_stand_in(at))
 
 
 def _moving(body: Program, inputs: Collection[int]) -> set[int]:
@@ -173,7 +126,7 @@ def _split(
     seeds = (*(f"g{at}" if at in seeded else None for at in range(count)), *(f"s{at}" for at in totals))
     whole = replace(body, outputs=[*body.outputs, *(given[at] for at in totals)])
     changing = [x for at, x in enumerate(given) if at not in fixed]
-    arrays = {at: Undoable(history_of(body, at), *rest) for at, (_, *rest) in edited.items()}
+    arrays = {at: Undoable(history_of(body, at), *x[1:]) for at, x in edited.items()}
     token = _around.set(around := _seen_from_inside(body, changing, [x.history for x in arrays.values()]))
     try:
         whole = transformed(whole, (Vjp(tuple(f"x{at}" for at in wrt), seeds),))
@@ -346,8 +299,8 @@ def _pulled_branch(
         return traced_body([*side.forward.inputs.values(), *residuals, *seeds], function)
 
     bodies = [*map(backward, sides, (0, len(saved[0])))]
-    likes = [*(step.reads[at] for at in wrt), *(step.outputs[at] for at in edited)]
-    results = recorded(Branch(bodies, likes), [*step.reads, *residuals, *seeds])
+    like_results = [*(step.reads[at] for at in wrt), *(step.outputs[at] for at in edited)]
+    results = recorded(Branch(bodies, like_results), [*step.reads, *residuals, *seeds])
     _noted(step, [*edited], results[len(wrt) :])
     return results[: len(wrt)]
 
@@ -400,7 +353,7 @@ def _pulled_loop(
             [next(given) for _ in range(length)]
             for length in (len(wrt), len(lasts), len(ragged), 1, len(captured), len(joined), len(holes))
         )
-        turn, starts = _tensor(turns) - 1 - _tensor(back), dict[int, Any]()
+        turn, starts = tensor(turns) - 1 - tensor(back), dict[int, Any]()
         for hole, stack in zip(holes, sizes, strict=True):
             _define(hole, row(stack, turn))
         parts = []
@@ -412,7 +365,7 @@ def _pulled_loop(
             start = (
                 turn * length
                 if at not in ragged
-                else starts.setdefault(at, _tensor(places[ragged.index(at)]) - length)
+                else starts.setdefault(at, tensor(places[ragged.index(at)]) - length)
             )
             parts.append(
                 apply(
@@ -435,129 +388,8 @@ def _pulled_loop(
 
 
 def with_checkpoints(program: Program, wrt: Collection[Symbol]) -> Program:
-    """With two loops, one in the other, for any whose residuals would pass the memory limit.
+    def residuals_of(step: Step, places: list[int]) -> list[Symbol]:
+        loop: Any = step.call
+        return _split_loop(step, *_active(loop, places), _NOTHING).forward.outputs[len(loop.body.outputs) :]
 
-    Backward runs the inner one again, so only its first values and its own residuals are held.
-    """
-    varying, steps = set(wrt), []
-    for step in program.steps:
-        places = [at for at, x in enumerate(step.inputs) if x in varying and is_floating(x)]
-        varying.update(step.outputs if places else ())
-        length = _segment_length(step, places) if places and isinstance(step.call, Loop) else None
-        steps += [step] if length is None else _in_segments(step, length)
-    return (
-        program if len(steps) == len(program.steps) else with_checkpoints(replace(program, steps=steps), wrt)
-    )
-
-
-def _bytes(symbols: Sequence[Symbol], unknown: Any) -> Any:
-    sizes = ([unknown if has_holes(size) else size for size in x.shape] for x in symbols)
-    return sum(math.prod(own) * x.spec.dtype.itemsize for x, own in zip(symbols, sizes, strict=True))
-
-
-def _segment_length(step: Step, places: list[int]) -> int | None:
-    """A size that changes from turn to turn is taken to stay as large as any that it starts with."""
-    loop: Any = step.call
-    body, carried, room = loop.body, loop.carried, min(limits.memory, _MEMORY // 2) // 2
-    pairs = [*zip([*body.inputs.values()][1 : 1 + carried], step.reads[1:], strict=False)]
-    starts = [b for x, y in pairs for a, b in zip(x.shape, y.shape, strict=True) if has_holes(a)]
-    if loop.turns is None or loop.is_segment or not all(map(is_given, [loop.turns, *starts])):
-        return None
-    unknown, work = max(starts, key=usual, default=0), streaming_work(body)
-    values = [*body.inputs.values(), *(x for x in body.steps for x in x.outputs)]
-    least = room if work is None else min(room, _CACHED)
-    # First a quick look, lest each loop be split twice.
-    if (
-        not any(isinstance(x.call, Nested) for x in body.steps)
-        and not loop.turns * _bytes(values, unknown) > least
-    ):
-        return None
-    residuals = _split_loop(step, *_active(loop, places), _NOTHING).forward.outputs[len(body.outputs) :]
-    each, state = _bytes(residuals, unknown), usual(_bytes(body.outputs[:carried], unknown))
-    if (
-        work is None
-        or usual(each) < _STREAMED
-        or usual(_bytes(work, unknown)) > _WORK_PER_SAVED * usual(each)
-    ):
-        least = room
-    if not loop.turns * each > least or loop.turns < _FEWEST_TURNS:
-        return None
-    turns, each = usual(loop.turns), max(usual(each), 1)
-    return max(2, min(round(math.sqrt(turns * state / each)), turns // 2, room // each // 2 + 1))
-
-
-def streaming_work(body: Program) -> list[Symbol] | None:
-    """The values that it computes, if each takes only an instruction or two for a vector."""
-    steps = [
-        x for x in body.steps if not x.call.traits.moves and not all(is_small(y.shape) for y in x.outputs)
-    ]
-    return [x.outputs[0] for x in steps] if all(map(is_quick, steps)) else None
-
-
-def _in_segments(step: Step, length: int) -> list[Step]:
-    loop: Any = step.call
-    carried, inputs = loop.carried, [*loop.body.inputs.values()]
-
-    def anew(symbols: Sequence[Symbol]) -> list[Spec]:
-        return [Spec(tuple(Hole(False) if has_holes(n) else n for n in x.shape), x.dtype) for x in symbols]
-
-    def turn(number: Symbol, *rest: Symbol) -> list[Symbol]:
-        return called(loop.body, [(_tensor(number) + _tensor(rest[-1])).symbol, *rest[:-1]])
-
-    inner = Loop(traced_body([*inputs, COUNT], turn), carried, False, None, anew(inputs[1 : 1 + carried]))
-    inner.is_segment = True
-
-    def segment(number: Symbol, *rest: Symbol) -> list[Symbol]:
-        first = _tensor(number) * length
-        count = np.minimum(_tensor(rest[-1]) - first, length)
-        return recorded(inner, [count.symbol, *rest[:-1], first.symbol])[:-1]
-
-    body = traced_body([COUNT, *anew(inputs[1 : 1 + carried]), *inputs[1 + carried :], COUNT], segment)
-    with Solver(), Trace.extending([]) as trace, trace.as_part_of(step):
-        count = (loop.turns + length - 1) // length
-        outer = Loop(body, carried, False, count, step.outputs[:carried])
-        results = recorded(outer, [as_stand_in(count).symbol, *step.reads[1:], step.reads[0]])
-        same = apply("np::reshape", as_stand_in(0), shape=()).symbol.source.call
-        copies = [
-            Step(trace.bind(same.operator, {"shape": y.shape}, 1), [x], [y], step.origin)
-            for x, y in zip([*results[carried:-1], step.reads[0]], step.outputs[carried:], strict=True)
-        ]
-    return [
-        *(
-            x if x.call is not outer else replace(x, outputs=[*step.outputs[:carried], *results[carried:]])
-            for x in trace.steps
-        ),
-        *copies,
-    ]
-
-
-def in_row_loop(program: Program, rows: dict[Symbol, Symbol], count: Any) -> list[Symbol | None]:
-    """Record all that depends on some inputs as a loop over their rows. Gives the results that do."""
-    varying, inside, trace = set(rows), [], current_trace()
-    for step in program.steps:
-        if varying.isdisjoint(step.reads) and not any(
-            not step.holes.isdisjoint(x.holes) for x in varying if step.holes
-        ):
-            trace.adopt(step)
-        else:
-            inside.append(step)
-            varying.update(step.outputs)
-    results = [x for x in dict.fromkeys(program.results) if x in varying]
-    inner = Program({}, inside, results)
-    earlier = [*program.inputs.values(), *(x for step in trace.steps for x in step.outputs)]
-    read = {x for step in inside for x in step.reads}
-    outer = [
-        x for x in earlier if x not in varying and (x in read or not inner.open_holes.isdisjoint(x.holes))
-    ]
-    inner.inputs = {f"x{at}": x for at, x in enumerate([*rows, *outer])}
-
-    def one(at: Symbol, *inputs: Symbol) -> list[Any]:
-        own = [row(x, StandIn(at)).symbol for x in inputs[: len(rows)]]
-        return [StandIn(x)[None] for x in called(inner, [*own, *inputs[len(rows) :]])]
-
-    loop = Loop(traced_body([COUNT, *rows.values(), *outer], one), 0, False, count, [])
-    loop.is_over_rows = True
-    stacks = dict(
-        zip(results, recorded(loop, [as_stand_in(count).symbol, *rows.values(), *outer]), strict=False)
-    )
-    return [*map(stacks.get, program.results)]
+    return checkpoints.with_checkpoints(program, wrt, residuals_of)

@@ -109,11 +109,12 @@ def _prices_and_costs(
 
 
 def is_quick(step: Step) -> bool:
-    return step.op in _WORK or step.op in ("np::power", "np::arange", "np::count_to")
+    """Whether a vector of its elements takes only an instruction or two."""
+    return _work(step) < math.inf or step.op in ("np::arange", "np::count_to")
 
 
 def _price(value: Symbol) -> float:
-    return _PER_STACK + guessed(*value.shape) * value.spec.dtype.itemsize
+    return _PER_STACK + guessed(*value.shape) * int(value.spec.dtype.itemsize)
 
 
 def _work(step: Step, otherwise: float = math.inf) -> float:
@@ -208,7 +209,7 @@ class _Order:
     def merged(self, again: Sequence[Step], edits: Sequence[Edit]) -> list[Step]:
         """A write is undone as late as it can be, and any other step is taken again as early."""
         names = {self._restored[x.before]: x.before for x in edits if not x.undoing}
-        timed = [
+        timed: list[tuple[tuple[float, int], Step]] = [
             ((at, 0), replace(step, outputs=[names.get(x, x) for x in step.outputs]))
             if not names.keys().isdisjoint(step.outputs)
             else ((at, 0), step)

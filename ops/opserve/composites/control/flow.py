@@ -23,7 +23,7 @@ from opserve.tracing.dispatch import Tensor
 from opserve.tracing.stand_in import StandIn, apply, as_stand_in
 from opserve.tracing.symbolic import numpy as np
 from opserve.tracing.trace import current_trace
-from opserve.transforms.nested import recorded, row, traced_body
+from opserve.transforms.bodies import recorded, row, traced_body
 
 ENDLESS = 2**63 - 1
 _MOST_UNROLLED_STEPS = 32

@@ -27,7 +27,7 @@ from opserve.tracing.expansion import Expansion
 from opserve.tracing.python.barring import spelled_out
 from opserve.tracing.stand_in import StandIn, as_stand_in, is_stand_in
 from opserve.tracing.trace import current_trace, refuse
-from opserve.transforms.nested import called, traced_body
+from opserve.transforms.bodies import called, traced_body
 
 NAMES = tuple[str, ...]
 _MOST_SPELLED = 4  # turns
@@ -95,7 +95,7 @@ def _sizes_used(steps: Sequence[Step]) -> list[Var]:
             x
             for step in steps
             for size in step.expressions
-            for x in variables(size)
+            for x in sorted(variables(size), key=lambda x: (len(x.name), x.name))  # the same in each trace
             if not (control.is_native and is_given(x))
         )
     ]
