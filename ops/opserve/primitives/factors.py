@@ -12,7 +12,7 @@ from opserve.operators.builtin import builtin
 from opserve.operators.own import Traits
 from opserve.operators.shapes import Shape, minimum, require_rank
 from opserve.primitives.elementwise import times
-from opserve.primitives.hosted import solved_upper
+from opserve.primitives.hosted import substituted
 from opserve.primitives.matrices import identity, own_dtype, real_dtype, side_of
 from opserve.primitives.products import adjoint
 
@@ -82,7 +82,8 @@ def cholesky(data: Array, *, by_scipy: bool = False, xp: Namespace) -> Array:
 @cholesky.register_backward
 def _(grad: Array, output: Array) -> Array:
     upper = adjoint(output)
-    return _folded(solved_upper(upper, adjoint(solved_upper(upper, _lower_half(upper @ grad)))))
+    half = substituted(upper, _lower_half(upper @ grad), lower=False)
+    return _folded(substituted(upper, adjoint(half), lower=False))
 
 
 @builtin(
@@ -182,5 +183,5 @@ def _(grads: Sequence[Array], data: Array, q: Array, r: Array, *, xp: Namespace)
     spare_grad = r_grad[..., count:]  # the columns of a wide matrix that have no say in `q`
     q_grad = _leading(grads[0], count) + data[..., count:] @ adjoint(spare_grad)
     half = _lower_half(square @ adjoint(r_grad[..., :count]) - adjoint(q_grad) @ q)
-    leading = adjoint(solved_upper(square, adjoint(q_grad + q @ (half + adjoint(half)))))
+    leading = adjoint(substituted(square, adjoint(q_grad + q @ (half + adjoint(half))), lower=False))
     return xp.concatenate([leading, q @ spare_grad], -1)

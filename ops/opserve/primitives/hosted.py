@@ -6,9 +6,8 @@ from typing import Any
 
 import numpy as np
 
-from opserve.base.arrays import Array, is_recorded, namespace, sum_to_shape
+from opserve.base.arrays import Array, Namespace, sum_to_shape
 from opserve.base.errors import InvalidInput
-from opserve.expr.sizes import is_given, usual
 from opserve.operators.batch import broadcasting, leading
 from opserve.operators.builtin import Builtin, builtin
 from opserve.operators.call import applied
@@ -51,9 +50,13 @@ def each_like_last(function: Callable[..., Any], *matrices: Array) -> Array:
     return each_matrix(function, *matrices, like=[(matrices[-1].shape[-2:], matrices[-1].dtype)])[0]
 
 
-@on_host("solve_triangular", maps=broadcasting)
-def solve_triangular(data: Array, right: Array, *, lower: bool) -> Array:
+@builtin("np::solve_triangular", accepts="anything", maps=broadcasting, dtypes=own_dtype)
+def solve_triangular(data: Array, right: Array, *, lower: bool, xp: Namespace) -> Array:
     """The matrices `x` for which one triangle of `data`, times `x`, is `right`. Leading axes broadcast."""
+    is_stack_of_small = max(data.ndim, right.ndim) > 2 and data.shape[-1] < _WORTH_SUBSTITUTING
+    if xp is not np or is_stack_of_small:  # in an upper triangle, elimination exchanges no rows
+        flip = slice(None, None, -1 if lower else 1)
+        return solved(xp.triu(data[..., flip, flip]), right[..., flip, :])[..., flip, :]
     return each_like_last(
         lambda a, b: scipy_linalg().solve_triangular(a, b, lower=lower, check_finite=False), data, right
     )
@@ -72,11 +75,3 @@ def _(grad: Array, data: Array, output: Array, right_shape: Any, *, lower: bool,
     if "data" in wrt:
         data_grad = sum_to_shape((np.tril if lower else np.triu)(-right_grad @ adjoint(output)), data.shape)
     return [data_grad, sum_to_shape(right_grad, right_shape)]
-
-
-def solved_upper(upper: Array, right: Array) -> Array:
-    """For matrices that are zero below their diagonals."""
-    side, is_on_host = upper.shape[-1], is_recorded(upper) or namespace(upper) is np
-    if is_on_host and is_given(side) and usual(side) >= _WORTH_SUBSTITUTING:
-        return substituted(upper, right, lower=False)
-    return solved(upper, right)

@@ -8,7 +8,7 @@ from opserve.program.form import Program, Step, Symbol
 from opserve.program.nested import Nested, spread_through, steps_in
 
 _NAMES = (
-    "times add subtract multiply negative conjugate real imag where sum mean cumsum matmul gather slice "
+    "times add subtract multiply negative conjugate real imag sum mean cumsum matmul gather slice "
     "update_slice reshape expand_dims squeeze broadcast_to windows overlap_add solve_triangular"
 )
 _PASS_NAN_ON = {"transpose", "Concat", *(f"np::{name}" for name in _NAMES.split())}
@@ -27,6 +27,8 @@ def in_doubt(program: Program) -> list[Symbol] | None:
 def _passes_nan_on(step: Step) -> bool:
     if step.op == "np::scatter":
         return step.call.kwargs["combine"] in ("set", "add")
+    if step.op == "np::where":
+        return bool(step.reads[0].spec.dtype.kind == "b")
     if step.op == "np::cast":
         return step.specs[0].dtype.kind in "fc"
     if step.op == "np::divide":  # a divisor's zero could have the other sign
