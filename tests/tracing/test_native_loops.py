@@ -410,6 +410,30 @@ def test_an_array_that_shrinks_has_checkpoints_too(made, monkeypatch):
     assert along == pytest.approx(model.jvp(inputs, steps)[1], rel=1e-10)
 
 
+def until_flat(field):
+    spreads = []
+    while field.std() > 0.02:
+        field = field + 0.004 * (np.roll(field, 1) - field) * field - 0.003 * (field - field.mean())
+        spreads.append(field.std())
+    return np.sum(field**2) + np.array(spreads).sum()
+
+
+def with_a_break(field):
+    for _ in range(2000):
+        field = field * np.cos(field / 20)
+        if field.max() < 0.6:
+            break
+    return field.sum()
+
+
+@pytest.mark.parametrize("function", [until_flat, with_a_break])
+def test_a_loop_that_values_end_has_checkpoints_too(function, made, monkeypatch):
+    monkeypatch.setattr(limits, "memory", 4 << 20)  # hundreds of turns save 16 kB or more each
+    model, field, step = compiled(function), random(2000), random(2000, seed=1)
+    value, grad = model.grad(field)
+    np.testing.assert_allclose([value, grad @ step], [function(field), model.jvp([field], [step])[1]], 1e-9)
+
+
 def test_checkpoints_keep_quick_steps_residuals_in_the_cache(made):
     assert_gradient(lambda field: diffused(field, steps=400), random(100, 100))
     held = sum(space.held for one in made for space in native._idle.get(one))

@@ -18,7 +18,7 @@ from opserve.operators.registry import registry
 from opserve.operators.shapes import Hole
 from opserve.operators.solver import Solver, has_holes
 from opserve.program.form import Program, Step, Symbol
-from opserve.program.nested import COUNT, Loop, Nested
+from opserve.program.nested import COUNT, Loop, Nested, steps_in
 from opserve.tracing.stand_in import as_stand_in
 from opserve.tracing.trace import Trace
 from opserve.transforms.bodies import called, recorded, tensor, traced_body
@@ -30,6 +30,7 @@ _MEMORY = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
 _CACHED = 8 << 20  # bytes of residuals, past which they go through main memory
 _STREAMED = 2048  # bytes in a turn, from which that takes longer than the turn's scalar steps
 _WORK_PER_SAVED = 12  # quick values that are computed while one goes there and back
+_OPEN_TURNS = 1000  # that a loop is taken to have, if values end it
 _FEW = 32  # elements
 
 # What a loop would save in each turn, for the gradients of these of its inputs.
@@ -50,9 +51,26 @@ def with_checkpoints(program: Program, wrt: Collection[Symbol], residuals_of: Re
     return with_checkpoints(replace(program, steps=steps), wrt, residuals_of)
 
 
+def _turns_of(loop: Loop) -> Any:
+    """None if it gets no checkpoints."""
+    if not loop.is_conditional:
+        return loop.turns
+    calls = loop, *(x.call for x in loop.body.steps)
+    return None if any(getattr(x, "is_segment", False) for x in calls) else _OPEN_TURNS
+
+
+def _quick_work(loop: Loop) -> list[Symbol] | None:
+    """The arrays that a turn computes, if that is so quick that running it twice may be worth a cache."""
+    steps = loop.body.steps
+    if loop.turns is None or loop.is_over_rows or any(isinstance(x.call, Nested) for x in steps):
+        return None
+    computed = [x for x in steps if not x.call.traits.moves and guessed(*x.outputs[0].shape) >= _FEW]
+    return [x.outputs[0] for x in computed] if all(map(is_quick, computed)) else None
+
+
 def _segment_length(step: Step, residuals: Callable[[], Sequence[Symbol]]) -> int | None:
     loop: Any = step.call
-    body, turns, room = loop.body, loop.turns, min(limits.memory, _MEMORY // 2) // 2
+    body, turns, room = loop.body, _turns_of(loop), min(limits.memory, _MEMORY // 2) // 2
     pairs = zip([*body.inputs.values()][1 : 1 + loop.carried], step.reads[1:], strict=False)
     starts = [b for x, y in pairs for a, b in zip(x.shape, y.shape, strict=True) if has_holes(a)]
     if turns is None or not all(map(is_given, [turns, *starts])):
@@ -63,17 +81,13 @@ def _segment_length(step: Step, residuals: Callable[[], Sequence[Symbol]]) -> in
         shapes = ([unknown if has_holes(size) else size for size in x.shape] for x in symbols)
         return sum(math.prod(shape) * x.spec.dtype.itemsize for x, shape in zip(symbols, shapes, strict=True))
 
-    is_flat = not any(isinstance(x.call, Nested) for x in body.steps)
-    computed = [x for x in body.steps if not x.call.traits.moves and guessed(*x.outputs[0].shape) >= _FEW]
-    is_streaming = is_flat and not loop.is_over_rows and all(map(is_quick, computed))
-    most = min(room, _CACHED) if is_streaming else room
-    if (
-        is_flat
-        and not turns * size_of([*body.inputs.values(), *(y for x in body.steps for y in x.outputs)]) > most
-    ):
+    steps, work = [x for x, _ in steps_in(body)], _quick_work(loop)
+    most = room if work is None else min(room, _CACHED)
+    values = [*body.inputs.values(), *(y for x in steps for y in x.outputs)]
+    if not any(isinstance(x.call, Loop) for x in steps) and not turns * size_of(values) > most:
         return None  # a quick look, lest each loop be split twice
     each = size_of(residuals())
-    if usual(each) < max(_STREAMED, usual(size_of([x.outputs[0] for x in computed])) / _WORK_PER_SAVED):
+    if usual(each) < max(_STREAMED, usual(size_of(work or [])) / _WORK_PER_SAVED):
         most = room
     if not turns * each > most or turns < _FEWEST_TURNS:
         return None
@@ -93,23 +107,27 @@ def _in_segments(step: Step, length: int) -> list[Step]:
     def turn(number: Symbol, *rest: Symbol) -> list[Symbol]:
         return called(loop.body, [(tensor(number) + tensor(rest[-1])).symbol, *rest[:-1]])
 
-    inner = Loop(traced_body([*inputs, COUNT], turn), carried, False, None, _with_new_holes(states))
+    body = traced_body([*inputs, COUNT], turn)
+    inner = Loop(body, carried, loop.is_conditional, None, _with_new_holes(states))
     inner.is_segment = True
 
-    def segment(number: Symbol, *rest: Symbol) -> list[Symbol]:
+    def segment(number: Symbol, *rest: Symbol) -> list[Any]:
         first = tensor(number) * length
         turns = np.minimum(tensor(rest[-1]) - first, length)
-        return recorded(inner, [turns.symbol, *rest[:-1], first.symbol])[:-1]
+        *results, taken = recorded(inner, [turns.symbol, *rest[:-1], first.symbol])
+        return [*results, tensor(taken)[None]]
 
     body = traced_body([COUNT, *_with_new_holes(states), *captured, COUNT], segment)
-    outer = Loop(body, carried, False, (loop.turns + length - 1) // length, step.outputs[:carried])
-    pairs = [*zip(outer.likes, step.outputs, strict=True)][carried:]
-    joined = [Symbol(*spec) if y.is_given else y for spec, y in pairs]
+    count = None if loop.turns is None else (loop.turns + length - 1) // length
+    outer = Loop(body, carried, loop.is_conditional, count, step.outputs[:carried])
+    *joined, taken, own_count = (Symbol(*spec) for spec in outer.likes[carried:])
+    joined = [x if y.is_given else y for x, y in zip(joined, step.outputs[carried:-1], strict=True)]
     with Solver(), Trace.extending([]) as trace, trace.as_part_of(step):
-        given = [as_stand_in(outer.turns).symbol, *step.reads[1:], step.reads[0]]
-        trace.adopt(Step(outer, given, [*step.outputs[:carried], *joined], step.origin))
-        for x, y in zip([*joined[:-1], step.reads[0]], step.outputs[carried:], strict=True):
-            if x is not y:  # it gets the length that was known
+        most = -(-tensor(step.reads[0]) // length) if count is None else as_stand_in(count)
+        results = [*step.outputs[:carried], *joined, taken, own_count]
+        trace.adopt(Step(outer, [most.symbol, *step.reads[1:], step.reads[0]], results, step.origin))
+        for x, y in zip([*joined, tensor(taken).sum().symbol], step.outputs[carried:], strict=True):
+            if x is not y:  # it gets the shape that was known
                 same = trace.bind(registry.builtins["np::reshape"], {"shape": y.shape}, 1)
                 trace.adopt(Step(same, [x], [y], step.origin))
     return trace.steps
