@@ -8,6 +8,7 @@ from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
+from opserve.base.errors import ShapeMismatch
 from opserve.operators.base import Operator
 from opserve.primitives.ufuncs import SPECIAL, UFUNCS
 from opserve.tracing.expansion import Expanding
@@ -144,11 +145,11 @@ def _row_of(ufunc: np.ufunc) -> str | None:
     return name if getattr(home, name) is ufunc else None
 
 
-def _call_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+def record_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
     name = f"np.{ufunc.__name__}" if hasattr(np, ufunc.__name__) else ufunc.__name__
     if method == "outer":
         first, second = map(as_stand_in, inputs)
-        return _call_ufunc(ufunc, "__call__", first[(..., *[None] * second.ndim)], second, **options)
+        return record_ufunc(ufunc, "__call__", first[(..., *[None] * second.ndim)], second, **options)
     count = ufunc.nin if method == "__call__" else len(inputs)
     inputs, outs = inputs[:count], options.pop("out", inputs[count:])
     outs = outs if isinstance(outs, tuple) else (outs,)
@@ -174,6 +175,20 @@ def _call_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> A
     return _fill(outs[0], result, where, casting) if outs else result
 
 
+def call_ufunc(ufunc: np.ufunc, method: str, *inputs: Any, **options: Any) -> Any:
+    """NumPy itself works on drafts and, in a trace on values, raises its own error for shapes that clash."""
+    if user := following():
+        result = user.on_drafts(getattr(ufunc, method), None, *inputs, **options)
+        if result is not NotImplemented:
+            return result
+    try:
+        return record_ufunc(ufunc, method, *inputs, **options)
+    except ShapeMismatch:
+        if not (user and current_trace().on_values):
+            raise
+    return user.call(ufunc if method == "__call__" else getattr(ufunc, method))(*inputs, **options)
+
+
 def _record_call(operator: Operator, inputs: Sequence[Any], kwargs: Mapping[str, Any], is_train: Any) -> Any:
     trace = current_trace()
     if is_train not in (None, trace.is_train):
@@ -188,4 +203,4 @@ def _record_call(operator: Operator, inputs: Sequence[Any], kwargs: Mapping[str,
     return [*map(StandIn, trace.record(call, [None if x is None else x.symbol for x in tensors]))]
 
 
-METHODS.update(__array_ufunc__=_call_ufunc, record_call=_record_call)
+METHODS.update(call_ufunc=call_ufunc, record_call=_record_call)

@@ -11,7 +11,8 @@ from typing import Any
 
 import numpy as real_numpy
 
-from opserve.tracing.stand_in import FUNCTIONS, METHODS, is_traced
+from opserve.tracing.dispatch import record_ufunc
+from opserve.tracing.stand_in import FUNCTIONS, is_traced
 
 
 class _Function:
@@ -39,7 +40,7 @@ def _counterpart(thing: Any) -> Any:
     if isinstance(thing, types.ModuleType):
         return _Module(thing) if thing.__name__.partition(".")[0] == "numpy" else thing
     if isinstance(thing, real_numpy.ufunc):
-        return _Function(thing, functools.partial(METHODS["__array_ufunc__"], thing, "__call__"))
+        return _Function(thing, functools.partial(record_ufunc, thing, "__call__"))
     if callable(thing) and str(getattr(thing, "__module__", "")).startswith("numpy"):
         traced = None if isinstance(thing, type) else FUNCTIONS.get(thing)  # a class is a dtype too
         return thing if traced is None else _Function(thing, traced)

@@ -12,10 +12,11 @@ import numpy as np
 
 from opserve.base.errors import OpserveError, TooLarge
 from opserve.expr.nodes import PrimExpr
+from opserve.tracing.dispatch import record_ufunc
 from opserve.tracing.owners import USER, owner_of_class, users_line
 from opserve.tracing.python.barring import lost_at
 from opserve.tracing.python.sourceless import Proxy
-from opserve.tracing.stand_in import FUNCTIONS, METHODS, StandIn, apply, as_stand_in, is_stand_in
+from opserve.tracing.stand_in import FUNCTIONS, StandIn, apply, as_stand_in, is_stand_in
 from opserve.tracing.trace import current_trace, refuse
 
 # These write into their first argument, or may give back any of them, so a plain array won't do for it.
@@ -32,9 +33,9 @@ def implementation(function: Any, module: str) -> Callable[..., Any] | None:
         _load(module.split(".")[1])
     holder = getattr(function, "__self__", None)
     if isinstance(function, np.ufunc):
-        return partial(METHODS["__array_ufunc__"], function, "__call__")
+        return partial(record_ufunc, function, "__call__")
     if isinstance(holder, np.ufunc):
-        return partial(METHODS["__array_ufunc__"], holder, function.__name__)
+        return partial(record_ufunc, holder, function.__name__)
     if isinstance(function, Hashable) and function in FUNCTIONS:
         return FUNCTIONS[function]
     holder, name = (function, "__call__") if holder is None else (holder, function.__name__)

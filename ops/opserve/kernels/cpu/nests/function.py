@@ -1,6 +1,6 @@
 """A loop or a branch as one function: its bodies, what they carry, and the steps that are left to NumPy."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -141,20 +141,8 @@ class Nest:
         steps = with_sums_left_open(program.steps)
         for step, dying in zip(steps, last_uses(steps, program.outputs), strict=True):
             scope.dying, scope.lanes = dying, max(map(scope.lanes_of, step.outputs), default=1)
-            if isinstance(step.call, Nested):
-                results = (self._loop if isinstance(step.call, Loop) else self._branch)(scope, step)
-            elif step.op == REPORT:
-                results = self._reported(scope, step)
-            elif is_ordering(step, "np::sort", "np::argsort"):
-                results = self._sorted(scope, step)
-            elif is_ordering(step, "np::searchsorted"):
-                results = [search(scope, step, *map(scope.values.__getitem__, step.reads))]
-            elif rule := (
-                scope.lanes == 1 and (library_rule(step) or sliding_rule(step) or scalar_rule(step))
-            ) or rule_for(step):
-                results = as_list(rule(scope, step, *map(scope.values.__getitem__, step.reads)))
-            else:
-                results = self._delegated(scope, step)
+            rule = self._rule(step, scope.lanes)
+            results = as_list(rule(scope, step, *map(scope.values.__getitem__, step.reads)))
             for symbol, result in zip(step.outputs, results, strict=True):
                 scope.define(symbol, result)
             for symbol in dying:
@@ -162,21 +150,31 @@ class Nest:
         scope.dying = ()
         return [scope.values[x] for x in program.outputs]
 
-    def _reported(self, scope: Scope, step: Step) -> list[Array]:
-        """The caller passes the latest on, whenever it is asked for anything."""
-        for place, symbol in zip((DONE, TOTAL), step.reads, strict=True):
-            self.frame[place] = Int(building.get().bitcast(scope.values[symbol].at(()).ir, I64))
-        return [scope.values[step.reads[0]]]
+    def _rule(self, step: Step, lanes: int) -> Callable[..., Any]:
+        if isinstance(step.call, Nested):
+            return self._loop if isinstance(step.call, Loop) else self._branch
+        if step.op == REPORT:
+            return self._reported
+        if is_ordering(step):
+            return search if step.op == "np::searchsorted" else self._sorted
+        for_one_row = lanes == 1 and (library_rule(step) or sliding_rule(step) or scalar_rule(step))
+        return for_one_row or rule_for(step) or self._delegated
 
-    def _sorted(self, scope: Scope, step: Step) -> list[Array]:
+    def _reported(self, scope: Scope, step: Step, *counts: Array) -> Array:
+        """The caller passes the latest on, whenever it is asked for anything."""
+        for place, count in zip((DONE, TOTAL), counts, strict=True):
+            self.frame[place] = Int(building.get().bitcast(count.at(()).ir, I64))
+        return counts[0]
+
+    def _sorted(self, scope: Scope, step: Step, data: Array) -> Array:
         """Long rows are left to NumPy."""
-        home, data = Home(scope, step.outputs[0]), scope.values[step.reads[0]]
+        home = Home(scope, step.outputs[0])
         scope.sweeps.finish()
         for is_ours in either(is_short(step, data)):
             move(scope, [sort(scope, step, data)] if is_ours else self._delegated(scope, step), [home])
-        return [home.value(scope)]
+        return home.value(scope)
 
-    def _delegated(self, scope: Scope, step: Step) -> list[Array]:
+    def _delegated(self, scope: Scope, step: Step, *_reads: Array) -> list[Array]:
         frame, names = self.frame, {x for x in scope.sizes if x in step.holes or not has_holes(x)}
         sizes = {name.name: frame.reserve(1) for name in sorted(names, key=str)}
         for name in names:
@@ -200,7 +198,7 @@ class Nest:
             inner.define(symbol, value)
         return inner
 
-    def _branch(self, scope: Scope, step: Step) -> list[Array]:
+    def _branch(self, scope: Scope, step: Step, *_reads: Array) -> list[Array]:
         call: Any = step.call
         for symbol in step.reads:
             scope.lanes = scope.lanes_of(symbol)
@@ -218,7 +216,7 @@ class Nest:
             move(inner, self._body(inner), homes)
         return [home.value(scope) for home in homes]
 
-    def _loop(self, scope: Scope, step: Step) -> list[Array]:
+    def _loop(self, scope: Scope, step: Step, *_reads: Array) -> list[Array]:
         call: Any = step.call
         body, carried, frame = call.body, call.carried, self.frame
         count = at_least(scope.values[step.reads[0]].at(()).as_int(), 0)

@@ -10,13 +10,14 @@ from opserve.kernels.cpu.nests.sweeps import ALONE
 from opserve.kernels.cpu.staging import Cell, Condition, Int, where
 from opserve.program.form import Step
 
+_ORDERING = ("np::sort", "np::argsort", "np::searchsorted")
 _SHORT = 128  # elements in a row, for which comparing all pairs is quicker than a call into Python
 
 
-def is_ordering(step: Step, *ops: str) -> bool:
+def is_ordering(step: Step) -> bool:
     dtypes = {x.spec.dtype for x in step.reads}
     is_plain = len(dtypes) == 1 and dtypes.pop().kind in "fiu"
-    return step.op in ops and is_plain and not step.call.kwargs.get("kth")
+    return step.op in _ORDERING and is_plain and not step.call.kwargs.get("kth")
 
 
 def _precedes(x: Any, y: Any) -> Any:
