@@ -142,6 +142,80 @@ def test_large_factors_have_gradients_by_substitution(factor, shape):
     assert_gradient(weighted, random(*shape) - 1)
 
 
+def in_turns(step):
+    def function(xs):
+        total = step(xs[0])
+        for x in xs:
+            total = total * 0.5 + step(x)
+        return total
+
+    return function
+
+
+def product_of(left, values, right):
+    count = values.shape[-1]
+    return (left[..., :count] * np.sqrt(values)[..., None, :]) @ right[..., :count, :]
+
+
+def root_of(values, vectors):
+    return product_of(vectors, values + 9, vectors.conj().mT)
+
+
+GUFUNCS = {
+    "fft": lambda x: np.fft.fft(x) + np.fft.ifft(x, norm="forward") + np.fft.fft(x, axis=0, norm="ortho"),
+    "padded": lambda x: np.fft.fft(x, 9, norm="forward")[..., :3] + np.fft.ifft(x, 3),
+    "real": lambda x: np.fft.rfft(x.real, 6) + np.fft.rfft(x.real, 7) + np.fft.irfft(x, 5)[..., :4],
+    "planes": lambda x: np.fft.irfft2(np.fft.rfft2(x.real) ** 2, x.shape[-2:]),
+    "eigh": lambda x: (
+        root_of(*np.linalg.eigh(x[..., :3, :3])) - root_of(*np.linalg.eigh(x[..., :3, :3], "U")) / 2
+    ),
+    "eigvalsh": lambda x: np.linalg.eigvalsh(x[..., :3, :3]) + 2 * np.linalg.eigvalsh(x[..., :3, :3], "U"),
+    "eigvals": lambda x: abs(np.linalg.eigvals(x[..., :3, :3] + 0j)).max(-1),
+    "svd": lambda x: product_of(*np.linalg.svd(x)) + product_of(*np.linalg.svd(x * x, full_matrices=False)),
+    "svdvals": np.linalg.svdvals,
+    "qr": lambda x: (factors := np.linalg.qr(x)).Q @ (factors.R * factors.R),
+    "lstsq": lambda x: np.linalg.lstsq(a := x.reshape(-1, x.shape[-1]), a[:, :2] ** 2)[0],
+}
+
+
+@pytest.mark.parametrize(
+    ("dtype", "shape"),
+    [("float64", (5, 3)), ("float64", (2, 3, 40)), ("float32", (4, 4)), ("complex128", (2, 6, 3))],
+)
+@pytest.mark.parametrize("name", GUFUNCS)
+def test_transforms_and_decompositions_call_numpys_own_loops(name, dtype, shape, made, monkeypatch):
+    xs, function = random(TURNS, *shape).astype(dtype), in_turns(GUFUNCS[name])
+    xs = xs + 1j * random(TURNS, *shape, seed=1) if xs.dtype.kind == "c" else xs
+    with monkeypatch.context() as patch:
+        patch.delattr(native._Workspace, "_delegate")
+        got, want = compiled(function)(xs), function(xs)
+    assert made
+    assert got.dtype == want.dtype
+    np.testing.assert_allclose(got, want, rtol=0, atol=100 * np.finfo(dtype).eps * abs(want).max())
+    if shape == (5, 3):
+        assert_gradient(lambda xs: abs(function(xs)).sum(), xs)
+
+
+@pytest.mark.parametrize("name", ["svdvals", "eigvals", "lstsq"])
+def test_a_decomposition_of_nan_is_numpys_error(name):
+    xs, function = random(TURNS, 4, 4), in_turns(GUFUNCS[name])
+    xs[TURNS // 2, 0, 0] = np.nan
+    with pytest.raises(np.linalg.LinAlgError) as numpys:
+        function(xs)
+    with pytest.raises(opserve.OpserveError, match=str(numpys.value)):
+        compiled(function)(xs)
+
+
+def test_decompositions_and_transforms_of_windows_that_grow_from_nothing(made):
+    def function(x):
+        total = 0.0
+        for count in range(TURNS):
+            total += np.linalg.svdvals(x[: count % 7]).sum() + abs(np.fft.rfft(x[: count % 7 + 1, 0])).sum()
+        return total
+
+    assert_gradient(function, random(7, 3))
+
+
 def test_determinants_have_their_signs(made):
     def signed(matrices):
         return np.array([np.linalg.det(x) + np.linalg.slogdet(x)[0] for x in matrices])

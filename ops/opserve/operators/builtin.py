@@ -55,7 +55,8 @@ class Options(TypedDict, total=False):
     keeps_rows: Callable[..., bool]  # takes inputs' shapes by name too
     # For a loss head that changes its data. Takes `tangent` and `output` too, and gives the output's tangent.
     head_tangent: Callable[..., Array]
-    whole_gradient: Callable[..., bool]  # whether backward stays one step, and isn't traced
+    # Takes inputs' specs by name too. Whether backward stays one step, and isn't traced.
+    whole_gradient: Callable[..., bool]
     linear_in: Sequence[str]  # arguments in each of which it is linear; any other is only added
     maps: Callable[[Batch], Any]  # its rule for many rows at once
     traits: Traits
@@ -126,8 +127,9 @@ class Builtin(FunctionOperator):
     def is_identity(self, env: EnvArguments) -> bool:
         return "identity_when" in self._hooks and self._ask("identity_when", env)
 
-    def keeps_gradient_whole(self, env: EnvArguments) -> bool:
-        return "whole_gradient" in self._hooks and self._ask("whole_gradient", env)
+    def keeps_gradient_whole(self, env: EnvArguments, specs: Sequence[Any]) -> bool:
+        hook = self._hooks.get("whole_gradient")
+        return bool(hook and hook(env.kwargs, self._by_parameter(env, specs)))
 
     def tangent_rule(self, env: EnvArguments) -> Callable[..., Sequence[Any]] | None:
         if "linear_in" in self.options:

@@ -77,7 +77,7 @@ class OwnOperator(Operator):
         """Whether, under these kwargs, it passes on its one input and that input's gradient."""
         return False
 
-    def keeps_gradient_whole(self, env: EnvArguments) -> bool:
+    def keeps_gradient_whole(self, env: EnvArguments, specs: Sequence[Any]) -> bool:
         """Whether its backward is better left as one step than traced, as where it has a kernel."""
         return False
 

@@ -7,6 +7,7 @@ import numpy as np
 
 from opserve.base.arrays import Array, Namespace, is_recorded, namespace
 from opserve.base.errors import InvalidInput
+from opserve.base.specs import Spec
 from opserve.operators.batch import leading
 from opserve.operators.builtin import builtin
 from opserve.operators.own import Traits
@@ -37,9 +38,14 @@ def _turning(coupling: Array, values: Array) -> Array:
     return times(coupling - adjoint(coupling), (1 - identity(gaps)) / (gaps + identity(gaps)))
 
 
-def has_checks() -> bool:
-    """Their gradients look at their values. Forward mode traces them, without the checks."""
-    return True
+def has_checks(data: Spec, **kwargs: bool) -> bool:
+    """The gradients of complex vectors, and of those that complete a basis, look at their values.
+
+    Forward mode traces them, without the checks.
+    """
+    rows, columns = map(str, data.shape[-2:])
+    is_completed = kwargs.get("complete") or kwargs.get("full_matrices")
+    return data.dtype.kind == "c" or bool(is_completed and rows != columns)
 
 
 def _require_any_phase(*couplings: Array) -> None:

@@ -118,6 +118,8 @@ def _(grads: Sequence[Array], factors: Array, pivots: Array) -> Array:
 @on_host("matrix_function", shape="(..., n, n)->(..., n, n)")
 def matrix_function(data: Array, *, function: Literal["expm", "sqrtm", "logm"]) -> Array:
     """The exponential, the principal square root or the principal logarithm of a matrix."""
+    if function == "expm":  # it takes stacks, and keeps real matrices real
+        return scipy_linalg().expm(data)
 
     def of_one(matrix: Array) -> Array:
         result = getattr(scipy_linalg(), function)(matrix)

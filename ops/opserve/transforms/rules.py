@@ -86,7 +86,9 @@ def _pull(step: Step, wrt: list[str], grads: list[Symbol]) -> Sequence[Symbol]:
     if isinstance(call, Deferred) or call.own.inner_names(call.env) is not None:
         return Deferred.of(step).vjp(step, wrt, grads)
     reason = ""
-    if call.trusted and not (isinstance(call, Routine) or call.own.keeps_gradient_whole(call.env)):
+    if call.trusted and not (
+        isinstance(call, Routine) or call.own.keeps_gradient_whole(call.env, step.input_specs)
+    ):
         traced, reason = _traced_backward(step, wrt)
         if traced:
             return current_trace().splice(traced, operands(step, grads))

@@ -59,7 +59,7 @@ def _pitch(matrix: Array) -> Int:
     return at_least(Int.of(matrix.shape[1]), 1)  # type: ignore[no-any-return]
 
 
-def _as(matrix: Array, dtype: DType) -> Array:
+def as_dtype(matrix: Array, dtype: DType) -> Array:
     if matrix.dtype == dtype:
         return matrix
     return Array(matrix.shape, dtype, lambda index: matrix.at(index).to(dtype), matrix.reads)
@@ -68,7 +68,7 @@ def _as(matrix: Array, dtype: DType) -> Array:
 def product(scope: Scope, step: Step, lhs: Array, rhs: Array) -> Array:
     dtype, (rows, depth), columns = step.specs[0].dtype, lhs.shape, rhs.shape[1]
     scope.require_shape([depth], rhs.shape[:1])
-    lhs, rhs = (scope.dense(_as(x, dtype)) for x in (lhs, rhs))
+    lhs, rhs = (scope.dense(as_dtype(x, dtype)) for x in (lhs, rhs))
     room = scope.room((rows, columns), dtype)
     operands = rhs, _pitch(rhs), lhs, _pitch(lhs)
     _call(scope, "gemm", dtype, "N", "N", columns, rows, depth, 1.0, *operands, 0.0, room, _pitch(room))
@@ -87,9 +87,9 @@ def _factored(scope: Scope, step: Step, data: Array) -> tuple[Stored, Stored, Nu
 def solve(scope: Scope, step: Step, data: Array, right: Array) -> Array:
     dtype, (side, count) = step.specs[0].dtype, right.shape
     scope.require_shape([side], data.shape[:1])
-    factors, pivots, info = _factored(scope, step, _as(data, dtype))
+    factors, pivots, info = _factored(scope, step, as_dtype(data, dtype))
     scope.frame.check(info.equals(0).as_condition(), "a matrix is singular")
-    result, pitch = scope.copied(_turned(_as(right, dtype))), _pitch(factors)
+    result, pitch = scope.copied(_turned(as_dtype(right, dtype))), _pitch(factors)
     _call(scope, "getrs", dtype, "N", side, count, factors, pitch, pivots, result, pitch)
     return _turned(result)
 
@@ -97,7 +97,7 @@ def solve(scope: Scope, step: Step, data: Array, right: Array) -> Array:
 def substitute(scope: Scope, step: Step, data: Array, right: Array) -> Array:
     dtype, (side, count) = step.specs[0].dtype, right.shape
     scope.require_shape([side, side], data.shape)
-    matrix, result = scope.dense(_as(data, dtype)), scope.copied(_turned(_as(right, dtype)))
+    matrix, result = scope.dense(as_dtype(data, dtype)), scope.copied(_turned(as_dtype(right, dtype)))
     layout, pitch = ("U" if step.call.kwargs["lower"] else "L", "T", "N"), _pitch(matrix)
     info = _call(scope, "trtrs", dtype, *layout, side, count, matrix, pitch, result, pitch)
     scope.frame.check(info.equals(0).as_condition(), "a matrix is singular")

@@ -38,7 +38,7 @@ class Frame:
         self.requests: list[Any] = [None]  # that one only lets signals be handled
         self.failures: list[tuple[type[OpserveError], str]] = []
         self.slots: dict[int, int] = {}  # each with the bytes that it needs from the start
-        self.routines: dict[str, int] = {}  # of SciPy, with the words for their addresses
+        self.routines: dict[str, int] = {}  # of SciPy and NumPy, with the words for their addresses
         self._memories: list[Memory] = []
         self._table, self._exits = self.memory(), dict[Any, ir.Block]()
         self._fuel = Cell(Int.of(_FUEL))

@@ -1,6 +1,7 @@
 """A loop or a branch as one function: its bodies, what they carry, and the steps that are left to NumPy."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -22,6 +23,7 @@ from opserve.kernels.cpu.nests.arrays import (
 from opserve.kernels.cpu.nests.carrying import Home, Pile, move
 from opserve.kernels.cpu.nests.elements import scalar
 from opserve.kernels.cpu.nests.frame import DONE, FAILURE, FIRST_ROW, HASTY, TOTAL, Frame, Memory
+from opserve.kernels.cpu.nests.gufuncs import decomposition, gufunc_rule, is_ordinary
 from opserve.kernels.cpu.nests.haste import in_doubt
 from opserve.kernels.cpu.nests.numbers import INT64, Number, constant
 from opserve.kernels.cpu.nests.ordering import is_ordering, is_short, search, sort
@@ -156,8 +158,12 @@ class Nest:
         if step.op == REPORT:
             return self._reported
         if is_ordering(step):
-            return search if step.op == "np::searchsorted" else self._sorted
-        for_one_row = lanes == 1 and (library_rule(step) or sliding_rule(step) or scalar_rule(step))
+            return search if step.op == "np::searchsorted" else partial(self._either, is_short, sort)
+        for_one_row = lanes == 1 and (
+            library_rule(step) or gufunc_rule(step) or sliding_rule(step) or scalar_rule(step)
+        )
+        if for_one_row is decomposition:
+            return partial(self._either, is_ordinary, decomposition)
         return for_one_row or rule_for(step) or self._delegated
 
     def _reported(self, scope: Scope, step: Step, *counts: Array) -> Array:
@@ -166,13 +172,14 @@ class Nest:
             self.frame[place] = Int(building.get().bitcast(count.at(()).ir, I64))
         return counts[0]
 
-    def _sorted(self, scope: Scope, step: Step, data: Array) -> Array:
-        """Long rows are left to NumPy."""
-        home = Home(scope, step.outputs[0])
+    def _either(self, suits: Any, rule: Any, scope: Scope, step: Step, *reads: Array) -> list[Array]:
+        """Inputs that don't suit the rule are left to NumPy."""
+        homes = [Home(scope, x) for x in step.outputs]
+        holds = suits(scope, step, *reads)
         scope.sweeps.finish()
-        for is_ours in either(is_short(step, data)):
-            move(scope, [sort(scope, step, data)] if is_ours else self._delegated(scope, step), [home])
-        return home.value(scope)
+        for is_ours in either(holds):
+            move(scope, as_list((rule if is_ours else self._delegated)(scope, step, *reads)), homes)
+        return [home.value(scope) for home in homes]
 
     def _delegated(self, scope: Scope, step: Step, *_reads: Array) -> list[Array]:
         frame, names = self.frame, {x for x in scope.sizes if x in step.holes or not has_holes(x)}

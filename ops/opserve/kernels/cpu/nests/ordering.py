@@ -43,7 +43,7 @@ def search(scope: Scope, step: Step, table: Array, values: Array) -> Array:
     return Registers(result) if is_small(result.shape) else scope.copied(result)
 
 
-def is_short(step: Step, data: Array) -> Condition:
+def is_short(scope: Scope, step: Step, data: Array) -> Condition:
     length = Int.of(data.shape[step.call.kwargs["axis"]])
     return (length <= _SHORT) & (length * size_of(data.shape) <= _SHORT**2)  # type: ignore[no-any-return]
 
