@@ -134,7 +134,94 @@ def lagged(x):
     return np.array(path)[:500]
 
 
+def smoothed(x):
+    level, trend = [x[0]], [0.0 * x[0]]
+    for t in range(len(x) - 1):
+        level.append(0.3 * x[t + 1] + 0.7 * (level[t] + trend[t]))
+        trend.append(0.1 * (level[t + 1] - level[t]) + 0.9 * trend[t])
+    return np.array(level[1:])
+
+
+def delayed(x):
+    path = list(x[:40])
+    for v in x[:3000]:
+        path.append(0.5 * path[-40] + sum(path[-5:]) / 20 + v / len(path))
+    return np.array([x[0]] + path[::-1] + path[:2])  # noqa: RUF005
+
+
+def states(x):
+    path, at = [x[:2]], 0
+    while path[at][0] < 500:
+        path.append(path[at] + x[at : at + 2])
+        at += 1
+    for k in range(len(path) - 2, -1, -1):
+        path[k] = (path[k] + path[k + 1]) / 2
+    return np.array(path)[:300]
+
+
+def orthogonalized(x):
+    basis = []
+    for row in x[:2000].reshape(20, 100) - 1:
+        for other in basis:
+            row = row - (other @ row) * other
+        basis.append(row / np.linalg.norm(row))
+    return np.array(basis) + 2
+
+
+def backwards(x):
+    first, second, total = [], [], x[0]
+    for v in x[:2000]:
+        total = v + 0.5 * total
+        first.insert(0, total)
+        second.append(v)
+    second.reverse()
+    return np.array(first) * np.array(second) * isinstance(first, list)
+
+
+def stacked(x):
+    peaks, recent, total = [], [x[0]], x[0]
+    for v in x:
+        while peaks and peaks[-1] < v:
+            total += peaks.pop() * v / 100
+        peaks.append(v)
+        recent.append(v)
+        total = total * 0.9 + recent.pop(0)
+    return total + sum(peaks)
+
+
+def in_pairs(x):
+    total = x[0]
+    for i, j in itertools.combinations(range(len(x) // 100), 2):
+        total = total * 0.99 + x[i] / x[2 * j]
+    return total
+
+
+def tuples(x):
+    found = []
+    for v in x:
+        found.append((v, v * v))
+    return np.array(found[3] + found[-20])
+
+
+def appended(x):
+    path = x[:3]
+    for v in x:
+        before = path[-2:]
+        path = np.append(path, v + path[-3:].mean() / 2)[: len(path) + 1]
+        path[-1] += before[0] / 4
+    return path
+
+
 SPELLINGS = [
+    smoothed,
+    delayed,
+    states,
+    orthogonalized,
+    backwards,
+    stacked,
+    in_pairs,
+    tuples,
+    appended,
     too_few,
     none_above,
     lagged,
@@ -238,10 +325,74 @@ def own_product(x):
     return total
 
 
-@pytest.mark.parametrize("function", [overwritten, two_dtypes, narrow_items, own_product])
+def lists_in_a_list(x):
+    rows = []
+    for v in x:
+        rows.append([v, 2 * v])
+    return np.array(rows[3] + rows[4])
+
+
+def mixed_tuples(x):
+    found = []
+    for at, v in enumerate(x):
+        found.append((at, v))
+    return found[7][0]
+
+
+def shared_item(x):
+    path = [x[:2].copy()]
+    for at in range(len(x) - 1):
+        state = path[at]
+        state += 1
+        path.append(state / 2)
+    return np.array(path)
+
+
+def added_to_an_array(x):
+    doubled = [2 * v for v in x]
+    doubled += x
+    return doubled
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        overwritten,
+        two_dtypes,
+        narrow_items,
+        own_product,
+        lists_in_a_list,
+        mixed_tuples,
+        shared_item,
+        added_to_an_array,
+    ],
+)
 def test_what_an_array_would_get_wrong_is_still_pythons(function):
     x = random(10_000)
     assert_same([compiled(function)(x)], [np.asarray(function(x))])
+
+
+@pytest.mark.parametrize(
+    ("use", "problem"),
+    [
+        (lambda kept, at: kept[at], "list index out of range"),
+        (lambda kept, _: kept.pop(), "pop from empty list"),
+    ],
+)
+def test_a_list_that_runs_out_is_pythons_error(use, problem):
+    def function(x):
+        kept, total = [], 0.0
+        for at, v in enumerate(x):
+            if v < 2:
+                kept.append(v)
+            total += use(kept, at)
+        return total
+
+    x, model = random(10_000), compiled(function)
+    assert model(x) == pytest.approx(x.sum())
+    x[-1] = 2
+    with pytest.raises(opserve.OpserveError, match=problem):
+        model(x)
 
 
 def test_an_index_past_a_list_is_pythons_error():

@@ -160,6 +160,8 @@ def _as_rows(items: Any) -> tuple[Any, bool]:
     rows, kinds = items, {(items.dtype, False)} if _is_unknown(items) else set()
     if type(items) is Grown:
         rows, kinds = items.array(), items.kinds.seen
+        if not items.kinds.containers <= {None}:
+            return None, False
     elif not kinds or not items.ndim or (type(items.shape[0]) is int and items.shape[0] <= FEW):
         return None, False
     dtypes = {dtype for dtype, is_weak in kinds if not (is_weak and dtype.kind == "i")}
@@ -254,7 +256,7 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     min: _extreme(min, minimum, operator.lt),
     max: _extreme(max, maximum, operator.gt),
     round: _round,
-    isinstance: lambda thing, kinds: isinstance(example(thing), kinds),
+    isinstance: lambda thing, kinds: isinstance([] if type(thing) is Grown else example(thing), kinds),
     type: lambda thing, *rest, **more: type(example(thing), *rest, **more),
     hasattr: lambda thing, name: hasattr(example(thing), name),
     sum: _sum,

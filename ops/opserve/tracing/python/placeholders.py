@@ -7,10 +7,11 @@ import numpy as np
 
 from opserve.base.arrays import DType
 from opserve.base.specs import Spec
-from opserve.tracing.stand_in import StandIn, as_stand_in, is_stand_in
+from opserve.tracing.stand_in import StandIn, apply, as_stand_in, is_stand_in
 from opserve.tracing.trace import current_trace, refuse
 
-_FURTHEST = 16  # items from the end of a list that is growing
+_FURTHEST = 16  # items from the end of a list that a loop carries one by one
+ALL = _FURTHEST + 1
 
 
 class Unsure:
@@ -25,98 +26,162 @@ class Unsure:
     __bool__ = __array__ = refuse
 
 
+_NOT_AT_HAND = Unsure("is among the last of a list that may be shorter, or has been changed")
+
+
 class _Kinds:
-    """The dtypes of a list's items, each with whether it is Python's. No path has its own."""
+    """What a list's items are. No path has its own."""
 
     def __init__(self) -> None:
-        self.seen: set[tuple[DType, bool]] = set()
+        self.seen: set[tuple[DType, bool]] = set()  # dtypes, each with whether it is Python's
+        self.containers: set[type | None] = set()
+
+    def note(self, item: Any, is_outermost: bool = True) -> None:
+        is_container = isinstance(item, list | tuple)
+        if is_outermost or is_container:
+            self.containers.add((type(item) if is_outermost else list) if is_container else None)
+        if is_container:
+            for part in item:
+                self.note(part, is_outermost=False)
+            return
+        self.seen.add(
+            (as_stand_in(item).dtype, item.is_weak if is_stand_in(item) else not hasattr(item, "shape"))
+        )
+        if is_stand_in(item) and not item.is_scalar:
+            item.freeze()  # the list would see a later write
+
+    @property
+    def are_pythons(self) -> bool:
+        return all(is_weak for _, is_weak in self.seen)
 
 
 class Grown:
-    """A list that grows, or is indexed, under the control of values. Its items are the rows of an array."""
+    """A list that grows, or is indexed, under the control of values. Its items are the rows of an array.
+
+    A loop that only appends to it stacks the new rows. One that does more carries them all.
+    """
 
     def __init__(self, items: list[Any], item: Spec, place: Any, reach: int) -> None:
-        """`place` is where it is made. So many of its last items are at hand while it grows."""
+        """`place` is where it is made. A loop reads so many of its last items; if `ALL`, it is carried."""
         self.rows: Any = as_stand_in(np.zeros((0, *item.shape), item.dtype))
-        self.place, self.latest = place, (Unsure("is among the last of a list that may be shorter"),) * reach
+        self.place, self.is_carried, self.kinds = place, reach == ALL, _Kinds()
+        self.latest: tuple[Any, ...] = () if self.is_carried else (_NOT_AT_HAND,) * reach
         self.is_growing = False  # if so, `rows` has only those of this turn of a loop
-        self.kinds = _Kinds()
-        if {*map(type, items)} in ({int}, {float}) and not item.shape:  # there may be very many
-            self.rows = np.concatenate([self.rows, np.array(items)])
-            self.latest = (*self.latest, *items)[-reach:]
+        self.extend(items)
+        if items and self.kinds.are_pythons:  # `[0] * n` may be for floats
             self.kinds.seen.add((self.rows.dtype, True))
-        else:
-            self.extend(items)
-
-    def _noted(self, item: Any) -> Any:
-        row, is_weak = as_stand_in(item), item.is_weak if is_stand_in(item) else not hasattr(item, "shape")
-        self.kinds.seen.add((np.dtype(object) if isinstance(item, list | tuple) else row.dtype, is_weak))
-        return row
-
-    def append(self, item: Any) -> None:
-        for array in item if isinstance(item, list | tuple) else [item]:
-            if is_stand_in(array) and not array.is_scalar:
-                array.freeze()  # the list would see a later write
-        self.rows, self.latest = (
-            np.concatenate([self.rows, self._noted(item)[None]]),
-            (*self.latest[1:], item),
-        )
-
-    def extend(self, items: Any) -> "Grown":
-        for item in items:
-            self.append(item)
-        return self
-
-    __iadd__ = extend
 
     def array(self) -> StandIn:
         if self.is_growing:
-            refuse(
-                "reading a list in the loop that appends to it",
-                "only its last items can be read, as in `[-2]`",
-            )
-        if self.kinds.seen and np.result_type(*(x for x, _ in self.kinds.seen)) not in (
-            self.rows.dtype,
-            object,
-        ):
+            current_trace().user.control.reach_back(self.place, ALL)
+        if self.kinds.seen and np.result_type(*(x for x, _ in self.kinds.seen)) != self.rows.dtype:
             refuse("a line that makes lists of different dtypes", "use arrays")
         return self.rows.copy()  # type: ignore[no-any-return]
+
+    def item(self, rows: StandIn, at: Any) -> Any:
+        """The item that one of its rows was made from."""
+        kinds, row = self.kinds, rows[at]
+        dtypes = {dtype for dtype, is_weak in kinds.seen if not is_weak or tuple in kinds.containers}
+        if not dtypes <= {rows.dtype} or not (kinds.containers <= {None} or kinds.containers == {tuple}):
+            refuse(
+                "an item of a list of lists, or of several dtypes, that has grown in a loop", "use an array"
+            )
+        parts = [*row] if tuple in kinds.containers else [row]
+        for part in parts:
+            part.is_weak = part.is_scalar and kinds.are_pythons
+        return tuple(parts) if tuple in kinds.containers else row
+
+    def _with(self, rows: Any) -> "Grown":
+        self.rows, self.latest = rows, (_NOT_AT_HAND,) * len(self.latest)
+        return self
+
+    def _rows_of(self, items: Any) -> Any:
+        if type(items) is Grown:
+            self.kinds.seen |= items.kinds.seen
+            self.kinds.containers |= items.kinds.containers
+            return items.array()
+        are_plain = {*map(type, items)} in ({int}, {float})  # there may be very many
+        for item in items[:1] if are_plain else items:
+            self.kinds.note(item)
+        return as_stand_in(np.array(items) if are_plain else items) if items else self.rows[:0]
+
+    def extend(self, items: Any) -> None:
+        items = items if type(items) is Grown else [*items]
+        self.rows = np.concatenate([self.rows, self._rows_of(items)])
+        added = [_NOT_AT_HAND] * len(self.latest) if type(items) is Grown else items
+        self.latest = (*self.latest, *added)[len(added) :]
+
+    def append(self, item: Any) -> None:
+        self.extend([item])
+
+    def insert(self, at: Any, item: Any) -> None:
+        rows = self.array()
+        self._with(np.concatenate([rows[:at], self._rows_of([item]), rows[at:]]))
+
+    def pop(self, at: Any = -1) -> Any:
+        if type(at) is not int or at not in (0, -1):
+            refuse("`pop` from the middle of a list that has grown in a loop", "use an array")
+        rows = self.array()
+        rows = apply("np::checked", rows, as_stand_in(rows.shape[0]) > 0, problem="pop from empty list")
+        self._with((rows[:-1] if at else rows[1:]).copy())
+        return self.item(rows.freeze(), at)
+
+    def reverse(self) -> None:
+        self._with(self.array()[::-1].copy())
+
+    def copy(self) -> "Grown":
+        return self[:]  # type: ignore[no-any-return]
 
     def __getitem__(self, key: Any) -> Any:
         if type(key) is int and -len(self.latest) <= key < 0 and not isinstance(self.latest[key], Unsure):
             return self.latest[key]
         if type(key) is int and -_FURTHEST <= key < -len(self.latest) and self.is_growing:
             current_trace().user.control.reach_back(self.place, -key)
+        rows = self.array()
         if isinstance(key, slice):
-            refuse("a slice of a list that has grown in a loop", "make it an array first")
-        item = self.array().freeze()[key]
-        if item.is_scalar and all(is_weak for _, is_weak in self.kinds.seen):
-            item.is_weak = True
-        return item
+            (part := object.__new__(Grown)).__dict__.update(vars(self))
+            return part._with(rows[key].copy())
+        _require_index(key)
+        return self.item(rows.freeze(), key)
 
     def __setitem__(self, key: Any, item: Any) -> None:
-        row, dtype = self._noted(item), self.rows.dtype
-        is_number = (
-            not isinstance(key, slice | tuple) and not np.ndim(key) and self.rows.ndim == 1 and not row.ndim
-        )
-        if (
-            self.is_growing
-            or not is_number
-            or dtype.char not in "dlD"
-            or row.dtype.char not in (dtype.char, "l")
-        ):
+        _require_index(key)
+        rows, row = self.array(), self._rows_of([item])[0]
+        if str(row.shape) != str(rows.shape[1:]) or np.result_type(row.dtype, rows.dtype) != rows.dtype:
             refuse("this write into a list in a loop or a branch on values", "use an array")
-        self.rows[key] = row
-        if not all(isinstance(x, Unsure) for x in self.latest):
-            self.latest = (Unsure("is the last of a list that has been written into"),) * len(self.latest)
+        rows[key] = row
+        self._with(rows)
+
+    def __iadd__(self, items: Any) -> Any:
+        if isinstance(items, np.ndarray):  # NumPy adds them
+            return NotImplemented
+        self.extend(items)
+        return self
+
+    def __add__(self, items: Any) -> Any:
+        return self.copy().__iadd__(items) if type(items) in (list, Grown) else NotImplemented
+
+    def __radd__(self, items: Any) -> Any:
+        return self[:0] + items + self if type(items) is list else NotImplemented
 
     def __len__(self) -> int:
         return len(self.array())
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self.array().freeze())
+        rows = self.array().freeze()
+        return (self.item(rows, at) for at in range(len(rows)))
+
+    def __getattr__(self, name: str) -> NoReturn:
+        if not name.startswith("_") and hasattr(list, name):
+            refuse(f"`{name}` of a list that has grown in a loop", "make it an array first")
+        raise AttributeError(name)
 
     def __eq__(self, other: object) -> NoReturn:
         refuse("comparing a list that has grown in a loop", "make it an array first")
 
     __hash__ = None  # type: ignore[assignment]
+
+
+def _require_index(key: Any) -> None:
+    if isinstance(key, slice | tuple | list) or np.ndim(key) or as_stand_in(key).dtype.kind not in "iu":
+        refuse("this subscript of a list that has grown in a loop", "make it an array first")

@@ -21,7 +21,17 @@ _SCOPES = (ast.FunctionDef, ast.AsyncFunctionDef, ast.Lambda, ast.ClassDef)
 _LEFT_ALONE = (ast.Try, ast.TryStar, ast.Match, ast.Yield, ast.YieldFrom, ast.Await, ast.Global)
 _COMPREHENSIONS = (ast.ListComp, ast.GeneratorExp, ast.SetComp, ast.DictComp)
 _DRAINING = [x.__name__ for x in DRAINING]
-_LAZY = ("range", "enumerate", "zip", "reversed", "product", "pairwise", "ndindex", "ndenumerate")
+_LAZY = (
+    "range",
+    "enumerate",
+    "zip",
+    "reversed",
+    "product",
+    "pairwise",
+    "combinations",
+    "ndindex",
+    "ndenumerate",
+)
 
 
 def hook(name: str, *arguments: ast.expr, of: ast.expr | None = None) -> ast.Call:
@@ -70,6 +80,14 @@ def _names(nodes: Iterable[ast.AST]) -> list[ast.Name]:
     return [x for node in nodes for x in ast.walk(node) if isinstance(x, ast.Name)]
 
 
+def _join_truths(test: ast.expr) -> None:
+    """`stack and stack[-1] < x` may be a list or a bool, but a test needs only its truth."""
+    if isinstance(test, ast.BoolOp):
+        for operand in test.values:
+            _join_truths(operand)
+        test.values = [ast.copy_location(hook("truth", x), x) for x in test.values]
+
+
 class _Expressions(ast.NodeTransformer):
     def generic_visit(self, node: Any) -> Any:
         is_movable = not (
@@ -77,6 +95,8 @@ class _Expressions(ast.NodeTransformer):
         )
         if not is_movable or isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef | ast.ClassDef):
             return node
+        if isinstance(node, ast.If | ast.While | ast.IfExp | ast.Assert):
+            _join_truths(node.test)
         super().generic_visit(node)
         return ast.copy_location(self._lowered(node), node) if isinstance(node, ast.expr) else node
 
@@ -94,9 +114,11 @@ class _Expressions(ast.NodeTransformer):
                 return hook("both", ast.Compare(left, [op], [middle]), _later(second))
             case ast.Compare(left, [ast.Eq() | ast.NotEq() as op], [right]):
                 return ast.Compare(hook("comparable", left), [op], [hook("comparable", right)])
-            case ast.List(_, ast.Load()) | ast.BinOp(ast.Call(args=[ast.List(), _]), ast.Mult()) if (
-                not hasattr(node, "is_hooked")
-            ):
+            case (
+                ast.List(_, ast.Load())
+                | ast.Call(ast.Name("list"))
+                | ast.BinOp(ast.Call(args=[ast.List(), _]), ast.Mult())
+            ) if not hasattr(node, "is_hooked"):
                 node.is_hooked = True  # type: ignore[union-attr]  # a lambda's body is visited twice
                 return hook(
                     "new_list", node, ast.Constant(f"{node.lineno}:{node.col_offset}-{node.end_col_offset}")

@@ -153,18 +153,18 @@ class Control:
         return items
 
     def reach_back(self, place: Any, count: int) -> None:
-        """The next attempt carries so many of this list's last items."""
+        """The next attempt carries so many of this list's last items, or `ALL`."""
         self.lessons.reaches[place] = count
         self.rolling.clear()
         refuse("reading a list in the loop that appends to it", "")
 
-    def keep_in_array(self, items: list[Any], item: Spec | None = None) -> None:
-        """The next attempt makes this list a `Grown` from the start, of such items or ones like its last."""
-        if id(items) in self._lists and is_fixed((like := item or as_stand_in(items[-1])).shape):
-            self.lessons.grown[self._lists[id(items)][1]] = Spec(like.shape, like.dtype)
+    def keep_in_array(self, items: list[Any], item: Spec) -> None:
+        """The next attempt makes this list a `Grown` of such items from the start."""
+        if id(items) in self._lists and is_fixed(item.shape):
+            self.lessons.grown[self._lists[id(items)][1]] = item
             self.rolling.clear()
         refuse(
-            "this list, which grows or is indexed in a loop or a branch on values,",
+            "this list, which changes its length or is indexed in a loop or a branch on values,",
             "begin it as [], and append arrays of one shape, or use an array",
         )
 

@@ -24,7 +24,9 @@ class Subscripted:
         ):
             return None
         kind = reduce(joined, map(kind_of, (*self._items, *more)))
-        return kind if type(kind) is Kind and kind.is_scalar else None
+        if type(kind) is Kind and not kind.is_scalar:
+            self._control.keep_in_array(self._items, Spec(kind.shape, kind.dtype))
+        return kind if type(kind) is Kind else None
 
     def __getitem__(self, key: Any) -> Any:
         if not (kind := self._kind(key)):

@@ -48,7 +48,7 @@ class Rolling:
         self._frame, self._count, self._dead = frame, count, frame.slots(dead)
         self._goes_on = goes_on
         self._kinds: dict[Slot, Any] = {}
-        self._lists: dict[int, Grown] = {}  # those that it appends to
+        self._lists: dict[int, Grown] = {}  # those that it only appends to
 
     def turns(self, items: Callable[[StandIn], Sequence[Any]]) -> Iterator[Any]:
         """The user's loop runs its body for each of the `items` of a turn's number."""
@@ -97,7 +97,7 @@ class Rolling:
         lasts = {
             slot: x for slot, x in changes.items() if not (is_stand_in(slot.holder) and x.symbol in entries)
         }
-        for grown in (x for x in region.reached.values() if type(x) is Grown):
+        for grown in (x for x in region.reached.values() if type(x) is Grown and not x.is_carried):
             if lasts.pop(Slot(vars(grown), "rows"), None) is not None:
                 self._lists[id(grown)] = grown
             lasts.pop(Slot(vars(grown), "is_growing"), None)

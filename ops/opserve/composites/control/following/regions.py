@@ -8,6 +8,7 @@ from functools import partial
 from types import CellType, FunctionType, MethodType, SimpleNamespace
 from typing import Any
 
+from opserve.base.specs import Spec
 from opserve.composites.control.following.kinds import (
     arrays_in,
 )
@@ -15,7 +16,7 @@ from opserve.program.form import Step
 from opserve.program.routines import Live
 from opserve.tracing.owners import NEVER_FOLLOWED, owner_of_class
 from opserve.tracing.python.placeholders import Grown, Unsure
-from opserve.tracing.stand_in import StandIn, is_stand_in
+from opserve.tracing.stand_in import StandIn, as_stand_in, is_stand_in
 from opserve.tracing.trace import current_trace, refuse
 
 UNSET = Unsure("may not have been set")
@@ -115,8 +116,9 @@ class Region:
     def changes(self) -> dict[Slot, Any]:
         """Each slot that has changed, with what it holds now."""
         for container, before in self._sizes:
-            if isinstance(container, list) and len(container) > len(before):
-                self._trace.user.control.keep_in_array(container)
+            if isinstance(container, list) and len(container) != len(before):
+                last = as_stand_in(container[-1] if container else self._before[Slot(container, 0)])
+                self._trace.user.control.keep_in_array(container, Spec(last.shape, last.dtype))
             if _members(container) != before:
                 refuse("a container whose size changes in a loop or a branch on values", "append to a list")
         found = {slot: now for slot, before in self._before.items() if (now := slot.get()) is not before}

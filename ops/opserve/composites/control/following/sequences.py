@@ -41,7 +41,8 @@ def indexed(items: Any) -> Indexed | None:
     if type(items) is range:
         return _range(items.start, items.stop, items.step)
     if type(items) is Grown:
-        items = items.array().freeze()
+        rows = items.array().freeze()
+        return Indexed(rows.shape[0], partial(items.item, rows))
     if is_stand_in(items) and items.ndim:
         return Indexed(items.shape[0], items.__getitem__)
     if type(items) in (list, tuple) and {*map(type, items)} in ({int}, {float}):
@@ -121,6 +122,22 @@ def _product(*columns: Indexed, repeat: int = 1) -> Indexed | None:
     return Indexed(math.prod(x.count for x in columns), item)
 
 
+def _combinations(rows: Indexed, r: Any) -> Indexed | None:
+    """Of pairs. Counted from the end, their first items have runs of 1, 2, 3 and so on."""
+    if is_stand_in(rows.count) or type(r) is not int or r != 2:
+        return None
+    count = rows.count * (rows.count - 1) // 2
+
+    def item(at: Any) -> tuple[Any, Any]:
+        size, left = (_as_number(x) if is_stand_in(at) else int(x) for x in (rows.count, count - 1))
+        left -= at
+        root = weak(np.sqrt(8.0 * left + 1), int) if is_stand_in(at) else math.isqrt(8 * left + 1)
+        run = (root - 1) // 2
+        return rows.item(size - 2 - run), rows.item(size - 1 - left + run * (run + 1) // 2)
+
+    return Indexed(count, item)
+
+
 def _pairwise(rows: Indexed) -> Indexed | None:
     if is_stand_in(rows.count):
         return None
@@ -145,6 +162,7 @@ _ON_SEQUENCES: dict[Any, Any] = {
     reversed: _reversed,
     itertools.product: _product,
     itertools.pairwise: _pairwise,
+    itertools.combinations: _combinations,
 }
 
 
@@ -161,8 +179,8 @@ def _lazy_call(function: Any, /, *arguments: Any, **options: Any) -> Any:
         count = len(arguments) if function in (zip, itertools.product) else 1
         columns = [*map(indexed, arguments[:count])]
         are_indexed = columns and None not in columns
-        if function in (itertools.product, itertools.pairwise):  # they read ahead, so nothing may change
-            are_indexed = are_indexed and all(map(_frozen, arguments))
+        if function.__module__ == "itertools":  # they read ahead, so nothing may change
+            are_indexed = are_indexed and all(map(_frozen, arguments[:count]))
         found = _ON_SEQUENCES[function](*columns, *arguments[count:], **options) if are_indexed else None
     if found is None and function is reversed and isinstance(arguments[0], Indexed):
         return reversed([*arguments[0]])

@@ -33,10 +33,11 @@ from opserve.kernels.cpu.nests.numbers import (
     function_of,
     in_lane,
 )
-from opserve.kernels.cpu.nests.scope import Scope
+from opserve.kernels.cpu.nests.scope import Scope, stored_in
 from opserve.kernels.cpu.nests.sweeps import ALONE, writing
 from opserve.kernels.cpu.staging import Int, Staged, at_least, at_most, where
 from opserve.operators.shapes import normalize_axes
+from opserve.operators.solver import has_holes
 from opserve.program.form import Step, Symbol
 
 _OUT_OF_RANGE = "an index is out of range"
@@ -115,6 +116,13 @@ def sliced(scope: Scope, step: Step, data: Array) -> Any:
                 (reach + (abs(stride) - 1)) // abs(stride),
                 (first, unit(rank, axis, stride)),
             )
+    is_start = (
+        len(kwargs["begin"]) == 1
+        and kwargs["step"][0] in (None, 1)
+        and str(kwargs["begin"][0]) in ("None", "0")
+    )
+    if is_start and has_holes(step.reads[0].shape[0]) and isinstance(data, Stored) and data.is_whole:
+        return data.reshaped(tuple(shape))  # so that it can be shortened in place
     return data.seen(tuple(shape), lines, repr([kwargs[name] for name in ("begin", "end", "step")]))
 
 
@@ -249,6 +257,15 @@ def scatter(scope: Scope, step: Step, data: Array, updates: Array, *indices: Arr
     return room
 
 
+def _lengthened(scope: Scope, rows: Stored, shape: Shape) -> Stored:
+    """Its block doubles as it fills, so that appending in each turn takes linear time."""
+    if rows.memory.slot is None:
+        rows = scope.copied(rows, scope.frame.new_slot())
+    size = scope.bytes_of(shape, rows.dtype, size_of(shape))
+    address = scope.frame.hold(rows.memory, Int.of(size), keeps_contents=True)
+    return stored_in(rows.memory, address, shape, rows.dtype, rows.lanes)
+
+
 def concat(scope: Scope, step: Step, *parts: Array) -> Array:
     rank = len(parts[0].shape)
     axis, start = step.call.kwargs["dim"] % rank, 0
@@ -266,7 +283,12 @@ def concat(scope: Scope, step: Step, *parts: Array) -> Array:
                 [*index[:axis], sources[index[axis]][1], *index[axis + 1 :]]
             ),
         )
-    room = scope.room(shape, step.specs[0].dtype)
+    first, *others = step.reads
+    if axis == 0 and has_holes(first.shape[0]) and scope.may_overwrite(first, others):
+        room, start = _lengthened(scope, scope.writable(first, others), shape), parts[0].shape[0]
+        parts = tuple(scope.values[x] for x in others)
+    else:
+        room = scope.room(shape, step.specs[0].dtype)
     for part in parts:
         scope.require_shape(part.shape, window := (*shape[:axis], part.shape[axis], *shape[axis + 1 :]))
         lines = [(start if at == axis else 0, unit(rank, at)) for at in range(rank)]

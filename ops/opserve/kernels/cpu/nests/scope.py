@@ -156,13 +156,16 @@ class Scope:
             and value.lanes == self.lanes
         )
 
+    def may_overwrite(self, symbol: Symbol, still_read: Collection[Symbol]) -> bool:
+        return symbol in self.dying and symbol not in still_read and self.is_ours(self.values[symbol])
+
     def writable(self, symbol: Symbol, still_read: Collection[Symbol] = ()) -> Stored:
         """The value's own memory if this step is the last to read it, and else a copy.
 
         Whatever else comes from that memory, and is read later, is copied out of it first.
         """
         value: Any = self.values[symbol]
-        if symbol not in self.dying or symbol in still_read or not self.is_ours(value):
+        if not self.may_overwrite(symbol, still_read):
             return self.copied(value)
         lanes = self.lanes
         for other, array in self.values.items():
