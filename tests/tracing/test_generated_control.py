@@ -28,7 +28,7 @@ END = "    return np.sum(a * b) + np.sum((c + y) * x) + s * t + u + box['n'] + n
 
 
 class Writer:
-    shape, start = (6,), START
+    shape, start, end = (6,), START, END
 
     def __init__(self, seed):
         self.rng = random.Random(seed)
@@ -137,6 +137,29 @@ class GridWriter(Writer):
         )
 
 
+class ListWriter(GridWriter):
+    """Lists of numbers and of grids, and an array, whose lengths change. None gets shorter than it began."""
+
+    start = GridWriter.start + "    p, q, r = [s, u, 0.3, s * u, 0.7, 0.1], [x * 1, y * 1], x[0]\n"
+    end = (
+        "    s += np.sin(np.array(p) * np.arange(len(p))).sum() + np.sin(r).sum() + (q[-1] * q[1]).sum()\n"
+        + END
+    )
+
+    def simple(self):
+        return self.fill(
+            "p.append(np.sin({s} + p[i]))", "p.append(0.5 * p[-1] - 0.3 * p[-2])", "p.append({s})",
+            "{s} = sum(p[-3:]) / len(p)", "p[i] = np.sin({t} * p[{k}])", "p.insert(i, {s})", "p.reverse()",
+            "p.append({t}); {s} = p.pop(0) * 0.9", "p += [{s}, {t}]; {s} = np.sin(p.pop())",
+            "p.extend(p[i : i + 2])", "{s} = np.sin(sum(v * {t} for v in p))",
+            "q.append(np.sin(q[i % 2] * {a}))", "q.append(q[-1] * 0.9); {a} = q[-2] + 0.1",
+            "q[i % 2] = q[-1] * {s}", "{a} = q[len(q) // 2].copy()", "{a}[i] *= 0.9",
+            "r = np.append(r, np.sin(r[i] + r[-1]))", "r = np.concatenate([r, 0.5 * r[-2:], {a}[i]])[:-1]",
+            "old = r[-3:]; r = np.append(r, {s}); {s} = np.sin(old @ r[:3])",
+            "r = np.append(r, {t}); r[i] *= 0.7; r = r[: len(r) - 1] * 1", "{s} = np.sin(r[i:].sum())",
+        )  # fmt: skip
+
+
 def gradient(function, inputs, engine):
     call = Call(tracing.TracedOperator(function, "generated"), {}, input_count=2)
     forward, grads = CallPoint(engine, call, inputs).grad(None, None)
@@ -155,7 +178,7 @@ def compare(seeds, folder, monkeypatch, writer=Writer):
     """Gives how many were compiled."""
     count = 0
     for seed in seeds:
-        source = writer.start + "\n".join(writer(seed).block(0, False)) + "\n" + END
+        source = writer.start + "\n".join(writer(seed).block(0, False)) + "\n" + writer.end
         (path := folder / f"program{seed}.py").write_text(source)
         program = runpy.run_path(path)["program"]
         *inputs, first, second = np.random.default_rng(seed).uniform(-1, 1, (4, *writer.shape))
@@ -200,10 +223,20 @@ def test_many_generated_programs(first, tmp_path, monkeypatch):
 
 
 def test_generated_programs_on_grids(tmp_path, monkeypatch):
-    assert compare(range(8), tmp_path, monkeypatch, GridWriter) >= 4
+    assert compare([*range(8), 238], tmp_path, monkeypatch, GridWriter) >= 4
 
 
 @pytest.mark.sweep
 @pytest.mark.parametrize("first", range(100, 200, 50))
 def test_many_generated_programs_on_grids(first, tmp_path, monkeypatch):
     assert compare(range(first, first + 50), tmp_path, monkeypatch, GridWriter) >= 25
+
+
+def test_generated_lists(tmp_path, monkeypatch):
+    assert compare([0, 1, 6, 10, 20, 61], tmp_path, monkeypatch, ListWriter) == 6
+
+
+@pytest.mark.sweep
+@pytest.mark.parametrize("first", range(100, 200, 50))
+def test_many_generated_lists(first, tmp_path, monkeypatch):
+    assert compare(range(first, first + 50), tmp_path, monkeypatch, ListWriter) >= 40

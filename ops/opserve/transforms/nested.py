@@ -296,13 +296,24 @@ def _pulled_branch(
                 side.backward, [*inputs[: len(step.inputs)], *own[: side.residuals], *inputs[-len(seeds) :]]
             )
 
-        return traced_body([*side.forward.inputs.values(), *residuals, *seeds], function)
+        own_seeds = [*map(_as_on_its_side, seeds, (side.forward.outputs[at] for at in seeded))]
+        likes = [*side.forward.inputs.values(), *residuals, *own_seeds, *seeds[len(seeded) :]]
+        return traced_body(likes, function)
 
     bodies = [*map(backward, sides, (0, len(saved[0])))]
     like_results = [*(step.reads[at] for at in wrt), *(step.outputs[at] for at in edited)]
     results = recorded(Branch(bodies, like_results), [*step.reads, *residuals, *seeds])
     _noted(step, [*edited], results[len(wrt) :])
     return results[: len(wrt)]
+
+
+def _as_on_its_side(seed: Symbol, output: Symbol) -> Spec:
+    """A run may have told the seed's sizes, which are then those of the side that it took."""
+    sizes = (
+        own if not has_holes(own) else told if has_holes(told) else Hole(False)
+        for told, own in zip(seed.shape, output.shape, strict=True)
+    )
+    return Spec(tuple(sizes), seed.dtype)
 
 
 def _split_loop(step: Step, wrt: list[int], seeded: list[int], around: _Around) -> _Split:

@@ -8,6 +8,7 @@ import numpy as np
 from opserve.base.arrays import DType
 from opserve.expr.nodes import PrimExpr
 from opserve.operators.shapes import Hole
+from opserve.operators.solver import has_holes
 from opserve.program.form import Symbol
 from opserve.tracing.python.numbers import example
 from opserve.tracing.python.placeholders import Unsure
@@ -65,6 +66,12 @@ def kind_of(value: Any) -> Any:
     return Fixed(value)
 
 
+def _joined_size(first: Any, second: Any) -> Any:
+    """A body learns a hole only from an input that has just that as a size."""
+    is_derived = not isinstance(first, Hole | None) and has_holes(first)
+    return first if str(first) == str(second) and not is_derived else None
+
+
 def joined(first: Any, second: Any) -> Any:
     """The kind of what may be either."""
     if type(first) is type(second) is Kind and first.is_scalar == second.is_scalar:
@@ -72,9 +79,7 @@ def joined(first: Any, second: Any) -> Any:
         dtype = np.result_type(*(x.dtype.type(1).item() if x.is_weak else x.dtype for x in (first, second)))
         is_alike = (first.dtype == bool) == (second.dtype == bool) and len(first.shape) == len(second.shape)
         if is_alike and strong <= {dtype}:
-            shape = tuple(
-                a if str(a) == str(b) else None for a, b in zip(first.shape, second.shape, strict=True)
-            )
+            shape = tuple(map(_joined_size, first.shape, second.shape))
             return Kind(shape, dtype, first.is_scalar, not strong)
     if type(first) is type(second) is Several and (first.make, len(first.items)) == (
         second.make,

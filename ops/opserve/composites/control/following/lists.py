@@ -11,6 +11,10 @@ from opserve.tracing.python.numbers import FEW, weak
 from opserve.tracing.stand_in import as_stand_in, is_stand_in
 
 
+def _is_traced_index(key: Any) -> bool:
+    return is_stand_in(key) and key.known is None and not key.ndim and key.dtype.kind in "iu"
+
+
 class Subscripted:
     """What it can't take is left to the list, which refuses a traced index."""
 
@@ -19,12 +23,11 @@ class Subscripted:
 
     def _kind(self, key: Any, *more: Any) -> Kind | None:
         """That of all items, if they are numbers and the key is a traced integer."""
-        if not (
-            is_stand_in(key) and key.known is None and not key.ndim and key.dtype.kind in "iu" and self._items
-        ):
+        is_slice = type(key) is slice
+        if not (any(map(_is_traced_index, (key.start, key.stop) if is_slice else [key])) and self._items):
             return None
         kind = reduce(joined, map(kind_of, (*self._items, *more)))
-        if type(kind) is Kind and not kind.is_scalar:
+        if type(kind) is Kind and (is_slice or not kind.is_scalar):
             self._control.keep_in_array(self._items, Spec(kind.shape, kind.dtype))
         return kind if type(kind) is Kind else None
 
