@@ -348,6 +348,32 @@ def shared_item(x):
     return np.array(path)
 
 
+def queued(x):
+    queue = [2 * v for v in x]
+    for v in queue:
+        if v > 2.5:
+            queue.append(v / 2)
+            queue.append(v - 0.1)
+    return np.array(queue)
+
+
+def written_ahead(x):
+    doubled = [2 * v for v in x]
+    for at, v in enumerate(doubled):
+        doubled[(at + 1) % len(x)] = v / 2 + x[at]
+    return np.array(doubled)
+
+
+def table_written_ahead(x):
+    total = 0.0
+    for v in x:
+        weights = [1.0, 2.0, 3.0, 4.0, 5.0]
+        for at, weight in enumerate(weights):
+            weights[(at + 1) % 5] = weight * v
+        total += weights[0]
+    return total
+
+
 def added_to_an_array(x):
     doubled = [2 * v for v in x]
     doubled += x
@@ -365,6 +391,9 @@ def added_to_an_array(x):
         mixed_tuples,
         shared_item,
         added_to_an_array,
+        queued,
+        written_ahead,
+        table_written_ahead,
     ],
 )
 def test_what_an_array_would_get_wrong_is_still_pythons(function):

@@ -1,6 +1,7 @@
 """What a user's variable holds where a loop or a branch on values has left no ordinary value."""
 
 from collections.abc import Iterator
+from itertools import count, takewhile
 from typing import Any, NoReturn
 
 import numpy as np
@@ -78,7 +79,7 @@ class Grown:
             refuse("a line that makes lists of different dtypes", "use arrays")
         return self.rows.copy()  # type: ignore[no-any-return]
 
-    def item(self, rows: StandIn, at: Any) -> Any:
+    def _item(self, rows: StandIn, at: Any) -> Any:
         """The item that one of its rows was made from."""
         kinds, row = self.kinds, rows[at]
         dtypes = {dtype for dtype, is_weak in kinds.seen if not is_weak or tuple in kinds.containers}
@@ -124,7 +125,7 @@ class Grown:
         rows = self.array()
         rows = apply("np::checked", rows, as_stand_in(rows.shape[0]) > 0, problem="pop from empty list")
         self._with((rows[:-1] if at else rows[1:]).copy())
-        return self.item(rows.freeze(), at)
+        return self._item(rows.freeze(), at)
 
     def reverse(self) -> None:
         self._with(self.array()[::-1].copy())
@@ -142,7 +143,7 @@ class Grown:
             (part := object.__new__(Grown)).__dict__.update(vars(self))
             return part._with(rows[key].copy())
         _require_index(key)
-        return self.item(rows.freeze(), key)
+        return self._item(rows.freeze(), key)
 
     def __setitem__(self, key: Any, item: Any) -> None:
         _require_index(key)
@@ -168,8 +169,7 @@ class Grown:
         return len(self.array())
 
     def __iter__(self) -> Iterator[Any]:
-        rows = self.array().freeze()
-        return (self.item(rows, at) for at in range(len(rows)))
+        return map(self.__getitem__, takewhile(lambda at: at < len(self), count()))
 
     def __getattr__(self, name: str) -> NoReturn:
         if not name.startswith("_") and hasattr(list, name):

@@ -229,16 +229,20 @@ class Frame:
                 self.otherwise()
                 self.join()
                 if flag.get() is True:
-                    return
+                    break
+            if rows is items:
+                rows.require_unchanged()
             return
+        rest = rows
         if is_counted:  # the first turn settles most types
             yield rows.item(0)
-            rows = rows.rest()
+            rest = rows.rest()
         self.control.rolling.append(place if is_counted else None)
         if flag.get() is not True:
-            yield from Rolling(self, rows.count, lambda: self.control.negation(flag.get()), dead).turns(
-                lambda x: [rows.item(x)]
+            yield from Rolling(self, rest.count, lambda: self.control.negation(flag.get()), dead).turns(
+                lambda x: [rest.item(x)]
             )
+        rows.require_unchanged()
         self.control.rolling.pop()
 
     def whilst(self, test: str, stop: str, dead: Sequence[str]) -> Iterator[bool]:

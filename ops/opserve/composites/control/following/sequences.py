@@ -22,10 +22,16 @@ class Indexed:
 
     def __init__(self, count: Any, item: Callable[[Any], Any], is_range: bool = False) -> None:
         self.is_range = is_range
+        self.lists: list[tuple[Any, Any]] = []  # those that it goes over, each with its `_state`
         self.count, self.item = plain(count) if isinstance(count, PrimExpr) else count, item
 
     def rest(self) -> "Indexed":
         return Indexed(self.count - 1, lambda number: self.item(number + 1))
+
+    def require_unchanged(self) -> None:
+        """Python would have seen what a loop does to the list that it goes over."""
+        if any(_state(items) != before for items, before in self.lists):
+            refuse("a loop that changes the list that it goes over", "go over a copy")
 
     def __len__(self) -> int:
         return int(self.count)
@@ -34,15 +40,26 @@ class Indexed:
         return map(self.item, range(self.count))
 
 
+def _state(items: Any) -> Any:
+    """The items of a grown list are read as they are at each turn."""
+    return str(items.rows.shape[0]) if type(items) is Grown else [*map(id, items)]
+
+
 def indexed(items: Any) -> Indexed | None:
     """None for what can only be unrolled."""
+    found = _indexed(items)
+    if found is not None and type(items) in (list, Grown):
+        found.lists = [(items, _state(items))]
+    return found
+
+
+def _indexed(items: Any) -> Indexed | None:
     if isinstance(items, Indexed):
         return items
     if type(items) is range:
         return _range(items.start, items.stop, items.step)
     if type(items) is Grown:
-        rows = items.array().freeze()
-        return Indexed(rows.shape[0], partial(items.item, rows))
+        return Indexed(items.array().shape[0], items.__getitem__)
     if is_stand_in(items) and items.ndim:
         return Indexed(items.shape[0], items.__getitem__)
     if type(items) in (list, tuple) and {*map(type, items)} in ({int}, {float}):
@@ -182,6 +199,8 @@ def _lazy_call(function: Any, /, *arguments: Any, **options: Any) -> Any:
         if function.__module__ == "itertools":  # they read ahead, so nothing may change
             are_indexed = are_indexed and all(map(_frozen, arguments[:count]))
         found = _ON_SEQUENCES[function](*columns, *arguments[count:], **options) if are_indexed else None
+        if found is not None:
+            found.lists = [pair for column in columns for pair in column.lists]  # type: ignore[union-attr]
     if found is None and function is reversed and isinstance(arguments[0], Indexed):
         return reversed([*arguments[0]])
     return current_trace().user.call(function)(*arguments, **options) if found is None else found
