@@ -212,7 +212,18 @@ def appended(x):
     return path
 
 
+def list_of_lists(x):
+    rows = []
+    for v in x[:200]:
+        row = []
+        for w in x[:100]:
+            row.append(v * w)
+        rows.append(row)
+    return np.array(rows) + np.array([[v, 2 * v] for v in x]).mean()
+
+
 SPELLINGS = [
+    list_of_lists,
     smoothed,
     delayed,
     states,
@@ -374,6 +385,58 @@ def table_written_ahead(x):
     return total
 
 
+def one_list_many_times(x):
+    state, path = [0.0, 0.0], []
+    for v in x:
+        state[0] += v
+        path.append(state)
+    return np.array(path)
+
+
+def changed_once_appended(x):
+    rows = []
+    for v in x:
+        rows.append([v, v])
+        rows[-1][0] = 2 * v
+    return np.array(rows)
+
+
+def filled_once_appended(x):
+    rows = []
+    for v in x[:300]:
+        row = []
+        rows.append(row)
+        for w in x[:300]:
+            row.append(v * w)
+    return np.array(rows)
+
+
+def zeros_once_appended(x):
+    rows, last = [x[:2] * v for v in x], np.zeros(2)
+    rows.append(last)
+    last[0] = 1
+    return np.array(rows)
+
+
+def ragged(x):
+    rows = [x[:2] * v for v in x]
+    rows.append(x[:3])
+    return np.concatenate(rows)
+
+
+def asked_its_type(x):
+    doubled = [2 * v for v in x]
+    return x[0] * (type(doubled) is list) + hasattr(doubled, "shape")
+
+
+def no_rows(x):
+    return np.array([x[:2] * v for v in x if v > 9])
+
+
+def no_places(x):
+    return np.array([at for at, v in enumerate(x) if v > 9])
+
+
 def added_to_an_array(x):
     doubled = [2 * v for v in x]
     doubled += x
@@ -391,6 +454,14 @@ def added_to_an_array(x):
         mixed_tuples,
         shared_item,
         added_to_an_array,
+        one_list_many_times,
+        changed_once_appended,
+        filled_once_appended,
+        zeros_once_appended,
+        ragged,
+        asked_its_type,
+        no_rows,
+        no_places,
         queued,
         written_ahead,
         table_written_ahead,

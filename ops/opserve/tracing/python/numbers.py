@@ -230,7 +230,7 @@ def example(value: Any) -> Any:
     if isinstance(value, PrimExpr):
         return 1 if "int" in value.dtype else 1.0
     if not is_stand_in(value):
-        return value
+        return [] if type(value) is Grown else value
     if not value.is_scalar:
         return np.empty(0)
     return _KINDS[value.dtype.kind](1) if value.is_weak else value.dtype.type(1)
@@ -256,7 +256,7 @@ BUILTINS: dict[Any, Callable[..., Any]] = {
     min: _extreme(min, minimum, operator.lt),
     max: _extreme(max, maximum, operator.gt),
     round: _round,
-    isinstance: lambda thing, kinds: isinstance([] if type(thing) is Grown else example(thing), kinds),
+    isinstance: lambda thing, kinds: isinstance(example(thing), kinds),
     type: lambda thing, *rest, **more: type(example(thing), *rest, **more),
     hasattr: lambda thing, name: hasattr(example(thing), name),
     sum: _sum,

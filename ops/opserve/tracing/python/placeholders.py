@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import numpy as np
 
 from opserve.base.arrays import DType
+from opserve.base.errors import ShapeMismatch
 from opserve.base.specs import Spec
 from opserve.tracing.stand_in import StandIn, apply, as_stand_in, is_stand_in
 from opserve.tracing.trace import current_trace, refuse
@@ -30,26 +31,46 @@ class Unsure:
 _NOT_AT_HAND = Unsure("is among the last of a list that may be shorter, or has been changed")
 
 
+def _held_by(items: Any) -> list[Any]:
+    return [items.rows] if type(items) is Grown else [*items]
+
+
 class _Kinds:
     """What a list's items are. No path has its own."""
 
     def __init__(self) -> None:
         self.seen: set[tuple[DType, bool]] = set()  # dtypes, each with whether it is Python's
         self.containers: set[type | None] = set()
+        self.lists: list[tuple[Any, list[Any]]] = []  # those among the items, each with what it held
 
     def note(self, item: Any, is_outermost: bool = True) -> None:
-        is_container = isinstance(item, list | tuple)
-        if is_outermost or is_container:
-            self.containers.add((type(item) if is_outermost else list) if is_container else None)
-        if is_container:
+        if isinstance(item, list | Grown):
+            self.lists.append((item, _held_by(item)))
+        if type(item) is Grown:
+            self.take(item.kinds)
+        elif isinstance(item, list | tuple):
             for part in item:
                 self.note(part, is_outermost=False)
-            return
-        self.seen.add(
-            (as_stand_in(item).dtype, item.is_weak if is_stand_in(item) else not hasattr(item, "shape"))
-        )
-        if is_stand_in(item) and not item.is_scalar:
-            item.freeze()  # the list would see a later write
+        else:
+            is_weak = item.is_weak if is_stand_in(item) else not hasattr(item, "shape")
+            self.seen.add((as_stand_in(item).dtype, is_weak))
+            if is_stand_in(item) and not item.is_scalar:
+                item.end_draft()
+                item.freeze()  # the list would see a later write
+        if isinstance(item, list | tuple | Grown):
+            self.containers.add(type(item) if is_outermost else list)
+        elif is_outermost:
+            self.containers.add(None)
+
+    def take(self, other: "_Kinds") -> None:
+        if other is not self:
+            self.seen |= other.seen
+            self.containers |= other.containers
+            self.lists += other.lists
+
+    def require_unchanged(self) -> None:
+        if any([*map(id, _held_by(items))] != [*map(id, held)] for items, held in self.lists):
+            refuse("a change to a list after it has been appended to another", "append it last")
 
     @property
     def are_pythons(self) -> bool:
@@ -75,6 +96,7 @@ class Grown:
     def array(self) -> StandIn:
         if self.is_growing:
             current_trace().user.control.reach_back(self.place, ALL)
+        self.kinds.require_unchanged()
         if self.kinds.seen and np.result_type(*(x for x, _ in self.kinds.seen)) != self.rows.dtype:
             refuse("a line that makes lists of different dtypes", "use arrays")
         return self.rows.copy()  # type: ignore[no-any-return]
@@ -98,17 +120,22 @@ class Grown:
 
     def _rows_of(self, items: Any) -> Any:
         if type(items) is Grown:
-            self.kinds.seen |= items.kinds.seen
-            self.kinds.containers |= items.kinds.containers
+            self.kinds.take(items.kinds)
             return items.array()
         are_plain = {*map(type, items)} in ({int}, {float})  # there may be very many
         for item in items[:1] if are_plain else items:
             self.kinds.note(item)
         return as_stand_in(np.array(items) if are_plain else items) if items else self.rows[:0]
 
+    def _joined(self, before: Any, items: Any, *after: Any) -> Any:
+        try:
+            return np.concatenate([before, self._rows_of(items), *after])
+        except (ShapeMismatch, ValueError):  # which a list wouldn't raise
+            refuse("a list of items of several shapes, that has grown in a loop,", "use an array")
+
     def extend(self, items: Any) -> None:
         items = items if type(items) is Grown else [*items]
-        self.rows = np.concatenate([self.rows, self._rows_of(items)])
+        self.rows = self._joined(self.rows, items)
         added = [_NOT_AT_HAND] * len(self.latest) if type(items) is Grown else items
         self.latest = (*self.latest, *added)[len(added) :]
 
@@ -117,7 +144,7 @@ class Grown:
 
     def insert(self, at: Any, item: Any) -> None:
         rows = self.array()
-        self._with(np.concatenate([rows[:at], self._rows_of([item]), rows[at:]]))
+        self._with(self._joined(rows[:at], [item], rows[at:]))
 
     def pop(self, at: Any = -1) -> Any:
         if type(at) is not int or at not in (0, -1):
@@ -147,8 +174,8 @@ class Grown:
 
     def __setitem__(self, key: Any, item: Any) -> None:
         _require_index(key)
-        rows, row = self.array(), self._rows_of([item])[0]
-        if str(row.shape) != str(rows.shape[1:]) or np.result_type(row.dtype, rows.dtype) != rows.dtype:
+        rows, row = self.array(), self._joined(self.rows[:0], [item])[0]
+        if row.dtype != rows.dtype:
             refuse("this write into a list in a loop or a branch on values", "use an array")
         rows[key] = row
         self._with(rows)

@@ -23,7 +23,7 @@ from opserve.program.form import Step, Symbol
 from opserve.program.nested import can_nest
 from opserve.tracing.owners import shown, users_line
 from opserve.tracing.python.libraries import converted
-from opserve.tracing.python.numbers import FEW, weak
+from opserve.tracing.python.numbers import FEW, checked, weak
 from opserve.tracing.python.placeholders import Grown
 from opserve.tracing.python.statements import DRAINING, RESULT
 from opserve.tracing.stand_in import apply, as_stand_in, is_stand_in
@@ -138,9 +138,17 @@ class Control:
 
     def as_arrays(self, value: Any) -> Any:
         """With an array for each list that has grown."""
-        return (
-            converted(value, lambda x: x.array() if type(x) is Grown else x) if self.lessons.grown else value
-        )
+        return converted(value, self._as_array) if self.lessons.grown else value
+
+    def _as_array(self, value: Any) -> Any:
+        """An empty list has no dtype or item shape, so a call that returns one is run again by value."""
+        if type(value) is not Grown:
+            return value
+        rows = value.array()
+        is_like_empty = rows.ndim == 1 and rows.dtype == float
+        if is_like_empty or not has_holes(rows.shape[0]) or self.regions or not self.is_native:
+            return rows
+        return checked(rows, as_stand_in(rows.shape[0]) > 0, "the list is empty")
 
     def subscripted(self, items: Any) -> Any:
         return Subscripted(self, items) if type(items) in (list, tuple) else items
