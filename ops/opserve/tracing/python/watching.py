@@ -68,6 +68,8 @@ class Watching:
             return self._arrays[id(value)][1]
         if id(value) in self._captured and effects.changes_when_read(value):
             self._effect(f"reading a captured {type(value).__name__}, which changes it,")
+        for region in self.control.regions if self.control else ():
+            region.note_use(value)
         return Joiner(value) if value is np.r_ or value is np.c_ else value
 
     def met(self, value: Any) -> StandIn | None:

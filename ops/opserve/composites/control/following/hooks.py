@@ -21,6 +21,7 @@ from opserve.operators.purposes import purpose
 from opserve.operators.solver import has_holes
 from opserve.program.form import Step, Symbol
 from opserve.program.nested import can_nest
+from opserve.tracing.expansion import Expansion
 from opserve.tracing.owners import shown, users_line
 from opserve.tracing.python.libraries import converted
 from opserve.tracing.python.numbers import FEW, checked, weak
@@ -225,8 +226,6 @@ class Frame:
 
     def each(self, items: Any, stop: str, dead: Sequence[str]) -> Iterator[Any]:
         place, flag, rows = self._place(), Slot(self.cells[stop]), indexed(items)
-        if any(id(items) in x.reached for x in self.control.regions) and isinstance(items, Iterator):
-            refuse("an iterator that goes on in a loop or a branch on values", "")
         is_counted = rows is None or isinstance(rows.count, int)
         if rows is None or (
             is_counted and (rows.count <= _MOST_UNROLLED or place in self.control.lessons.unrolled)
@@ -279,13 +278,22 @@ class Frame:
         return self._place() in self.control.lessons.unrolled
 
 
+def _closed(expansion: Expansion) -> Expansion:
+    """A region puts back only what it can see."""
+    if program := expansion.program:
+        made = {*program.inputs.values(), *program.constants, *(x for y in program.steps for x in y.outputs)}
+        if not made.issuperset([*program.outputs, *(x for step in program.steps for x in step.reads)]):
+            refuse("a value that leaves a loop or a branch through a library's object", "use a variable")
+    return expansion
+
+
 def attempts(attempt: Callable[[Control], Any], inputs: Sequence[Symbol | None], lessons: Lessons) -> Any:
     """Try again for as long as a failure teaches something."""
     first: Exception | None = None
     while True:
         control, known = Control(inputs, lessons), len(lessons)
         try:
-            return attempt(control)
+            return _closed(attempt(control))
         except Exception as error:
             if not isinstance(error, TooLong) and (
                 loops := [x for x in control.rolling if x and x not in lessons.unrolled]

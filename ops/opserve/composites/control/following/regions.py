@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import gc
 from collections import Counter, deque
 from collections.abc import Iterable, Sequence
-from functools import partial
-from types import CellType, FunctionType, MethodType, SimpleNamespace
+from types import CellType, FunctionType, SimpleNamespace
 from typing import Any
+
+import numpy as np
 
 from opserve.base.specs import Spec
 from opserve.composites.control.following.kinds import (
@@ -14,7 +16,7 @@ from opserve.composites.control.following.kinds import (
 )
 from opserve.program.form import Step
 from opserve.program.routines import Live
-from opserve.tracing.owners import NEVER_FOLLOWED, owner_of_class
+from opserve.tracing.owners import NEVER_FOLLOWED, STANDARD, USER, owner_of_class
 from opserve.tracing.python.placeholders import Grown, Unsure
 from opserve.tracing.stand_in import StandIn, as_stand_in, is_stand_in
 from opserve.tracing.trace import current_trace, refuse
@@ -58,43 +60,18 @@ class Region:
         for draft in [*trace.drafts.values()]:  # what NumPy itself does to one couldn't be undone
             draft.end_draft()
         trace.drafts.clear()
-        self._before: dict[Slot, Any] = {}
-        self._sizes: list[tuple[Any, Any]] = []  # containers, each with its keys, length or members
-        self.reached: dict[int, Any] = {}
-        pending = [*roots, vars(trace.user.control.failure)]
-        while pending:
-            if id(value := pending.pop()) not in self.reached and not trace.user.is_captured(value):
-                self.reached[id(value)] = value
-                pending += self._parts(value)
+        self.reached = _reached([*roots, vars(trace.user.control.failure)])
+        self._before = {slot: slot.get() for x in self.reached.values() for slot in _slots_of(x)}
+        self._states = [(x, state) for x in self.reached.values() if (state := _state_of(x)) is not None]
+        self._iterators = {key for key, x in self.reached.items() if hasattr(type(x), "__next__")}
         self._start, self._born, self._outer_journal = len(trace.steps), next(trace.clock), trace.journal
         self._journal: dict[int, Any] = {}
         trace.journal = self._journal
 
-    def _parts(self, value: Any) -> Iterable[Any]:
-        kind: Any = type(value)
-        if kind is CellType or issubclass(kind, dict | list):
-            keys: Any = (
-                [None] if kind is CellType else [*value] if isinstance(value, dict) else range(len(value))
-            )
-            found = {(slot := Slot(value, key)): slot.get() for key in keys}
-            self._before |= found
-            self._sizes += [] if kind is CellType else [(value, _members(value))]
-            return found.values()
-        if issubclass(kind, set | deque):
-            self._sizes.append((value, _members(value)))
-        if issubclass(kind, tuple | set | deque):
-            return value  # type: ignore[no-any-return]
-        if kind is FunctionType:
-            return (*(value.__closure__ or ()), value.__defaults__)
-        if kind is MethodType or kind is partial:
-            return [
-                getattr(value, name, None) for name in ("__self__", "__func__", "func", "args", "keywords")
-            ]
-        if kind in (SimpleNamespace, Grown) or owner_of_class(kind) not in NEVER_FOLLOWED:
-            if not isinstance(value, type) and getattr(kind, "__slots__", None):
-                refuse(f"a {kind.__name__}, which has __slots__, beside a loop or a branch on values", "")
-            return [] if isinstance(value, type) else [getattr(value, "__dict__", None)]
-        return ()
+    def note_use(self, value: Any) -> None:
+        """Nothing can see whether an iterator has moved on, or put it back."""
+        if self._iterators and not self._iterators.isdisjoint(_reached([value])):
+            refuse("an iterator that goes on in a loop or a branch on values", "count, or index an array")
 
     def is_older(self, stand_in: StandIn) -> bool:
         return stand_in.born < self._born
@@ -115,12 +92,13 @@ class Region:
 
     def changes(self) -> dict[Slot, Any]:
         """Each slot that has changed, with what it holds now."""
-        for container, before in self._sizes:
+        for container, before in self._states:
             if isinstance(container, list) and len(container) != len(before):
                 last = as_stand_in(container[-1] if container else self._before[Slot(container, 0)])
                 self._trace.user.control.keep_in_array(container, Spec(last.shape, last.dtype))
-            if _members(container) != before:
-                refuse("a container whose size changes in a loop or a branch on values", "append to a list")
+            if _state_of(container) != before:
+                kind = type(container).__name__
+                refuse(f"this change to a {kind}, in a loop or a branch on values,", "use a list or an array")
         found = {slot: now for slot, before in self._before.items() if (now := slot.get()) is not before}
         written = (x for x, _ in [*self._journal.values()] if self.is_older(x) and x.root is x)
         return found | {Slot(x): Slot(x).get() for x in written}
@@ -140,5 +118,53 @@ class Region:
         return [step for step in steps if not isinstance(step.call, Live)]
 
 
-def _members(container: Any) -> Sequence[Any]:
-    return range(len(container)) if isinstance(container, list) else [*map(id, container)]
+def _reached(pending: list[Any]) -> dict[int, Any]:
+    """What is captured is watched otherwise."""
+    found, user = dict[int, Any](), current_trace().user
+    while pending:
+        if id(value := pending.pop()) not in found and not user.is_captured(value):
+            found[id(value)] = value
+            pending += [*(slot.get() for slot in _slots_of(value)), *_parts_of(value)]
+    return found
+
+
+def _parts_of(value: Any) -> Iterable[Any]:
+    """Apart from its slots."""
+    kind: Any = type(value)
+    if issubclass(kind, tuple | set | deque):
+        return value  # type: ignore[no-any-return]
+    if kind is FunctionType:
+        return (*(value.__closure__ or ()), value.__defaults__, value.__kwdefaults__, vars(value))
+    if issubclass(kind, type):
+        return [*vars(value).values(), *value.__bases__] if owner_of_class(value) == USER else ()
+    owner = owner_of_class(kind)
+    if (
+        kind in (SimpleNamespace, Grown)
+        or owner not in NEVER_FOLLOWED
+        or "scipy.sparse" in str(kind.__module__)
+    ):
+        if getattr(kind, "__slots__", None):
+            refuse(f"a {kind.__name__}, which has __slots__, beside a loop or a branch on values", "")
+        return [getattr(value, "__dict__", None), kind]
+    return gc.get_referents(value) if owner == STANDARD and callable(value) else ()  # as a method's object
+
+
+def _slots_of(value: Any) -> list[Slot]:
+    kind = type(value)
+    if issubclass(kind, dict | list):
+        return [Slot(value, key) for key in (value if issubclass(kind, dict) else range(len(value)))]
+    return [Slot(value)] if kind is CellType else []
+
+
+def _state_of(value: Any) -> Any:
+    """What may change in it, apart from its slots, and couldn't be carried."""
+    kind = type(value)
+    if issubclass(kind, list):
+        return range(len(value))
+    if issubclass(kind, dict | set | deque):
+        return [*map(id, value)]
+    if issubclass(kind, type) and owner_of_class(value) == USER:
+        return [*map(id, vars(value).values())]
+    if issubclass(kind, np.ndarray):
+        return value.tobytes()
+    return bytes(value) if kind in (bytearray, memoryview) else None
