@@ -437,6 +437,15 @@ def no_places(x):
     return np.array([at for at, v in enumerate(x) if v > 9])
 
 
+def buffers_by_identity(x):
+    first, second, count = np.zeros(2), np.ones(2), 0
+    current = first
+    for _ in x:
+        count += current is first
+        current = second if current is first else first
+    return count * x[0]
+
+
 def added_to_an_array(x):
     doubled = [2 * v for v in x]
     doubled += x
@@ -454,6 +463,7 @@ def added_to_an_array(x):
         mixed_tuples,
         shared_item,
         added_to_an_array,
+        buffers_by_identity,
         one_list_many_times,
         changed_once_appended,
         filled_once_appended,

@@ -237,6 +237,7 @@ class _Hooks:
         "attribute": getattr,
         "binary": lambda name, lhs, rhs: getattr(operator, name)(lhs, rhs),
         "added_to": lambda target, value: value,
+        "identical": operator.is_,
         "trying": nullcontext,
     }
 

@@ -78,11 +78,13 @@ class _Rewriter(ast.NodeTransformer):
 
     def visit_Compare(self, node: ast.Compare) -> ast.expr:
         self.generic_visit(node)
-        if (
-            isinstance(node.ops[0], ast.Is | ast.IsNot)
-            and type(getattr(node.comparators[0], "value", 0)) is bool
-        ):
-            node.left = hook("told_apart", node.left)
+        if isinstance(node.ops[0], ast.Is | ast.IsNot):
+            other = node.comparators[0]
+            if type(getattr(other, "value", 0)) is bool:
+                node.left = hook("told_apart", node.left)
+            elif self._lowers and len(node.ops) == 1 and not isinstance(other, ast.Constant):
+                same = hook("identical", node.left, other)
+                return same if isinstance(node.ops[0], ast.Is) else ast.UnaryOp(ast.Not(), same)
         return node
 
     def visit_Match(self, node: ast.Match) -> ast.stmt:

@@ -84,6 +84,12 @@ class Control:
         """For `==`, which a size answers at once, and so can't if it depends on values."""
         return weak(as_stand_in(value)) if isinstance(value, PrimExpr) and has_holes(value) else value
 
+    def identical(self, first: Any, second: Any) -> bool:
+        """For `is`. Where paths join, one stand-in takes the place of several arrays."""
+        if is_stand_in(first) and is_stand_in(second) and first is not second:
+            refuse("`is` between arrays, beside a loop or a branch on values,", "keep a flag")
+        return first is second
+
     def negation(self, value: Any) -> Any:
         return weak(np.logical_not(value)) if is_stand_in(value := truth(value)) else not value
 
