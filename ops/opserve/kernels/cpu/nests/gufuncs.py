@@ -42,7 +42,11 @@ def _words(values: Sequence[Staged]) -> ir.Value:
 def _call(scope: Scope, name: str, inputs: Sequence[Stored], *results: Any, loop: Any = None) -> list[Stored]:
     """Each result is given as its shape and dtype. An input without the first one's leading axes repeats."""
     arrays = [*inputs, *(scope.room(*result) for result in results)]
-    cores = [re.findall(r"\w+", x) for x in re.findall(r"\(.*?\)", numpys_gufunc(name).signature)]
+    gufunc, chars = numpys_gufunc(name), "".join(x.dtype.char for x in arrays)
+    assert f"{chars[: len(inputs)]}->{chars[len(inputs) :]}" in gufunc.types, (
+        "or it would write out of bounds"
+    )
+    cores = [re.findall(r"\w+", x) for x in re.findall(r"\(.*?\)", gufunc.signature)]
     rank = len(inputs[0].shape) - len(cores[0])
     sizes, outer, inner = dict[str, Staged](), list[Staged](), list[Staged]()
     for array, core in zip(arrays, cores, strict=True):
