@@ -90,9 +90,19 @@ def filtered(x):
     return peaks["high"] + running.state
 
 
+def rising(x):
+    stack = []
+    for value in x:
+        stack.append(value)
+        while len(stack) > 1 and stack[-2] > stack[-1]:
+            last = stack.pop()
+            stack[-1] = (stack[-1] + last) / 2
+    return np.array(stack)
+
+
 SHAPES = {
     smoothed: "(N,)", reservoir: "(N,)", square_root: "()", first_large: "()", positives: "(None,)",
-    triangle: "()", one_side: "(N,)", filtered: "()",
+    triangle: "()", one_side: "(N,)", filtered: "()", rising: "(None,)",
 }  # fmt: skip
 
 

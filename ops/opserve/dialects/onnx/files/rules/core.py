@@ -5,15 +5,13 @@ from typing import Any
 
 from opserve.dialects.onnx.files.lowering import emit, exports, no_form, target
 from opserve.dialects.onnx.operators.operator import ELEMENT_NUMBERS
+from opserve.expr.functions import FUNCTIONS
 from opserve.expr.nodes import Apply, FloatImm, IntImm, PrimExpr
 from opserve.tracing.dispatch import Tensor
 from opserve.tracing.stand_in import StandIn, as_stand_in
 from opserve.tracing.symbolic import numpy as np
 
-_ON_SIZES = {
-    "+": operator.add, "-": operator.sub, "*": operator.mul, "//": operator.floordiv, "%": operator.mod,
-    "/": operator.truediv, "**": operator.pow, "neg": operator.neg, "min": np.minimum, "max": np.maximum,
-}  # fmt: skip
+_ON_SIZES = FUNCTIONS | {"//": operator.floordiv, "%": operator.mod}
 _END = 2**63 - 1
 
 
@@ -26,7 +24,8 @@ def measured(size: Any) -> Tensor:
         return emit("Shape", StandIn(symbol), start=axis, end=axis + 1)
     if not isinstance(size, Apply):
         no_form(f"the size {size} can't be read off any tensor; give `shapes` as numbers")
-    return _ON_SIZES[size.function](*map(measured, size.operands))
+    result = _ON_SIZES[size.function](*map(measured, size.operands))
+    return result.astype("int64") if result.dtype == bool else result
 
 
 def shaped_like(result: Tensor, like: Any) -> Tensor:
