@@ -6,10 +6,12 @@ import functools
 import itertools
 import os
 import random
+import subprocess
 import sys
 import threading
 from array import array
 from collections import Counter, OrderedDict, UserDict, defaultdict, deque
+from pathlib import Path
 from types import MappingProxyType, ModuleType, SimpleNamespace
 
 import numpy as np
@@ -594,3 +596,16 @@ def test_a_write_into_a_captured_view_is_seen_through_its_base():
 def test_the_gradient_belongs_to_its_forwards_draws(make):
     result, backward = opserve.compile(traced(make())).vjp(x0=X)
     np.testing.assert_allclose(backward(np.ones(3))["x0"], result / X)
+
+
+def test_numpy_is_a_library_wherever_it_is_installed(tmp_path):
+    for folder in Path(np.__file__).parents[1].glob("numpy*"):
+        (tmp_path / folder.name).symlink_to(folder)
+    (script := tmp_path / "script.py").write_text(
+        "import numpy as np, opserve, opserve.testing\n"
+        "def spectrum(x):\n"
+        "    return abs(np.fft.rfft(np.cumsum(x)))\n"
+        "print(np.__file__, opserve.testing.tier_of(opserve.op(spectrum, trace=True), np.ones(4)))\n"
+    )
+    told = subprocess.run([sys.executable, script], capture_output=True, text=True, check=True).stdout
+    assert told.split() == [str(tmp_path / "numpy" / "__init__.py"), "compiled"]

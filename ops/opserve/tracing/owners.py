@@ -4,6 +4,7 @@ import sys
 import sysconfig
 import traceback
 from functools import lru_cache
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -12,15 +13,21 @@ NEVER_FOLLOWED = (OWN, STANDARD, "numpy", "scipy")
 
 _MADE_AT_RUN_TIME = 1 << 9  # Py_TPFLAGS_HEAPTYPE
 _TRACING = ("trace_users_code", "_recorded")  # code that is further out has only asked for the trace
-_OWN_FOLDER, _STANDARD_FOLDER = Path(__file__).parents[1], Path(sysconfig.get_path("stdlib"))
+_STANDARD_FOLDER = Path(sysconfig.get_path("stdlib"))
+# After `pip install --target`, these aren't in site-packages.
+_FOLDERS = {
+    spec.name: Path(spec.origin).parent
+    for spec in map(find_spec, (OWN, "numpy", "scipy"))
+    if spec and spec.origin
+}
 
 
 @lru_cache(maxsize=1024)
 def owner_of_file(filename: str) -> str:
     """One of the three above, or the name of an installed package."""
     path = Path(filename)
-    if path.is_relative_to(_OWN_FOLDER):
-        return OWN
+    for name in (name for name, folder in _FOLDERS.items() if path.is_relative_to(folder)):
+        return name
     for folder in {"site-packages", "dist-packages"}.intersection(path.parts[:-1]):
         return path.parts[path.parts.index(folder) + 1].removesuffix(".py")
     return STANDARD if filename.startswith("<frozen") or path.is_relative_to(_STANDARD_FOLDER) else USER
