@@ -11,7 +11,15 @@ from importlib.machinery import ModuleSpec, PathFinder
 from pathlib import Path
 from typing import Any
 
-_NOT_THE_USERS = {"opserve", "opserve_client", "opserve_service", "__main__", *sys.stdlib_module_names}
+_NOT_THE_USERS = {
+    "opserve",
+    "opserve_client",
+    "opserve_service",
+    "numpy",
+    "scipy",
+    "__main__",
+    *sys.stdlib_module_names,
+}
 _INSTALLED = {"site-packages", "dist-packages"}
 
 
