@@ -285,8 +285,8 @@ class Frame:
 
 
 def _closed(expansion: Expansion) -> Expansion:
-    """A region puts back only what it can see."""
-    if program := expansion.program:
+    """A region puts back only what it can see. For shapes alone, a draw comes from nowhere too."""
+    if (program := expansion.program) and purpose.get() != "infer":
         made = {*program.inputs.values(), *program.constants, *(x for y in program.steps for x in y.outputs)}
         if not made.issuperset([*program.outputs, *(x for step in program.steps for x in step.reads)]):
             refuse("a value that leaves a loop or a branch through a library's object", "use a variable")
