@@ -1,5 +1,6 @@
 """What a user's variable holds where a loop or a branch on values has left no ordinary value."""
 
+import copy
 from collections.abc import Iterator
 from itertools import count, takewhile
 from typing import Any, NoReturn
@@ -167,8 +168,7 @@ class Grown:
             current_trace().user.control.reach_back(self.place, -key)
         rows = self.array()
         if isinstance(key, slice):
-            (part := object.__new__(Grown)).__dict__.update(vars(self))
-            return part._with(rows[key].copy())
+            return Grown._with(copy.copy(self), rows[key].copy())
         _require_index(key)
         return self._item(rows.freeze(), key)
 

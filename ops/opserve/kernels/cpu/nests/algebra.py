@@ -14,7 +14,7 @@ from llvmlite import ir
 from opserve.base.arrays import DType
 from opserve.base.errors import TooLarge
 from opserve.expr.sizes import usual
-from opserve.kernels.cpu.nests.arrays import Array, Stored, on_stack
+from opserve.kernels.cpu.nests.arrays import Array, Stored, on_stack, swapped
 from opserve.kernels.cpu.nests.elements import scalar
 from opserve.kernels.cpu.nests.numbers import INT64, Number, constant, function_of, where
 from opserve.kernels.cpu.nests.reductions import reduced
@@ -51,10 +51,6 @@ def _call(scope: Scope, name: str, dtype: DType, *arguments: Any) -> Number:
     return info.at(())  # type: ignore[no-any-return]
 
 
-def _turned(matrix: Array) -> Array:
-    return matrix.seen(matrix.shape[::-1], [(0, [0, 1]), (0, [1, 0])])
-
-
 def _pitch(matrix: Array) -> Int:
     return at_least(Int.of(matrix.shape[1]), 1)  # type: ignore[no-any-return]
 
@@ -79,7 +75,7 @@ def product(scope: Scope, step: Step, lhs: Array, rhs: Array) -> Array:
 def _factored(scope: Scope, step: Step, data: Array) -> tuple[Stored, Stored, Number]:
     side = data.shape[0]
     scope.require_shape([side], data.shape[1:])
-    factors, pivots = scope.copied(_turned(data)), scope.room((side,), _INT32)
+    factors, pivots = scope.copied(swapped(data)), scope.room((side,), _INT32)
     scope.frame.spend(side * side * side // 16)
     return factors, pivots, _call(scope, "getrf", data.dtype, side, side, factors, _pitch(factors), pivots)
 
@@ -89,20 +85,20 @@ def solve(scope: Scope, step: Step, data: Array, right: Array) -> Array:
     scope.require_shape([side], data.shape[:1])
     factors, pivots, info = _factored(scope, step, as_dtype(data, dtype))
     scope.frame.check(info.equals(0).as_condition(), "a matrix is singular")
-    result, pitch = scope.copied(_turned(as_dtype(right, dtype))), _pitch(factors)
+    result, pitch = scope.copied(swapped(as_dtype(right, dtype))), _pitch(factors)
     _call(scope, "getrs", dtype, "N", side, count, factors, pitch, pivots, result, pitch)
-    return _turned(result)
+    return swapped(result)
 
 
 def substitute(scope: Scope, step: Step, data: Array, right: Array) -> Array:
     dtype, (side, count) = step.specs[0].dtype, right.shape
     scope.require_shape([side, side], data.shape)
-    matrix, result = scope.dense(as_dtype(data, dtype)), scope.copied(_turned(as_dtype(right, dtype)))
+    matrix, result = scope.dense(as_dtype(data, dtype)), scope.copied(swapped(as_dtype(right, dtype)))
     layout, pitch = ("U" if step.call.kwargs["lower"] else "L", "T", "N"), _pitch(matrix)
     info = _call(scope, "trtrs", dtype, *layout, side, count, matrix, pitch, result, pitch)
     scope.frame.check(info.equals(0).as_condition(), "a matrix is singular")
     scope.frame.spend(side * side * count // 16)
-    return _turned(result)
+    return swapped(result)
 
 
 def determinant(scope: Scope, step: Step, data: Array) -> Any:
@@ -123,7 +119,7 @@ def determinant(scope: Scope, step: Step, data: Array) -> Any:
 
 
 def cholesky(scope: Scope, step: Step, data: Array) -> Array:
-    side, factor = data.shape[0], scope.copied(_turned(data))
+    side, factor = data.shape[0], scope.copied(swapped(data))
     scope.require_shape([side], data.shape[1:])
     info = _call(scope, "potrf", data.dtype, "L", side, factor, _pitch(factor))
     scope.frame.check(info.equals(0).as_condition(), "a matrix isn't positive definite")

@@ -233,6 +233,15 @@ def unit(rank: int, axis: int, step: Staged = 1) -> list[Staged]:
     return [step if at == axis else 0 for at in range(rank)]
 
 
+def swapped(array: Array, axis: int = 0) -> Array:
+    """With this axis and the last exchanged: for a matrix, its transpose."""
+    rank = len(array.shape)
+    if axis == rank - 1:
+        return array
+    order = [{axis: rank - 1, rank - 1: axis}.get(at, at) for at in range(rank)]
+    return array.seen(tuple(array.shape[at] for at in order), [(0, unit(rank, at)) for at in order])
+
+
 def broadcast(array: Array, shape: Shape) -> Array:
     extra = len(shape) - len(array.shape)
     if not extra and all(is_number(x, 1) <= is_number(y, 1) for x, y in zip(array.shape, shape, strict=True)):

@@ -16,8 +16,8 @@ from opserve.kernels.cpu.nests.arrays import (
     dense_strides,
     on_stack,
     size_of,
+    swapped,
     times,
-    unit,
 )
 from opserve.kernels.cpu.nests.elements import scalar
 from opserve.kernels.cpu.nests.numbers import INT64, Number, constant, function_of, where
@@ -70,15 +70,6 @@ def _loop(scope: Scope, name: str, dtype: DType) -> list[Int]:
     return [scope.frame.routine(f"{GUFUNC_PREFIX}{name}.{dtype.char}.{x}") for x in ("function", "data")]
 
 
-def _swapped(data: Array, axis: int) -> Array:
-    """With this axis and the last exchanged."""
-    rank = len(data.shape)
-    order = [{axis: rank - 1, rank - 1: axis}.get(at, at) for at in range(rank)]
-    if axis == rank - 1:
-        return data
-    return data.seen(tuple(data.shape[at] for at in order), [(0, unit(rank, at)) for at in order])
-
-
 def transform(scope: Scope, step: Step, data: Array) -> Array:
     name, kwargs, dtype = step.op.removeprefix("np::"), step.call.kwargs, step.specs[0].dtype
     count, axis, loop = scope.size(kwargs["n"]), kwargs["axis"] % len(data.shape), None
@@ -92,10 +83,10 @@ def transform(scope: Scope, step: Step, data: Array) -> Array:
         even, odd = (_loop(scope, x, data.dtype) for x in _GUFUNCS[step.op])
         loop = [choose(Int.of(count % 2).equals(0), *pair) for pair in zip(even, odd, strict=True)]
         count = count // 2 + 1
-    rows = _swapped(data, axis)
+    rows = swapped(data, axis)
     inputs = [scope.dense(rows), scope.dense(scalar(factor.to(np.finfo(dtype).dtype)))]
     (result,) = _call(scope, _GUFUNCS[step.op][0], inputs, ((*rows.shape[:-1], count), dtype), loop=loop)
-    return _swapped(result, axis)
+    return swapped(result, axis)
 
 
 def _widened(data: Array) -> Array:
